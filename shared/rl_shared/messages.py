@@ -1,0 +1,105 @@
+"""Every message of the protocol. docs/protocol.md gives the meaning of each field."""
+
+from dataclasses import dataclass, field
+
+from rl_shared.replica import TensorSpec
+from rl_shared.spaces import Description
+
+PROTOCOL = 1
+
+
+@dataclass(frozen=True)
+class Holding:
+    """The replica that a returning client already has."""
+
+    run: bytes
+    version: int
+    checksum: bytes
+
+
+@dataclass(frozen=True)
+class Hello:
+    protocol: int
+    token: str = field(repr=False)
+    client: bytes
+    name: str = ""
+    policy: str = "default"
+    observation_space: Description | None = None
+    action_space: Description | None = None
+    max_download_bps: int | None = None
+    holding: Holding | None = None
+
+
+@dataclass(frozen=True)
+class Model:
+    """All that a client needs to act with version 0."""
+
+    observation_space: Description
+    action_space: Description
+    graph: bytes
+    tensors: tuple[TensorSpec, ...]
+    seed: bytes
+
+
+@dataclass(frozen=True)
+class Welcome:
+    protocol: int
+    run: bytes
+    version: int
+    fragment_steps: int
+    fragment_s: float
+    model: Model | None = None
+
+
+@dataclass(frozen=True)
+class Delta:
+    """Edits that turn the previous version into this one."""
+
+    version: int
+    checksum: bytes
+    data: bytes
+
+
+@dataclass(frozen=True)
+class Keyframe:
+    """Edits that turn version 0 into this one."""
+
+    version: int
+    checksum: bytes
+    data: bytes
+
+
+@dataclass(frozen=True)
+class Grant:
+    """Uploads up to `ack` have arrived. Later ones may hold `steps` steps, of `min_version` or newer."""
+
+    ack: int
+    steps: int
+    min_version: int
+
+
+@dataclass(frozen=True)
+class Upload:
+    sequence: int
+    version: int
+    data: bytes = b""
+    returns: tuple[float, ...] = ()
+    evaluation_returns: tuple[float, ...] = ()
+    skipped: dict[str, int] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Refusal:
+    code: str
+    reason: str
+
+
+@dataclass(frozen=True)
+class Part:
+    """A slice of a message too long to send at once."""
+
+    data: bytes
+    last: bool
+
+
+Message = Hello | Welcome | Delta | Keyframe | Grant | Upload | Refusal | Part

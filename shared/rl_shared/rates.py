@@ -1,0 +1,66 @@
+"""Bandwidth caps: how people write them, and when the next bytes may leave."""
+
+import math
+import re
+
+from rl_shared.errors import InputError
+
+MIN_BPS = 1000
+MAX_FRAME_BYTES = 16_384
+HANDSHAKE_BYTES = 300
+"""About what either side's half of the HTTP upgrade takes."""
+
+_RATE = re.compile(
+    r"(?P<number>\d+(?:\.\d*)?|\.\d+)\s*(?P<prefix>(?:[kmg]i?)?)(?P<unit>[a-z/ ]*)", re.IGNORECASE
+)
+_PREFIXES = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "ki": 2**10, "mi": 2**20, "gi": 2**30}
+_EXAMPLES = "write it like 256kbit, 2 Mbit/s, 1.5Mbps or 32kB/s"
+
+# Any window holds at most its own share, one burst and two frames: 7.5% extra over ten seconds.
+_BURST_S = 0.25
+_FRAME_S = 0.25
+_SEGMENT_BYTES = 1448
+_TCP_IP_HEADER_BYTES = 52
+_WEBSOCKET_HEADER_BYTES = 8
+
+
+def parse_rate(rate: object) -> int:
+    """Bits per second. A capital B means bytes, and a small b bits."""
+    text = str(rate).strip()
+    match = _RATE.fullmatch(text)
+    if match is None:
+        hint = "use a point for decimals and no thousands separator" if "," in text else _EXAMPLES
+        raise InputError(f"{text!r} is not a rate: {hint}")
+    unit = re.sub(r"(?i)(/s|/sec|ps)$", "", match["unit"].replace(" ", ""))
+    if not unit:
+        raise InputError(f"the rate {text!r} needs a unit: {_EXAMPLES}")
+    if unit == "b" or unit.lower() in ("bit", "bits"):
+        bits = 1
+    elif unit == "B" or unit.lower() in ("byte", "bytes"):
+        bits = 8
+    else:
+        raise InputError(f"the rate {text!r} has an unknown unit: {_EXAMPLES}")
+    bps = float(match["number"]) * _PREFIXES[match["prefix"].lower()] * bits
+    if not MIN_BPS <= bps <= 1e12:
+        raise InputError(f"the rate {text!r} is outside 1 kbit/s to 1000 Gbit/s; leave it out for no cap")
+    return round(bps)
+
+
+class Pacer:
+    """Spaces frames out so that they, with their WebSocket and TCP/IP headers, keep under a cap."""
+
+    def __init__(self, bps: int | None) -> None:
+        self._bytes_per_s = math.inf if bps is None else bps / 8
+        self._paid_until = -math.inf
+
+    @property
+    def frame_bytes(self) -> int:
+        """The longest frame that keeps the flow smooth at this rate."""
+        return int(min(max(self._bytes_per_s * _FRAME_S, 64), MAX_FRAME_BYTES))
+
+    def reserve(self, size: int, now: float) -> float:
+        """Books a frame of `size` bytes, and returns the seconds to wait before sending it."""
+        size += _WEBSOCKET_HEADER_BYTES
+        size += _TCP_IP_HEADER_BYTES * math.ceil(size / _SEGMENT_BYTES)
+        self._paid_until = max(self._paid_until, now - _BURST_S) + size / self._bytes_per_s
+        return max(0.0, self._paid_until - now)

@@ -1,0 +1,84 @@
+"""The actor's weights as a client holds them.
+
+A replica is 32-bit integers and changes only by integer arithmetic, so the server and every client, on any
+platform, hold the same bits. Replicas are immutable: a change makes a new one, and readers swap a reference.
+"""
+
+import hashlib
+import math
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+from numpy.typing import NDArray
+
+from rl_shared.errors import ProtocolError
+
+MAX_WEIGHTS = 1 << 25
+
+Words = NDArray[np.int32]
+Floats = NDArray[np.float32]
+
+
+@dataclass(frozen=True)
+class TensorSpec:
+    name: str
+    shape: tuple[int, ...]
+    exponent: int
+    """The unit of this tensor is 2 ** -exponent."""
+    spread: int
+    """Version 0 is this many units times a seeded odd number in [-255, 255]."""
+    exact: bool
+    """Whether a word holds a float32's bits, and not a count of units."""
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def unit(self) -> float:
+        return 2.0**-self.exponent
+
+
+@dataclass(frozen=True, eq=False)
+class Replica:
+    specs: tuple[TensorSpec, ...]
+    words: tuple[Words, ...]
+    """One flat array for each spec."""
+
+    @classmethod
+    def seeded(cls, specs: tuple[TensorSpec, ...], seed: bytes) -> "Replica":
+        """Version 0, which costs the link a seed and not a model."""
+        if not 0 < sum(spec.size for spec in specs) <= MAX_WEIGHTS:
+            raise ProtocolError(f"a model must have 1 to {MAX_WEIGHTS:,} weights")
+        return cls(specs, tuple(_seeded_words(spec, seed) for spec in specs))
+
+    @property
+    def size(self) -> int:
+        return sum(spec.size for spec in self.specs)
+
+    @cached_property
+    def checksum(self) -> bytes:
+        digest = hashlib.sha256()
+        for words in self.words:
+            digest.update(words.astype("<i4", copy=False).data)
+        return digest.digest()[:8]
+
+    def floats(self) -> dict[str, Floats]:
+        """The weights by name, in their own shapes."""
+        return {
+            spec.name: (words.view(np.float32) if spec.exact else _scaled(words, spec)).reshape(spec.shape)
+            for spec, words in zip(self.specs, self.words, strict=True)
+        }
+
+
+def _scaled(units: Words, spec: TensorSpec) -> Floats:
+    return units.astype(np.float32) * np.float32(spec.unit)
+
+
+def _seeded_words(spec: TensorSpec, seed: bytes) -> Words:
+    if spec.exponent > 64 or spec.spread >= 1 << 23:
+        raise ProtocolError(f"tensor {spec.name!r:.80} has its exponent or spread out of range")
+    noise = np.frombuffer(hashlib.shake_128(seed + spec.name.encode()).digest(spec.size), np.uint8)
+    units = (2 * noise.astype(np.int32) - 255) * np.int32(spec.spread)
+    return _scaled(units, spec).view(np.int32) if spec.exact else units

@@ -1,0 +1,134 @@
+"""Messages to bytes and back: a msgpack map with a `type`, cut into parts when it is long.
+
+The dataclasses in `messages` are the schema. Fields at their default are left out, unknown fields are
+ignored, and every other surprise is a `ProtocolError` that names the field.
+"""
+
+import dataclasses
+from collections.abc import Iterator
+from functools import cache
+from types import UnionType
+from typing import Any, get_args, get_origin, get_type_hints
+
+import msgpack
+
+from rl_shared.errors import ProtocolError, RefusedError
+from rl_shared.messages import PROTOCOL, Hello, Message, Part, Welcome
+
+_TYPES = {kind.__name__.lower(): kind for kind in get_args(Message)}
+_PART_OVERHEAD_BYTES = 26
+_NAMES = {int: "an integer", float: "a number", str: "a string", bytes: "binary", bool: "a boolean"}
+
+
+def encode(message: Message) -> bytes:
+    data: bytes = msgpack.packb({"type": type(message).__name__.lower(), **_fields(message)}, default=_fields)
+    return data
+
+
+def decode(data: bytes) -> Message:
+    try:
+        raw = msgpack.unpackb(data, strict_map_key=True)
+    except (ValueError, TypeError, msgpack.UnpackException) as error:
+        raise ProtocolError(f"the message is not valid msgpack ({type(error).__name__})") from error
+    if not isinstance(raw, dict) or not isinstance(raw.get("type"), str):
+        raise ProtocolError("a message must be a map with a string 'type'")
+    kind = _TYPES.get(raw["type"])
+    if kind is None:
+        raise ProtocolError(f"unknown message type {raw['type']!r:.40}")
+    if kind in (Hello, Welcome):
+        # Before any other field, since another protocol may have changed them all.
+        _check_protocol(_read(int, raw.get("protocol"), f"{raw['type']}.protocol"), from_client=kind is Hello)
+    message: Message = _read(kind, raw, raw["type"])
+    return message
+
+
+def frames(message: Message, max_bytes: int) -> Iterator[bytes]:
+    """The WebSocket messages that carry `message`, none longer than `max_bytes`."""
+    data = encode(message)
+    if len(data) <= max_bytes:
+        yield data
+        return
+    step = max_bytes - _PART_OVERHEAD_BYTES
+    for start in range(0, len(data), step):
+        yield encode(Part(data[start : start + step], last=start + step >= len(data)))
+
+
+class Reader:
+    """The inverse of `frames`, for one direction of one connection."""
+
+    def __init__(self, max_bytes: int) -> None:
+        self._max_bytes = max_bytes
+        self._parts = bytearray()
+
+    def read(self, frame: bytes | str) -> Message | None:
+        """The message that this frame completes, if it does."""
+        if isinstance(frame, str):
+            raise ProtocolError("messages must be binary, not text")
+        message = decode(frame)
+        if not isinstance(message, Part):
+            return message
+        if len(self._parts) + len(message.data) > self._max_bytes:
+            raise ProtocolError(f"a message may have at most {self._max_bytes:,} bytes")
+        self._parts += message.data
+        if not message.last:
+            return None
+        whole, self._parts = bytes(self._parts), bytearray()
+        return decode(whole)
+
+
+def _check_protocol(theirs: int, *, from_client: bool) -> None:
+    client, server = (theirs, PROTOCOL) if from_client else (PROTOCOL, theirs)
+    if client != server:
+        older = "client" if client < server else "server"
+        reason = f"the client speaks protocol {client} and the server protocol {server}: upgrade the {older}"
+        raise RefusedError("version", reason)
+
+
+@cache
+def _schema(kind: type) -> list[tuple[str, Any, object]]:
+    """The name, type and default of each field."""
+    hints = get_type_hints(kind)
+    return [
+        (
+            f.name,
+            hints[f.name],
+            f.default if f.default_factory is dataclasses.MISSING else f.default_factory(),
+        )
+        for f in dataclasses.fields(kind)
+    ]
+
+
+def _fields(value: Any) -> dict[str, object]:
+    kind: type = type(value)
+    return {name: item for name, _, default in _schema(kind) if (item := getattr(value, name)) != default}
+
+
+def _read(kind: Any, value: Any, path: str) -> Any:
+    origin, arguments = get_origin(kind), get_args(kind)
+    if kind is Any:
+        return value
+    if origin is UnionType:
+        return None if value is None else _read(arguments[0], value, path)
+    if origin is tuple:
+        _expect(isinstance(value, list), path, "an array")
+        return tuple(_read(arguments[0], item, f"{path}[]") for item in value)
+    if origin is dict:
+        _expect(isinstance(value, dict) and all(type(key) is str for key in value), path, "a map of strings")
+        return {key: _read(arguments[1], item, f"{path}.{key:.40}") for key, item in value.items()}
+    if kind in _NAMES:
+        value = float(value) if kind is float and type(value) is int else value
+        _expect(type(value) is kind, path, _NAMES[kind])
+        _expect(kind is not int or value >= 0, path, "zero or more")
+        return value
+    _expect(isinstance(value, dict), path, "a map")
+    present = {
+        name: _read(hint, value.get(name), f"{path}.{name}")
+        for name, hint, default in _schema(kind)
+        if value.get(name) is not None or default is dataclasses.MISSING
+    }
+    return kind(**present)
+
+
+def _expect(holds: bool, path: str, what: str) -> None:
+    if not holds:
+        raise ProtocolError(f"{path} must be {what}")
