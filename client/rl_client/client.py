@@ -1,0 +1,185 @@
+"""What a game holds: it joins the link thread, the outbox and the episodes."""
+
+import itertools
+import os
+import platform
+import secrets
+import weakref
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import platformdirs
+from gymnasium import Space
+
+from rl_client.cache import Cache
+from rl_client.connection import Connection
+from rl_client.distributions import distribution_for
+from rl_client.episode import Episode
+from rl_client.errors import ClosedError, UnreachableError
+from rl_client.inputs import Inputs
+from rl_client.outbox import Outbox
+from rl_client.session import Session
+from rl_shared.errors import InputError
+from rl_shared.link import Link
+from rl_shared.messages import PROTOCOL, Hello
+from rl_shared.rates import parse_rate
+from rl_shared.spaces import Spaces, describe
+
+
+@dataclass(frozen=True)
+class Status:
+    """Every action of a training episode is sent, queued or dropped, once its outcome is known."""
+
+    connected: bool
+    version: int | None
+    """The version that the game acts with; None until there is one."""
+    bytes_sent: int
+    bytes_received: int
+    steps_sent: int
+    steps_queued: int
+    steps_dropped: int
+    drop_reasons: dict[str, int]
+    error: str | None
+    """Why there is no connection."""
+
+
+class Client:
+    """A game's connection to a learner. docs/client.md describes the arguments.
+
+    The constructor waits up to `timeout` seconds for a policy, and nothing waits after that. With `timeout=0`
+    it does not wait either, and the game acts at random until the policy arrives.
+    """
+
+    def __init__(
+        self,
+        link: str,
+        *,
+        token: str | None = None,
+        observation_space: Space[Any] | None = None,
+        action_space: Space[Any] | None = None,
+        policy: str = "default",
+        name: str | None = None,
+        max_upload: str | None = None,
+        max_download: str | None = None,
+        cache_dir: str | os.PathLike[str] | None = None,
+        seed: int | None = None,
+        timeout: float | None = 120.0,
+    ) -> None:
+        server = Link.parse(link)
+        token = (token or server.token or os.environ.get("RL_TOKEN") or "").strip()
+        if not token:
+            raise InputError("no token: use the link that the server printed, pass token=, or set RL_TOKEN")
+        declared = None
+        if timeout == 0 or (observation_space is not None and action_space is not None):
+            declared = Spaces.of(observation_space, action_space)
+        hello = Hello(
+            PROTOCOL,
+            token,
+            client=secrets.token_bytes(16),
+            name=f"{platform.node()}-{os.getpid()}" if name is None else str(name),
+            policy=str(policy),
+            observation_space=None if observation_space is None else describe(observation_space),
+            action_space=None if action_space is None else describe(action_space),
+            max_download_bps=_cap("max_download", max_download),
+        )
+        folder = platformdirs.user_cache_dir("rl-client", appauthor=False) if cache_dir is None else cache_dir
+
+        self._rng = np.random.default_rng(seed)
+        self._numbers = itertools.count()
+        self._episodes: weakref.WeakSet[Episode] = weakref.WeakSet()
+        self._closed = False
+        self._outbox = Outbox()
+        self._session = Session(hello, self._outbox)
+        cache = Cache(Path(folder).expanduser(), server.url, hello.policy)
+        self._connection = Connection(server.url, self._session, cache, _cap("max_upload", max_upload))
+        if timeout != 0:
+            self._wait_for_policy(server.url, timeout)
+        spaces = declared or self._session.spaces
+        assert spaces is not None
+        self._inputs = Inputs(spaces)
+        self._distribution = distribution_for(spaces)
+
+    @property
+    def observation_space(self) -> Space[Any]:
+        return self._inputs.spaces.observation
+
+    @property
+    def action_space(self) -> Space[Any]:
+        return self._inputs.spaces.action
+
+    def episode(self, training: bool = True, explore: bool = True) -> Episode:
+        """Starts an episode; any number may be open.
+
+        With `training=False` only its return is reported, as an evaluation. `explore=False` takes the
+        likeliest action each time, and implies that, since PPO can learn only from sampled actions.
+        """
+        self._require_open()
+        episode = Episode(
+            next(self._numbers) % 2**32,
+            *(self._session, self._outbox, self._inputs, self._distribution),
+            self._rng if explore else None,
+            training=training and explore,
+        )
+        self._episodes.add(episode)
+        return episode
+
+    def wait_for_learner(self, timeout: float | None = None) -> bool:
+        """Blocks while the server wants no more steps; False if `timeout` seconds pass first.
+
+        For simulators that can pause. A real-time game never calls it.
+        """
+        self._require_open()
+        session = self._session
+        wanted = session.wants_steps or self._connection.wait_until(lambda: session.wants_steps, timeout)
+        self._require_open()
+        return wanted
+
+    def status(self) -> Status:
+        policy, dropped = self._session.policy, self._outbox.dropped()
+        return Status(
+            connected=self._session.connected,
+            version=None if policy is None else policy.version,
+            bytes_sent=self._connection.bytes_sent,
+            bytes_received=self._connection.bytes_received,
+            steps_sent=self._session.steps_sent,
+            steps_queued=len(self._outbox),
+            steps_dropped=sum(dropped.values()),
+            drop_reasons=dropped,
+            error=self._connection.problem,
+        )
+
+    def close(self) -> None:
+        """Abandons open episodes, gives what is queued two seconds to leave, and ends the link thread."""
+        self._closed = True
+        for episode in list(self._episodes):
+            episode.abandon()
+        self._connection.close()
+        self._outbox.close()
+
+    def __enter__(self) -> "Client":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _require_open(self) -> None:
+        if self._closed:
+            raise ClosedError("this client is closed")
+
+    def _wait_for_policy(self, url: str, timeout_s: float | None) -> None:
+        try:
+            if not self._connection.wait_until(lambda: self._session.policy is not None, timeout_s):
+                cause = self._connection.problem or "the server or the link is slow; try a longer timeout"
+                raise UnreachableError(f"no policy from {url} within {timeout_s} s: {cause}")
+        except BaseException:
+            self.close()
+            raise
+
+
+def _cap(name: str, rate: str | None) -> int | None:
+    try:
+        return None if rate is None else parse_rate(rate)
+    except InputError as error:
+        raise InputError(f"{name}: {error}") from None

@@ -1,0 +1,192 @@
+"""The link thread: it owns the socket, the cache and the session, and reconnects for as long as it lives."""
+
+import asyncio
+import contextlib
+import logging
+import random
+import threading
+import time
+from collections.abc import Callable
+from typing import Any
+
+from websockets.asyncio.client import ClientConnection, connect
+from websockets.exceptions import WebSocketException
+
+from rl_client.cache import Cache
+from rl_client.session import Session
+from rl_shared import wire
+from rl_shared.errors import Error, RefusedError
+from rl_shared.messages import Message
+from rl_shared.rates import HANDSHAKE_BYTES, MAX_FRAME_BYTES, Pacer
+from rl_shared.replica import MAX_WEIGHTS
+
+_log = logging.getLogger(__name__)
+
+_POLL_S = 0.02
+"""The outbox is polled, since waking this thread would make a game's call write to a socket."""
+_FIRST_RETRY_S, _LAST_RETRY_S = 0.1, 10.0
+_FLUSH_S = 2.0
+_FINAL_REFUSALS = ("token", "version", "spaces", "policy")
+"""Asking again cannot change these answers."""
+
+
+class Connection:
+    def __init__(self, url: str, session: Session, cache: Cache, max_upload_bps: int | None) -> None:
+        self.bytes_sent = 0
+        self.bytes_received = 0
+        self.problem: str | None = None
+        """Why the last connection ended, until another one succeeds."""
+        self.refusal: RefusedError | None = None
+        self._url = url
+        self._session = session
+        self._cache = cache
+        self._pacer = Pacer(max_upload_bps)
+        self._loop = asyncio.new_event_loop()
+        self._nudged = asyncio.Event()
+        self._closing = asyncio.Event()
+        self._changed = threading.Condition()
+        self._finished = False
+        self._waiters = 0
+        """Calls blocked in `wait_until`. They raise a refusal, so it needs no log line."""
+        self._thread = threading.Thread(target=self._run, name="rl-client link", daemon=True)
+        self._thread.start()
+
+    def wait_until(self, holds: Callable[[], bool], timeout_s: float | None) -> bool:
+        """Blocks until `holds()`, the timeout, or the end of this thread. Raises if the server refused."""
+        self._call(self._nudged.set)
+        deadline = None if timeout_s is None else time.monotonic() + timeout_s
+        with self._changed:
+            self._waiters += 1
+            while not (held := holds()) and not self._finished:
+                # In slices, because Windows does not deliver Ctrl+C to a thread that waits for a lock.
+                left_s = 0.25 if deadline is None else min(0.25, deadline - time.monotonic())
+                if left_s <= 0:
+                    break
+                self._changed.wait(left_s)
+            self._waiters -= 1
+        if self.refusal is not None:
+            raise self.refusal
+        return held
+
+    def close(self) -> None:
+        self._call(self._closing.set)
+        self._thread.join(2 * _FLUSH_S)
+
+    def _call(self, function: Callable[[], object]) -> None:
+        with contextlib.suppress(RuntimeError):  # The loop has already ended.
+            self._loop.call_soon_threadsafe(function)
+
+    def _announce(self) -> None:
+        with self._changed:
+            self._changed.notify_all()
+
+    def _run(self) -> None:
+        try:
+            self._session.follower = self._cache.load()
+            self._loop.run_until_complete(self._live())
+            if self._session.follower is not None:
+                self._cache.save(self._session.follower)
+        except Exception as error:
+            self.problem = f"the link thread stopped: {error!r}"
+            _log.exception("The link thread stopped")
+        finally:
+            self._loop.close()
+            self._finished = True
+            self._announce()
+
+    async def _live(self) -> None:
+        work, closing = asyncio.create_task(self._stay_connected()), asyncio.create_task(self._closing.wait())
+        await asyncio.wait((work, closing), return_when=asyncio.FIRST_COMPLETED)
+        if self._session.connected:
+            await asyncio.wait((work,), timeout=_FLUSH_S)
+        await _cancel(*(task for task in asyncio.all_tasks() if task is not asyncio.current_task()))
+
+    async def _stay_connected(self) -> None:
+        retry_s, jitter = _FIRST_RETRY_S, random.Random()
+        while True:
+            started = time.monotonic()
+            try:
+                await self._converse()
+            except Exception as error:
+                self._report(error)
+            finally:
+                self._session.disconnect()
+            if self._closing.is_set() or self.refusal is not None:
+                return
+            lasted = time.monotonic() - started > _LAST_RETRY_S
+            retry_s = _FIRST_RETRY_S if lasted else min(1.5 * retry_s, _LAST_RETRY_S)
+            await asyncio.sleep(retry_s * jitter.uniform(0.5, 1))
+
+    def _report(self, error: Exception) -> None:
+        problem = str(error) or type(error).__name__
+        if isinstance(error, RefusedError) and error.code in _FINAL_REFUSALS:
+            self.refusal = error
+            if not self._waiters:
+                _log.error("%s refused this client, which will not ask again: %s", self._url, problem)
+        elif problem != self.problem and not self._closing.is_set():
+            expected = isinstance(error, Error | OSError | WebSocketException | asyncio.TimeoutError)
+            _log.warning("No connection to %s (%s); retrying.", self._url, problem, exc_info=not expected)
+        self.problem = problem
+
+    async def _converse(self) -> None:
+        await asyncio.sleep(self._pacer.reserve(HANDSHAKE_BYTES, time.monotonic()))
+        # Deflate is wasted on zstd, and a ping would wait behind data on a slow link and be taken for dead.
+        socket = await connect(
+            self._url,
+            compression=None,
+            proxy=None,
+            ping_interval=None,
+            user_agent_header=None,
+            max_size=4 * MAX_FRAME_BYTES,
+            open_timeout=30,
+        )
+        receiving, sending = (
+            asyncio.create_task(self._receive(socket)),
+            asyncio.create_task(self._send(socket)),
+        )
+        try:
+            # The receiver decides when it is over: after a failed send, a refusal may still be unread.
+            await asyncio.wait((receiving, sending), return_when=asyncio.FIRST_EXCEPTION)
+            await (receiving if receiving.done() else sending)
+        finally:
+            socket.transport.abort()
+            await _cancel(receiving, sending)
+
+    async def _receive(self, socket: ClientConnection) -> None:
+        reader = wire.Reader(max_bytes=5 * MAX_WEIGHTS)
+        while True:
+            frame = await socket.recv()
+            self.bytes_received += len(frame)
+            if (message := reader.read(frame)) is not None:
+                self._session.receive(message)
+                self.problem = None
+                self._nudged.set()
+                self._announce()
+
+    async def _send(self, socket: ClientConnection) -> None:
+        with contextlib.suppress(WebSocketException):
+            await self._transmit(socket, self._session.hello())
+            while True:
+                self._nudged.clear()
+                flush = self._closing.is_set()
+                if upload := self._session.next_upload(time.monotonic(), flush=flush):
+                    self._announce()
+                    await self._transmit(socket, upload)
+                elif flush:
+                    return await socket.close()
+                else:
+                    poll = self._loop.call_later(_POLL_S, self._nudged.set)
+                    await self._nudged.wait()
+                    poll.cancel()
+
+    async def _transmit(self, socket: ClientConnection, message: Message) -> None:
+        for frame in wire.frames(message, self._pacer.frame_bytes):
+            await asyncio.sleep(self._pacer.reserve(len(frame), time.monotonic()))
+            await socket.send(frame)
+            self.bytes_sent += len(frame)
+
+
+async def _cancel(*tasks: "asyncio.Task[Any]") -> None:
+    for task in tasks:
+        task.cancel()
+    await asyncio.gather(*tasks, return_exceptions=True)

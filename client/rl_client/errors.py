@@ -1,0 +1,11 @@
+"""The errors that only a client raises."""
+
+from rl_shared.errors import Error
+
+
+class UnreachableError(Error, TimeoutError):
+    """No policy arrived within the client's timeout."""
+
+
+class ClosedError(Error):
+    """The episode has ended, or the client is closed."""
