@@ -1,0 +1,1 @@
+"""`rl-server demo`: the whole product on one machine."""

@@ -1,0 +1,87 @@
+"""A real server and real clients as child processes on loopback, none of which outlives its parent."""
+
+import contextlib
+import ctypes
+import http.client
+import json
+import os
+import secrets
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+from typing import Any
+
+from rl_server.data_folder import DataFolder
+from rl_shared.errors import Error
+from rl_shared.link import Link
+
+_START_S = 120.0
+_PR_SET_PDEATHSIG = 1
+
+
+class Processes(contextlib.ExitStack):
+    """Use it in a `with`: leaving stops every child and removes their files."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.token = secrets.token_hex(16)
+        self.port = 0
+        self.children: dict[str, subprocess.Popen[bytes]] = {}
+        self._folder = Path(self.enter_context(tempfile.TemporaryDirectory(prefix="rl-demo-")))
+
+    def start_server(self, *flags: str) -> None:
+        """Returns once it listens."""
+        data = self._folder / "data"
+        self._start("server", "rl_server", "serve", "--port", "0", "--data-dir", str(data), *flags)
+        deadline = time.monotonic() + _START_S
+        while not (data / "link").exists():
+            self.check()
+            if time.monotonic() > deadline:
+                raise Error(f"the server did not start within {_START_S:.0f} s:\n{self.log('server')}")
+            time.sleep(0.1)
+        self.port = int(Link.parse(DataFolder(data).link()).url.rpartition(":")[2])
+
+    def start_client(self, env_id: str, *flags: str, port: int | None = None) -> None:
+        """`port` puts something between client and server."""
+        name, link = f"client-{len(self.children)}", f"ws://127.0.0.1:{port or self.port}"
+        own = ("--server", link, "--name", name, "--cache-dir", str(self._folder / name))
+        self._start(name, "rl_client", "play", env_id, *own, *flags)
+
+    def status(self) -> dict[str, Any]:
+        self.check()
+        with contextlib.closing(http.client.HTTPConnection("127.0.0.1", self.port, timeout=60)) as server:
+            server.request("GET", "/api/status", headers={"Authorization": f"Bearer {self.token}"})
+            status: dict[str, Any] = json.load(server.getresponse())
+        return status
+
+    def check(self) -> None:
+        for name, child in self.children.items():
+            if child.poll() is not None:
+                raise Error(f"{name} stopped with status {child.returncode}:\n{self.log(name)}")
+
+    def log(self, name: str) -> str:
+        return (self._folder / f"{name}.log").read_text(errors="replace")[-4000:]
+
+    def _start(self, name: str, module: str, *arguments: str) -> None:
+        # The user's own RL_* variables are meant for their own server.
+        environment = {k: v for k, v in os.environ.items() if not k.startswith("RL_")} | {
+            "RL_TOKEN": self.token
+        }
+        with (self._folder / f"{name}.log").open("wb") as log:
+            child = self.children[name] = subprocess.Popen(
+                [sys.executable, "-m", module, *arguments],
+                env=environment,
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                preexec_fn=_die_with_parent if sys.platform == "linux" else None,
+            )
+        self.callback(child.wait)
+        self.callback(child.kill)
+
+
+def _die_with_parent() -> None:
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)

@@ -1,0 +1,1 @@
+"""The one port: WebSocket for games, HTTP for people and monitors."""

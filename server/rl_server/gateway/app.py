@@ -1,0 +1,64 @@
+"""The routes, and the web server that answers them."""
+
+import contextlib
+from collections.abc import AsyncIterator
+from typing import Annotated, Any
+
+import uvicorn
+from fastapi import Depends, FastAPI, Header, HTTPException, WebSocket
+
+from rl_server.gateway.auth import Auth
+from rl_server.gateway.connection import MAX_MESSAGE_BYTES, Connection
+from rl_server.gateway.pacing import Uplink
+from rl_server.hub import Hub
+
+
+def build_app(hub: Hub, auth: Auth, uplink: Uplink) -> FastAPI:
+    present: dict[bytes, Connection] = {}
+
+    @contextlib.asynccontextmanager
+    async def lifespan(_: FastAPI) -> AsyncIterator[None]:
+        with contextlib.closing(hub):
+            yield
+
+    async def admin(authorization: Annotated[str, Header()] = "") -> None:
+        if not auth.accepts_header(authorization):
+            raise HTTPException(
+                401, "send the header 'Authorization: Bearer TOKEN'", {"WWW-Authenticate": "Bearer"}
+            )
+
+    app = FastAPI(lifespan=lifespan, openapi_url=None)
+
+    # Every route is async, which keeps it on the event loop that owns the state.
+    @app.get("/healthz")
+    async def health() -> dict[str, str]:
+        return {"status": "ok"}
+
+    @app.get("/api/status", dependencies=[Depends(admin)])
+    async def status() -> dict[str, Any]:
+        return {
+            "policies": {name: run.status() for name, run in hub.runs.items()},
+            "clients": [connection.status() for connection in present.values()],
+        }
+
+    @app.websocket("/")
+    async def play(socket: WebSocket) -> None:
+        await Connection(socket, hub, auth, uplink, present).serve()
+
+    return app
+
+
+def build_server(app: FastAPI) -> uvicorn.Server:
+    config = uvicorn.Config(
+        app,
+        ws="websockets-sansio",
+        ws_max_size=MAX_MESSAGE_BYTES,
+        # Deflate is wasted on zstd, and a ping would wait behind data on a slow link and be taken for dead.
+        ws_per_message_deflate=False,
+        ws_ping_interval=None,
+        log_config=None,
+        access_log=False,
+        server_header=False,
+        timeout_graceful_shutdown=2,
+    )
+    return uvicorn.Server(config)

@@ -1,0 +1,137 @@
+"""The steps that wait for the learner, and the flow control that keeps them few and fresh.
+
+received = trained + queued + dropped, at every moment.
+
+While the learner trains on one batch, the inbox collects the next and no more. It tells clients how many
+steps it still wants and how old they may be, so what it cannot use is never uploaded.
+"""
+
+import dataclasses
+import math
+from collections import Counter
+from collections.abc import Sequence
+
+import numpy as np
+
+from rl_shared.fragment import Fragment, joined_masks
+
+_SMALLEST_SHARE = 0.25
+"""Of an even split of the batch. Ever smaller top-ups would each cost a message on the scarce link."""
+
+
+class Inbox:
+    def __init__(self, batch_steps: int, max_lag: int) -> None:
+        self.version = 0
+        """The newest published version."""
+        self.round = 0
+        """Batches taken so far."""
+        self.received = 0
+        self.trained = 0
+        self.dropped: Counter[str] = Counter()
+        self.lags: Counter[int] = Counter()
+        """Steps by lag, in the last batch taken."""
+        self._batch_steps = batch_steps
+        self._max_lag = max_lag
+        self._fragments: list[tuple[bytes, Fragment]] = []
+        self._waiting = 0
+        self._training = 0
+        self._suppliers: set[bytes] = set()
+        self._earlier_suppliers: set[bytes] = set()
+
+    @property
+    def queued(self) -> int:
+        return self._waiting + self._training
+
+    @property
+    def training(self) -> bool:
+        return self._training > 0
+
+    @property
+    def room(self) -> int:
+        """Steps that the next batch still lacks."""
+        return max(0, self._batch_steps - self._waiting)
+
+    @property
+    def min_version(self) -> int:
+        """The oldest version that will be within the allowed lag when the next batch starts."""
+        return max(0, self.version + self.training - self._max_lag)
+
+    def share(self) -> int:
+        """The steps to ask of one client now.
+
+        Steps already asked of others are not subtracted, and clients that have gone quiet are not counted,
+        so a paused game holds nobody up. The price is a batch that can overshoot.
+        """
+        if not self.room:
+            return 0
+        clients = len(self._suppliers | self._earlier_suppliers) or 1
+        return math.ceil(max(self.room, _SMALLEST_SHARE * self._batch_steps) / clients)
+
+    def expect(self, sender: bytes) -> None:
+        self._suppliers.add(sender)
+
+    def forget(self, sender: bytes) -> None:
+        self._suppliers.discard(sender)
+        self._earlier_suppliers.discard(sender)
+
+    def put(self, sender: bytes, fragment: Fragment) -> None:
+        if fragment.version < self.min_version:
+            self.reject(fragment, "stale")
+        elif self._waiting + fragment.steps > 2 * self._batch_steps:
+            self.reject(fragment, "inbox_full")
+        else:
+            self.received += fragment.steps
+            self._waiting += fragment.steps
+            self._fragments.append((sender, fragment))
+            self.expect(sender)
+
+    def reject(self, fragment: Fragment, reason: str) -> None:
+        self.received += fragment.steps
+        self.dropped[reason] += fragment.steps
+
+    def take(self) -> list[Fragment] | None:
+        """Starts a batch if there is one and none is running. `finish` must follow."""
+        if self.training or self.room:
+            return None
+        taken, self._fragments = self._fragments, []
+        self._training, self._waiting = self._waiting, 0
+        self._earlier_suppliers, self._suppliers = self._suppliers, set()
+        self.round += 1
+        self.lags = Counter()
+        for _, fragment in taken:
+            self.lags[self.version - fragment.version] += fragment.steps
+        return _rejoined(taken)
+
+    def finish(self, *, succeeded: bool) -> None:
+        if succeeded:
+            self.trained += self._training
+            self.version += 1
+        else:
+            self.dropped["update_failed"] += self._training
+        self._training = 0
+
+
+def _rejoined(fragments: Sequence[tuple[bytes, Fragment]]) -> list[Fragment]:
+    """Undoes the client's cuts, so that a slow game's one-step fragments still give long returns."""
+    chains: list[list[Fragment]] = []
+    ending_at: dict[tuple[bytes, int, int], list[Fragment]] = {}
+    for sender, fragment in fragments:
+        chain = ending_at.pop((sender, fragment.episode, fragment.start), [])
+        if not chain:
+            chains.append(chain)
+        chain.append(fragment)
+        if not fragment.terminated:
+            ending_at[sender, fragment.episode, fragment.start + fragment.steps] = chain
+    return [_joined(chain) for chain in chains]
+
+
+def _joined(chain: Sequence[Fragment]) -> Fragment:
+    return dataclasses.replace(
+        chain[0],
+        terminated=chain[-1].terminated,
+        observations=np.concatenate([*(f.observations[:-1] for f in chain), chain[-1].observations[-1:]]),
+        actions=np.concatenate([f.actions for f in chain]),
+        rewards=np.concatenate([f.rewards for f in chain]),
+        log_probs=np.concatenate([f.log_probs for f in chain]),
+        masks=joined_masks(chain),
+    )

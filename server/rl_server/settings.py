@@ -1,0 +1,111 @@
+"""Every setting, declared once with its type, default and help. `config` fills them in."""
+
+from pathlib import Path
+from typing import Annotated, Literal
+
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, PositiveInt
+
+from rl_shared.link import DEFAULT_PORT
+from rl_shared.rates import parse_rate
+
+
+def _split_list(value: object) -> object:
+    """Flags and variables are text: take `[64, 64]`, `64,64` and `64` as the lists they mean."""
+    return str(value).strip("[]() ").replace(",", " ").split() if isinstance(value, str | int) else value
+
+
+def _lower(value: object) -> object:
+    return value.lower() if isinstance(value, str) else value
+
+
+def _one_learner(count: int) -> int:
+    if count > 1:
+        raise ValueError("this release trains with one learner, inside the server's process")
+    return count
+
+
+Rate = Annotated[int, BeforeValidator(parse_rate)]
+"""Bits per second."""
+AnyCase = BeforeValidator(_lower)
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(
+        frozen=True,
+        extra="forbid",
+        allow_inf_nan=False,
+        coerce_numbers_to_str=True,
+        str_strip_whitespace=True,
+        use_attribute_docstrings=True,
+    )
+
+
+class TrainSettings(Section):
+    batch_size: int = Field(default=2048, ge=2, le=1 << 20)
+    """Steps that start an update. Steps already on their way join it, up to twice as many."""
+    minibatch_size: int = Field(default=256, ge=1)
+    """Steps in one gradient step."""
+    epochs: int = Field(default=10, ge=1, le=1000)
+    """Passes over each batch."""
+    lr: float = Field(default=3e-4, gt=0, le=1)
+    """Adam's learning rate for the actor."""
+    value_lr: float = Field(default=1e-3, gt=0, le=1)
+    """Adam's learning rate for the critic."""
+    gamma: float = Field(default=0.99, ge=0, le=1)
+    """The discount."""
+    gae_lambda: float = Field(default=0.95, ge=0, le=1)
+    """PPO: how far advantages rely on rewards, and not on the critic."""
+    vtrace_steps: int = Field(default=32, ge=1, le=1024)
+    """APPO: the most steps of reward that V-trace sums before it relies on the critic."""
+    clip: float = Field(default=0.2, gt=0, le=1)
+    """How far from 1 a probability ratio may move and still earn a gradient."""
+    entropy: float = Field(default=0.0, ge=0)
+    """The weight of the entropy bonus."""
+    grad_clip: float = Field(default=0.5, gt=0)
+    """The largest gradient norm, for actor and critic each."""
+    max_lag: int = Field(default=1, ge=0, le=16)
+    """How many versions old a step may be when it is trained on. At 0, play during an update is skipped."""
+    fragment_steps: int = Field(default=256, ge=1, le=4096)
+    """A client uploads when it has this many steps..."""
+    fragment_s: float = Field(default=1.0, gt=0, le=3600)
+    """...or when the oldest has waited this many seconds."""
+
+
+class ModelSettings(Section):
+    hidden: Annotated[tuple[PositiveInt, ...], BeforeValidator(_split_list)] = (256, 256)
+    """The widths of the hidden layers, of actor and critic each."""
+
+
+class StreamSettings(Section):
+    mode: Annotated[Literal["low_rank", "lossless"], AnyCase] = "low_rank"
+    """`lossless` sends the learner's exact float32 weights, as a baseline to compare with."""
+    kl_fraction: float = Field(default=0.12, gt=0, le=1)
+    """The KL left between learner and replica, as a share of one update's KL. Less costs more bytes."""
+
+
+class Settings(Section):
+    host: str = Field(default="127.0.0.1", min_length=1)
+    """The address to listen on. Use 0.0.0.0 to let other machines in."""
+    port: int = Field(default=DEFAULT_PORT, ge=0, le=65535)
+    """The one port, for games and HTTP. 0 picks a free one."""
+    token: str | None = Field(default=None, min_length=1, repr=False)
+    """The secret for games and the API. Left out, one is made and kept in the data folder."""
+    data_dir: Annotated[Path, AfterValidator(Path.expanduser)] = Path("rl-data")
+    """Where the server keeps its files."""
+    algo: Annotated[Literal["ppo", "appo"], AnyCase] = "ppo"
+    """The RLlib learner: ppo or appo."""
+    device: Annotated[Literal["auto", "cpu", "cuda"], AnyCase] = "auto"
+    """Where to train: auto, cpu or cuda."""
+    learners: Annotated[int, AfterValidator(_one_learner)] = Field(default=1, ge=0)
+    """How many learners. 0 and 1 both mean one, inside the server's process."""
+    threads: int | None = Field(default=None, ge=1, le=1024)
+    """CPU threads for training. Left out, half the cores, and at most 4."""
+    max_upload: Rate | None = None
+    """The cap on what the server sends to all clients together, such as 256kbit."""
+    max_upload_per_client: Rate | None = None
+    """The cap on what the server sends to any one client."""
+    seed: int | None = Field(default=None, ge=0, lt=1 << 31)
+    """Fixes the first weights and the learner's randomness."""
+    train: TrainSettings = TrainSettings()
+    model: ModelSettings = ModelSettings()
+    stream: StreamSettings = StreamSettings()

@@ -1,0 +1,1 @@
+"""The weight stream: deltas that keep every client's replica behaving like the learner."""
