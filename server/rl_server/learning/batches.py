@@ -15,7 +15,7 @@ from ray.rllib.utils.postprocessing.value_predictions import compute_value_targe
 from torch import Tensor
 
 from rl_server.learning.model import Critic
-from rl_server.learning.module import ACTION_MASK, ActorCritic
+from rl_server.learning.module import ACTION_MASK, VALUE_GAIN, ActorCritic
 from rl_shared.fragment import Fragment, joined_masks
 from rl_shared.packing import Array
 
@@ -90,7 +90,7 @@ def ppo_batch(slots: Slots, module: ActorCritic, returns: Tensor, values: Tensor
     log_probs = module.actor.distribution(outputs).log_prob(batch[Columns.ACTIONS])
     importance = (log_probs - slots[Columns.ACTION_LOGP][order]).exp().clamp(max=_MAX_IMPORTANCE)
     advantages = (returns - values)[order] / module.critic.returns.std
-    advantages = (advantages - advantages.mean()) / advantages.std(correction=0).clamp(min=1e-4)
+    advantages = (advantages - advantages.mean()) / _spread(advantages)
     return SampleBatch(
         {
             **batch,
@@ -102,7 +102,7 @@ def ppo_batch(slots: Slots, module: ActorCritic, returns: Tensor, values: Tensor
     )
 
 
-def appo_batch(slots: Slots, critic: Critic, gamma: float, row_steps: int) -> SampleBatch:
+def appo_batch(slots: Slots, critic: Critic, advantages: Tensor, gamma: float, row_steps: int) -> SampleBatch:
     """Rows [B, T + 1] of at most T steps and their final observation, so that shuffling keeps time intact."""
     ends = (~slots[Columns.LOSS_MASK]).nonzero()[:, 0].tolist()
     spans = [
@@ -116,7 +116,10 @@ def appo_batch(slots: Slots, critic: Critic, gamma: float, row_steps: int) -> Sa
     rows = {name: column[starts[:, None] + time.minimum(lengths[:, None])] for name, column in slots.items()}
     # The critic's values are (V - mean) / std. Under these rewards they obey Bellman's equation.
     future_mean = gamma * critic.returns.mean * ~rows[Columns.TERMINATEDS]
-    rows[Columns.REWARDS] = critic.standardised(rows[Columns.REWARDS] + future_mean)
+    rewards = critic.standardised(rows[Columns.REWARDS] + future_mean)
+    # RLlib's APPO does not standardise advantages. Scaling values and rewards alike does it from outside.
+    gain = 1 / _spread(advantages[slots[Columns.LOSS_MASK]] / critic.returns.std)
+    rows[Columns.REWARDS], rows[VALUE_GAIN] = gain * rewards, torch.full_like(rewards, gain)
     rows[Columns.ACTION_LOGP] = rows[Columns.ACTION_LOGP].where(real, NO_WEIGHT_LOG_PROB)
     rows[Columns.LOSS_MASK] = real
     return SampleBatch({**rows, Columns.SEQ_LENS: lengths}, _zero_padded=True, _max_seq_len=len(time))
@@ -125,9 +128,12 @@ def appo_batch(slots: Slots, critic: Critic, gamma: float, row_steps: int) -> Sa
 def pick_states(slots: Slots, count: int) -> tuple[Tensor, Tensor | None]:
     """The observations and masks of up to `count` random steps, on the CPU."""
     chosen = _shuffled_steps(slots)[:count]
-    return slots[Columns.OBS][chosen].cpu(), slots[ACTION_MASK][
-        chosen
-    ].cpu() if ACTION_MASK in slots else None
+    masks = slots[ACTION_MASK][chosen].cpu() if ACTION_MASK in slots else None
+    return slots[Columns.OBS][chosen].cpu(), masks
+
+
+def _spread(advantages: Tensor) -> float:
+    return max(float(advantages.std(correction=0)), 1e-4)
 
 
 def _shuffled_steps(slots: Slots) -> Tensor:

@@ -59,7 +59,9 @@ class Learner:
             batch = batches.ppo_batch(slots, module, returns, values)
             smallest = 1
         else:
-            batch = batches.appo_batch(slots, module.critic, train.gamma, train.vtrace_steps)
+            batch = batches.appo_batch(
+                slots, module.critic, returns - values, train.gamma, train.vtrace_steps
+            )
             smallest = batch[Columns.LOSS_MASK].shape[1]  # RLlib cannot cut inside a row.
 
         (results,) = self._group.update(

@@ -32,7 +32,7 @@ class _Embedded(TorchLearner):
             self.register_optimizer(
                 module_id=module_id,
                 optimizer_name=name,
-                optimizer=torch.optim.Adam(parameters, fused=self._device.type != "meta"),
+                optimizer=torch.optim.Adam(parameters, fused=True),
                 params=parameters,
                 lr_or_lr_schedule=lr,
             )

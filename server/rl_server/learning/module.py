@@ -20,6 +20,8 @@ from rl_server.learning.moments import Moments
 from rl_shared.spaces import Spaces, width
 
 ACTION_MASK = "action_mask"
+VALUE_GAIN = "value_gain"
+"""An optional column that multiplies the critic's values, for a batch whose rewards are multiplied too."""
 
 
 class ActorCritic(TorchRLModule, ValueFunctionAPI, TargetNetworkAPI):
@@ -42,7 +44,7 @@ class ActorCritic(TorchRLModule, ValueFunctionAPI, TargetNetworkAPI):
     def compute_values(self, batch: dict[str, Tensor], embeddings: Tensor | None = None) -> Tensor:
         features = self.actor.normaliser(batch[Columns.OBS]) if embeddings is None else embeddings
         values: Tensor = self.critic(features)
-        return values
+        return values * batch[VALUE_GAIN] if VALUE_GAIN in batch else values
 
     def make_target_networks(self) -> None:
         # The target shares the actor's normaliser, so the two agree at the start of every update.

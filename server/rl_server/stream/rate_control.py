@@ -6,7 +6,7 @@ from typing import TypeVar
 
 _Delta = TypeVar("_Delta")
 
-_MIN_UPDATE_KL = 1e-3
+_MIN_UPDATE_KL = 1e-4
 """A learner that has all but stopped is not worth following more closely than one that moves this much."""
 _SMOOTHING = 0.3
 _MAX_TRIALS = 8

@@ -1,0 +1,36 @@
+# Every target sets up what it needs in .venv. Pass server flags like: make serve ARGS="--host 0.0.0.0"
+PYTHON ?= python3
+BIN := .venv/bin
+PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+
+.PHONY: demo serve test lint bench
+
+demo: .venv/server-ready
+	@$(BIN)/rl-server demo $(ARGS)
+
+serve: .venv/server-ready
+	@$(BIN)/rl-server serve $(ARGS)
+
+test: lint
+	$(BIN)/pytest $(ARGS)
+
+lint: .venv/dev-ready
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
+
+bench: .venv/dev-ready
+	$(BIN)/python -m benchmarks.client
+	$(BIN)/python -m benchmarks.learning $(ARGS)
+
+.venv/server-ready: pyproject.toml constraints.txt
+	@echo "Installing into .venv; the first time takes a few minutes."
+	$(PYTHON) -m venv .venv
+	$(PIP) torch
+	$(PIP) --editable ".[server]"
+	@touch $@
+
+.venv/dev-ready: .venv/server-ready
+	$(PIP) --editable ".[server,dev]"
+	@touch $@

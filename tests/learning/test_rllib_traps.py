@@ -1,0 +1,187 @@
+"""What RLlib gets wrong, or silently leaves undone, when it is driven directly.
+
+Where a test shows the trap itself, its failure after an upgrade means that a workaround can go.
+"""
+
+import subprocess
+import sys
+import threading
+
+import numpy as np
+import pytest
+import torch
+from gymnasium.spaces import Box
+
+from rl_server.learning import batches
+from rl_server.learning.devices import choose_device
+from rl_server.learning.learner import DivergedError
+from rl_shared.errors import InputError
+from rl_shared.spaces import Spaces
+from tests.support.games import DISCRETE, fragment
+from tests.support.learners import CPU, learner, update
+
+both = pytest.mark.parametrize("algo", ["algo=ppo", "algo=appo"])
+DYING = [3.940399, 2.9701, 1.99, 1.0]
+
+
+def value_targets(algo, monkeypatch, *assignments, terminated):
+    """What RLlib's loss regresses on, in reward units, for 4 steps with V = 100, r = 1 and gamma = 0.99."""
+    trained = learner(algo, "train.epochs=1", "train.gamma=0.99", "train.gae_lambda=1", *assignments)
+    critic, rllib = trained.module.critic, trained.rllib
+    with torch.no_grad():
+        critic.returns.add(torch.tensor([20.0, 60.0]))
+        for network, output in ((critic, (100 - 40) / 20), (trained.module.actor.head, 0)):
+            network.layers[-1].weight.zero_()
+            network.layers[-1].bias.fill_(output)
+    trained.start_from(trained.module.actor.state_dict())
+
+    seen = {}
+    appo = sys.modules["ray.rllib.algorithms.appo.torch.appo_torch_learner"]
+    vtrace, loss = appo.vtrace_torch, rllib.compute_loss_for_module
+
+    def spy_on_vtrace(**arguments):
+        targets, advantages = vtrace(**arguments)
+        seen["targets"] = (targets.T / seen["batch"]["value_gain"])[seen["batch"]["loss_mask"]]
+        return targets, advantages
+
+    def spy_on_loss(**arguments):
+        seen.update(batch=arguments["batch"], targets=arguments["batch"].get("value_targets"))
+        return loss(**arguments)
+
+    monkeypatch.setattr(appo, "vtrace_torch", spy_on_vtrace)
+    monkeypatch.setattr(rllib, "compute_loss_for_module", spy_on_loss)
+    # A second, different episode gives the advantages a spread. Its one target sorts last.
+    other = fragment(1, rewards=np.float32([-20]), terminated=True)
+    update(trained, [fragment(4, rewards=np.ones(4, np.float32), terminated=terminated), other])
+    return sorted(critic.in_reward_units(seen["targets"]).tolist(), reverse=True)[:4]
+
+
+@both
+@pytest.mark.parametrize(("terminated", "expected"), [(False, [100] * 4), (True, DYING)])
+def test_a_cut_or_a_time_limit_is_bootstrapped_and_a_real_end_is_not(algo, terminated, expected, monkeypatch):
+    assert value_targets(algo, monkeypatch, terminated=terminated) == pytest.approx(expected, abs=1e-3)
+
+
+def test_appo_bootstraps_where_a_long_fragment_is_cut_into_rows(monkeypatch):
+    targets = value_targets("algo=appo", monkeypatch, "train.vtrace_steps=3", terminated=True)
+    assert targets == pytest.approx([100, 100, 100, 1], abs=1e-3)
+
+
+def test_appo_left_to_itself_loses_the_bootstrap(monkeypatch):
+    monkeypatch.setattr(batches, "NO_WEIGHT_LOG_PROB", float(-np.log(3)))
+    # The last step gets the mean of all returns so far in place of the value of where it led, 100.
+    mean = np.mean([20, 60, -20, 100, 100, 100, 100])
+    assert value_targets("algo=appo", monkeypatch, terminated=False)[-1] == pytest.approx(1 + 0.99**2 * mean)
+
+
+@both
+def test_an_update_needs_no_cluster_or_thread_and_its_weights_are_there_on_return(algo):
+    threads = set(threading.enumerate())
+    trained = learner(algo)
+    before = trained.module.actor.head.layers[0].weight.clone()
+    update(trained, [fragment(30)])
+    assert not torch.equal(trained.module.actor.head.layers[0].weight, before)
+    assert set(threading.enumerate()) <= threads
+    assert not sys.modules["ray"].is_initialized()
+
+
+@both
+def test_an_exception_in_the_loss_reaches_the_caller(algo, monkeypatch):
+    trained = learner(algo)
+    monkeypatch.setattr(trained.rllib, "compute_loss_for_module", lambda **_: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        update(trained, [fragment(30)])
+
+
+def test_appos_target_network_follows_after_every_update():
+    trained = learner("algo=appo")
+    for steps in (8, 16, 24):
+        before = trained.module.target.layers[0].weight.clone()
+        update(trained, [fragment(8)], steps)
+        assert not torch.equal(trained.module.target.layers[0].weight, before)
+        torch.testing.assert_close(trained.module.target.state_dict(), trained.module.actor.head.state_dict())
+
+
+def test_appos_minibatches_keep_each_row_in_time_order(monkeypatch):
+    trained, rows = learner("algo=appo", "train.minibatch_size=10", "train.vtrace_steps=5"), []
+    loss = trained.rllib.compute_loss_for_module
+
+    def spy(**arguments):
+        batch = arguments["batch"]
+        rows.extend(
+            row[: int(n) + 1, 0].diff() for row, n in zip(batch["obs"], batch["seq_lens"], strict=True)
+        )
+        return loss(**arguments)
+
+    monkeypatch.setattr(trained.rllib, "compute_loss_for_module", spy)
+    update(
+        trained, [fragment(n, observations=np.ones((n + 1, 4), np.float32).cumsum(0)) for n in (23, 1, 5, 6)]
+    )
+    assert len(rows) >= 2 * 9
+    assert all((row == 1).all() for row in rows)
+
+
+def test_ppos_critic_has_a_gradient_however_wrong_it_is():
+    trained = learner("algo=ppo")
+    bias = trained.module.critic.layers[-1].bias
+    bias.data.fill_(1000)
+    update(trained, [fragment(1, seed=seed, terminated=True) for seed in range(30)])
+    assert bias.item() < 1000
+
+
+@both
+def test_a_nan_that_gets_past_validation_is_not_swallowed(algo):
+    with pytest.raises(DivergedError):
+        update(learner(algo), [fragment(30), fragment(1, log_probs=np.float32([np.nan]))])
+
+
+@both
+def test_a_snapshot_rewinds_a_learner_to_a_bit_identical_next_update(algo):
+    trained = learner(algo, "train.minibatch_size=16")
+    update(trained, [fragment(64)], 64)
+    earlier = trained.snapshot()
+    update(trained, [fragment(64, seed=1)], 128)
+    expected = trained.snapshot()
+
+    other = learner(algo, "train.minibatch_size=16")
+    update(other, [fragment(40, seed=2)], 40)
+    other.restore(earlier)
+    update(other, [fragment(64, seed=1)], 128)
+    torch.testing.assert_close(other.snapshot(), expected, rtol=0, atol=0)
+    with pytest.raises(RuntimeError, match="Missing key"):
+        other.restore({name.replace("critic", "value"): array for name, array in earlier.items()})
+
+
+def test_ray_is_told_to_stay_on_this_machine_before_it_loads():
+    script = """
+import rl_server.trainer
+from ray._common.usage.usage_lib import usage_stats_enabled
+from ray._private import auto_init_hook, ray_constants
+print(usage_stats_enabled(), auto_init_hook.enable_auto_connect, ray_constants.ENABLE_RAY_CLUSTER)
+"""
+    result = subprocess.run(
+        [sys.executable, "-c", script], env={}, capture_output=True, text=True, check=True
+    )
+    assert result.stdout.split() == ["False", "False", "False"]
+
+
+@both
+def test_the_device_is_ours_to_choose_and_not_rays(algo):
+    assert learner(algo, device=torch.device("meta")).device.type == "meta"
+
+
+def test_asking_for_cuda_without_it_fails_with_the_cause(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.setattr(torch.version, "cuda", None)
+    assert choose_device("auto") == CPU
+    with pytest.raises(InputError, match="built without CUDA"):
+        choose_device("cuda")
+
+
+@both
+@pytest.mark.parametrize("steps", [1, 2, 8])
+def test_tiny_batches_and_spaces_that_rllibs_catalog_rejects_still_train(algo, steps):
+    spaces = Spaces(Box(0, 255, (5, 7, 3), np.uint8), Box(-1, 1, (2, 2)))
+    for each in (spaces, DISCRETE):
+        losses = update(learner(algo, "train.minibatch_size=2", spaces=each), [fragment(steps, each)])
+        assert losses["entropy"] > 1

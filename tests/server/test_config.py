@@ -1,0 +1,90 @@
+from pathlib import Path
+
+import pytest
+
+from rl_server import config
+from rl_server.data_folder import DataFolder
+
+
+@pytest.fixture
+def file(tmp_path):
+    return tmp_path / "settings.toml"
+
+
+def problems(*args, **kwargs):
+    with pytest.raises(config.SettingsError) as error:
+        config.load(*args, **kwargs)
+    return error.value.problems
+
+
+def test_the_defaults():
+    settings = config.load()
+    assert (settings.host, settings.port, settings.algo) == ("127.0.0.1", 8765, "ppo")
+    assert settings.model.hidden == (256, 256)
+
+
+def test_flags_beat_variables_which_beat_the_file(file):
+    file.write_text("port = 1\nseed = 1\nhost = 'file'\n[train]\nlr = 0.1\nepochs = 1\nbatch_size = 10")
+    variables = {"RL_PORT": "2", "RL_SEED": "2", "RL_TRAIN_LR": "0.2", "RL_TRAIN__EPOCHS": "2", "RL_HOST": ""}
+    settings = config.load(file, variables, ["train.lr=3e-1"], {"port": "3", "seed": None})
+    assert (settings.host, settings.seed, settings.port) == ("file", 2, 3)
+    assert (settings.train.batch_size, settings.train.epochs, settings.train.lr) == (10, 2, 0.3)
+
+
+def test_every_mistake_is_reported_in_one_pass_with_its_source(file):
+    file.write_text("max_upload = 256\n[train]\nbatchsize = 64\ngamma = 2")
+    variables = {"RL_MAX_UPLAOD": "1Mbit", "RL_ALGO": "dqn", "RL_GAMES_HOME": "another program's"}
+    found = problems(
+        file, variables, ["lr=0.1", "model.hidden=64,x", "oops"], {"port": "http", "learners": "2"}
+    )
+    expected = [
+        "RL_MAX_UPLAOD: no such variable; did you mean RL_MAX_UPLOAD?",
+        "--set oops: write it as KEY=VALUE",
+        f"train.batchsize ({file}): no such setting; did you mean train.batch_size?",
+        "lr (--set): no such setting; did you mean train.lr?",
+        "port = 'http' (--port): should be a valid integer",
+        "algo = 'dqn' (RL_ALGO): should be 'ppo' or 'appo'",
+        "learners = '2' (--learners): this release trains with one learner",
+        f"max_upload = 256 ({file}): the rate '256' needs a unit",
+        f"train.gamma = 2 ({file}): should be less than or equal to 1",
+        "model.hidden = '64,x' (--set): should be a valid integer",
+    ]
+    assert [line[: len(start)] for line, start in zip(found, expected, strict=True)] == expected
+
+
+@pytest.mark.parametrize("text", ["[64, 32]", "64,32", "64 32", "'[64,32]'", "(64, 32,)"])
+def test_a_list_is_read_as_people_type_it(text):
+    assert config.load(assignments=[f"model.hidden = {text}"]).model.hidden == (64, 32)
+
+
+def test_a_file_from_a_windows_editor_reads_like_a_clean_one(file):
+    file.write_bytes("\ufeffalgo = 'APPO'\r\ndata-dir = 'données'\r\ntoken = 1234\r\n".encode())
+    settings = config.load(file)
+    assert (settings.algo, settings.data_dir, settings.token) == ("appo", Path("données"), "1234")
+
+
+@pytest.mark.parametrize(
+    ("content", "complaint"),
+    [
+        (None, "No such file"),
+        (b"port = ", "not valid TOML"),
+        ("port = 1".encode("utf-16"), "save it as UTF-8"),
+    ],
+)
+def test_an_unreadable_file_names_the_cause(file, content, complaint):
+    if content:
+        file.write_bytes(content)
+    (problem,) = problems(file)
+    assert complaint in problem
+
+
+@pytest.mark.parametrize("token", ["", "  "])
+def test_an_empty_token_does_not_switch_the_check_off(token):
+    (problem,) = problems(flags={"token": token})
+    assert problem.startswith("token (--token)")
+
+
+def test_a_made_token_is_kept_and_private(tmp_path):
+    token = DataFolder(tmp_path / "new").token()
+    assert DataFolder(tmp_path / "new").token() == token != DataFolder(tmp_path / "other").token()
+    assert (tmp_path / "new" / "token").stat().st_mode & 0o777 == 0o600

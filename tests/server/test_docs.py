@@ -1,0 +1,36 @@
+"""The pages that restate the code must keep up with it."""
+
+import dataclasses
+import re
+from pathlib import Path
+from typing import get_args
+
+from rl_server import config
+from rl_shared import messages
+from rl_shared.replica import TensorSpec
+
+DOCS = Path(__file__).parents[2] / "docs"
+
+
+def settings_table():
+    for key, field in config.declared().items():
+        default = list(field.default) if isinstance(field.default, tuple) else field.default
+        yield f"| `{key}` | {'' if default is None else f'`{default}`'} | {field.description} |"
+
+
+def test_the_settings_page_lists_every_setting_as_declared():
+    page = (DOCS / "settings.md").read_text()
+    assert "\n".join(settings_table()) in page
+
+
+def test_the_settings_pages_example_loads(tmp_path):
+    (tmp_path / "rl.toml").write_text(
+        re.search(r"(?s)```toml\n(.*?)```", (DOCS / "settings.md").read_text())[1]
+    )
+    assert config.load(tmp_path / "rl.toml").max_upload == 256_000
+
+
+def test_the_protocol_page_names_every_field():
+    page = (DOCS / "protocol.md").read_text()
+    for kind in (*get_args(messages.Message), messages.Model, messages.Holding, TensorSpec):
+        assert [field.name for field in dataclasses.fields(kind) if f"`{field.name}`" not in page] == []

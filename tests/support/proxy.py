@@ -1,0 +1,83 @@
+"""A TCP proxy on loopback that counts what crosses it, and can stall or cut the link."""
+
+import bisect
+import contextlib
+import itertools
+import socket
+import threading
+import time
+
+
+class Proxy:
+    def __init__(self, target_port):
+        self.up, self.down = [], []  # (time, bytes), towards the server and from it
+        self._target_port = target_port
+        self._flowing = threading.Event()
+        self._flowing.set()
+        self._sockets = []
+        self._listener = socket.create_server(("127.0.0.1", 0))
+        self.port = self._listener.getsockname()[1]
+        threading.Thread(target=self._accept, daemon=True).start()
+
+    def stall(self):
+        self._flowing.clear()
+
+    def resume(self):
+        self._flowing.set()
+
+    def cut(self):
+        sockets, self._sockets = self._sockets, []
+        _shut(*sockets)
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        _shut(self._listener)
+        self._listener.close()
+        self.cut()
+        self.resume()
+
+    def _accept(self):
+        while True:
+            try:
+                client, _ = self._listener.accept()
+            except OSError:
+                return
+            threading.Thread(target=self._join, args=(client,), daemon=True).start()
+
+    def _join(self, client):
+        with contextlib.suppress(OSError), client, socket.socket() as server:
+            server.connect(("127.0.0.1", self._target_port))
+            self._sockets += [client, server]
+            back = threading.Thread(target=self._pump, args=(server, client, self.down), daemon=True)
+            back.start()
+            self._pump(client, server, self.up)
+            back.join()
+
+    def _pump(self, source, sink, log):
+        with contextlib.suppress(OSError):
+            sink.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            while data := source.recv(65536):
+                self._flowing.wait()
+                log.append((time.monotonic(), len(data)))
+                sink.sendall(data)
+        _shut(source, sink)
+
+
+def _shut(*sockets):
+    for each in sockets:
+        with contextlib.suppress(OSError):
+            each.shutdown(socket.SHUT_RDWR)
+
+
+def total(log):
+    return sum(size for _, size in log)
+
+
+def busiest(log, window_s=10.0):
+    """The highest rate in bit/s over any window."""
+    times, sizes = zip(*sorted(log), strict=True)
+    sums = [0, *itertools.accumulate(sizes)]
+    most = max(sums[bisect.bisect_right(times, t + window_s)] - sums[i] for i, t in enumerate(times))
+    return 8 * most / window_s

@@ -1,0 +1,55 @@
+"""The real server, on a thread of the test's own process, where it starts in a second."""
+
+import json
+import socket
+import threading
+import time
+import urllib.request
+
+from rl_server import config
+from rl_server.cli import build_server
+
+TOKEN = "a secret/with:odd@characters"
+SMALL = ("model.hidden=16", "train.batch_size=128", "train.epochs=2", "train.fragment_s=0.05", "device=cpu")
+
+
+class Server:
+    def __init__(self, *assignments, port=0):
+        self._listener = socket.create_server(("127.0.0.1", port))
+        self.port = self._listener.getsockname()[1]
+        self.url = f"ws://127.0.0.1:{self.port}"
+        self._server = build_server(config.load(assignments=[*SMALL, "seed=0", *assignments]), TOKEN)
+        self._thread = threading.Thread(target=self._server.run, args=([self._listener],), daemon=True)
+        self._thread.start()
+
+    def get(self, path, token=TOKEN):
+        headers = {"Authorization": f"Bearer {token}"} if token else {}
+        request = urllib.request.Request(f"http://127.0.0.1:{self.port}{path}", headers=headers)
+        with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request) as response:
+            return json.load(response)
+
+    def policy(self, name="default"):
+        """A policy's status, whose step counts must add up whenever anyone looks."""
+        policy = self.get("/api/status")["policies"][name]
+        counted = policy["steps_trained"] + policy["steps_queued"] + sum(policy["steps_dropped"].values())
+        assert policy["steps_received"] == counted
+        return policy
+
+    def stop(self):
+        self._server.should_exit = True
+        self._thread.join()
+        self._listener.close()
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.stop()
+
+
+def eventually(condition, timeout_s=60):
+    deadline = time.monotonic() + timeout_s
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "the condition never held"
+        time.sleep(0.02)
+    return result

@@ -1,0 +1,124 @@
+"""The commands, as separate processes."""
+
+import contextlib
+import os
+import re
+import signal
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from benchmarks import learning
+from rl_server.demo.processes import Processes
+from rl_shared.errors import Error
+from rl_shared.link import Link
+from tests.support.server import TOKEN, eventually
+
+BIN, ROOT = Path(sys.executable).parent, Path(__file__).parents[2]
+
+
+def run(program, *arguments, **options):
+    return subprocess.run([BIN / program, *arguments], capture_output=True, text=True, **options)
+
+
+@contextlib.contextmanager
+def started(program, *arguments, **options):
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    with subprocess.Popen([BIN / program, *arguments], start_new_session=True, **pipes, **options) as process:
+        try:
+            yield process
+        finally:
+            process.kill()
+
+
+def group(leader):
+    """The live processes that `leader` started, and itself."""
+    members = []
+    for stat in Path("/proc").glob("[0-9]*/stat"):
+        with contextlib.suppress(OSError):
+            state, _, group_id = stat.read_text().rpartition(")")[2].split()[:3]
+            members += [stat.parent.name] if int(group_id) == leader.pid and state != "Z" else []
+    return members
+
+
+def test_the_demo_solves_cartpole_with_ppo_and_leaves_no_process():
+    with started("rl-server", "demo", "--seed", "0") as demo:
+        output, errors = demo.communicate()
+    assert (demo.returncode, errors) == (0, "")
+    assert re.search(r"version \d+, .* return \d+.*, lag [01]\.\d, update [\d,]+ B of 270,344 B", output)
+    assert int(re.search(r"Solved .* after ([\d,]+) steps", output)[1].replace(",", "")) < 100_000
+    assert group(demo) == []
+
+
+def test_appo_solves_cartpole_in_small_updates():
+    result = learning.run("CartPole-v1", "appo", seed=0, max_steps=120_000, assignments=[])
+    assert result.solved
+    assert result.wire_bytes < 1500
+    assert result.lag_max <= 1
+    assert result.dropped_after_upload < 0.05
+
+
+@pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
+def test_an_interrupted_demo_leaves_no_process(how, tmp_path):
+    with started("rl-server", "demo", env=os.environ | {"TMPDIR": str(tmp_path)}) as demo:
+        eventually(lambda: len(group(demo)) == 2)
+        demo.send_signal(how)
+        assert "Traceback" not in demo.communicate()[1]
+    eventually(lambda: group(demo) == [])
+
+
+def test_serve_prints_a_link_that_plays_a_users_own_game(tmp_path):
+    (tmp_path / "my_game.py").write_text("import gymnasium\ndef make(): return gymnasium.make('Pendulum-v1')")
+    with started("rl-server", "serve", "--port", "0", cwd=tmp_path) as server:
+        link = server.stdout.readline().removeprefix("Join link: ").strip()
+        assert run("rl-server", "link", cwd=tmp_path).stdout.strip() == link
+        played = run("rl-client", "play", "my_game:make", "--server", link, "--episodes", "2", cwd=tmp_path)
+        assert (played.returncode, played.stderr) == (0, "")
+        assert re.search(r"connected  version 0  return -\d+", played.stdout)
+        server.terminate()
+        log = server.communicate()[1]
+    assert server.returncode == 0
+    assert [re.sub(r"^\S+ ('.*?' )?", "", line)[:16] for line in log.splitlines()] == [
+        "Policy 'default'",
+        "joined policy 'd",
+        "left",
+    ]
+    assert Link.parse(link).token not in log
+
+
+def test_the_example_plays(serve):
+    server = serve()
+    with started("python", ROOT / "examples/own_loop.py", Link(server.url, TOKEN).with_secret()) as game:
+        assert "under the ball" in game.stdout.readline()
+        eventually(lambda: server.policy("paddle")["version"])
+
+
+def test_a_child_that_fails_takes_the_run_down_with_its_message():
+    with Processes() as processes, pytest.raises(Error, match=r"did you mean train\.lr"):
+        processes.start_server("--set", "train.rl=1")
+
+
+@pytest.mark.parametrize(
+    ("command", "complaint"),
+    [
+        ("rl-server serve --max-upload 256 --algo dqn", r"(?s)--algo.*--max-upload.*needs a unit"),
+        ("rl-server serve --port {busy}", "cannot listen on 127.0.0.1 port"),
+        ("rl-server serve --port 0 --data-dir /dev/null/data", "data folder"),
+        ("rl-server link", "no server has run"),
+        ("rl-client play CartPole-v1 --server ws://127.0.0.1:{busy}", "no token"),
+        ("rl-client play Cartpole-v1 --server ws://t@127.0.0.1:{busy}", "Did you mean: `CartPole`"),
+        ("rl-client play nowhere:make --server ws://t@127.0.0.1:{busy}", "No module named 'nowhere'"),
+        ("rl-client play os:nothing --server ws://t@127.0.0.1:{busy}", "no function or class"),
+        ("rl-client play FrozenLake-v1 --server ws://t@127.0.0.1:{busy}", "observation_space is a Discrete"),
+        ("rl-client play CartPole-v1 --server ws://t@127.0.0.1:{busy} --max-upload 9", "needs a unit"),
+    ],
+)
+def test_a_mistake_gets_one_clear_message(command, complaint, tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as busy:
+        result = run(*command.format(busy=busy.getsockname()[1]).split(), cwd=tmp_path)
+    assert result.returncode == 1
+    assert re.search(complaint, result.stderr)
+    assert "Traceback" not in result.stderr
