@@ -15,7 +15,7 @@ from rl_server.trainer import Trainer
 from rl_shared.errors import RefusedError
 from rl_shared.messages import Delta
 from tests.support.games import CONTINUOUS, DISCRETE, fragment
-from tests.support.learners import CPU, settings
+from tests.support.learners import CPU, learner, settings, update
 
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
 devices = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_cuda)])
@@ -30,8 +30,8 @@ class Loop:
         self.distribution, self.rng = distribution_for(spaces), np.random.default_rng(0)
 
     def train(self, fragments):
-        update = self.trainer.train(fragments)
-        self.follower.apply(Delta(self.follower.version + 1, update.replica.checksum, update.data))
+        made = self.trainer.train(fragments)
+        self.follower.apply(Delta(self.follower.version + 1, made.replica.checksum, made.data))
 
     def choose(self, observations, masks=None):
         policy = self.follower.policy()
@@ -51,17 +51,15 @@ def test_client_and_learner_agree_on_log_probabilities(spaces, masked):
     masks = np.resize([True, False, True, True, True], (201, 3)) if masked else None
     samples, log_probs = loop.choose(observations, masks)
 
-    learner = loop.trainer.learner
-    learner.start_from(as_tensors(loop.follower.replica))
+    loop.trainer.learner.start_from(as_tensors(loop.follower.replica))
+    module = loop.trainer.learner.module
     batch = {"obs": torch.from_numpy(observations)} | ({"action_mask": torch.tensor(masks)} if masked else {})
-    outputs = learner.module.forward_train(batch)["action_dist_inputs"].detach()
+    outputs = module.forward_train(batch)["action_dist_inputs"].detach()
     samples = torch.from_numpy(samples)
     assert log_probs.std() > 0.1
-    in_rllibs_loss = learner.module.get_train_action_dist_cls().from_logits(outputs).logp(samples)
+    in_rllibs_loss = module.get_train_action_dist_cls().from_logits(outputs).logp(samples)
     assert in_rllibs_loss.numpy() == pytest.approx(log_probs, abs=2e-5)
-    assert learner.module.actor.distribution(outputs).log_prob(samples).numpy() == pytest.approx(
-        log_probs, abs=2e-5
-    )
+    assert module.actor.distribution(outputs).log_prob(samples).numpy() == pytest.approx(log_probs, abs=2e-5)
 
 
 @devices
@@ -88,6 +86,12 @@ def test_a_guessing_game_is_learned_at_any_scale_of_rewards_and_observations(alg
             ]
         )
     assert (actions == answers).mean() > 0.9
+
+
+def test_the_entropy_bonus_cannot_widen_an_action_without_end():
+    trained = learner("train.entropy=100", "train.lr=0.1", "train.epochs=30", spaces=CONTINUOUS)
+    update(trained, [fragment(32, CONTINUOUS)])
+    assert trained.module.actor.head.log_std.tolist() == [0.5, 0.5]
 
 
 def test_a_failed_update_leaves_learner_and_stream_as_they_were():

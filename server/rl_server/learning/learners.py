@@ -37,6 +37,10 @@ class _Embedded(TorchLearner):
                 lr_or_lr_schedule=lr,
             )
 
+    def apply_gradients(self, gradients_dict: Any) -> None:
+        super().apply_gradients(gradients_dict)
+        self.module[DEFAULT_MODULE_ID].unwrapped().actor.head.keep_in_range()
+
 
 class EmbeddedPPO(_Embedded, PPOTorchLearner):
     pass

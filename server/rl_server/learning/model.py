@@ -11,6 +11,7 @@ from torch.distributions import Categorical, Distribution, Independent, Normal
 from rl_server.learning.moments import Moments
 from rl_shared.spaces import Spaces, width
 
+_LOG_STD_RANGE = -7.0, 0.5
 _ILLEGAL_LOGIT = -1e9
 """Finite, because entropy and KL turn minus infinity into NaN."""
 
@@ -70,6 +71,12 @@ class Head(nn.Module):
         # A tiny last layer starts the policy near uniform, whatever the observations.
         self.layers = _dense(sizes, output_gain=0.01)
         self.log_std = None if discrete else nn.Parameter(torch.zeros(sizes[-1]))
+
+    @torch.no_grad()
+    def keep_in_range(self) -> None:
+        """Where a game is indifferent to an action, the entropy bonus would widen it without end."""
+        if self.log_std is not None:
+            self.log_std.clamp_(*_LOG_STD_RANGE)
 
     def forward(self, features: Tensor, masks: Tensor | None = None) -> Tensor:
         outputs: Tensor = self.layers(features)
