@@ -6,6 +6,7 @@ import platform
 import secrets
 import weakref
 from dataclasses import dataclass
+from numbers import Integral
 from pathlib import Path
 from typing import Any
 
@@ -26,6 +27,8 @@ from rl_shared.link import Link
 from rl_shared.messages import PROTOCOL, Hello
 from rl_shared.rates import parse_rate
 from rl_shared.spaces import Spaces, describe
+
+_CACHE_AFTER_S = 3.0
 
 
 @dataclass(frozen=True)
@@ -86,14 +89,19 @@ class Client:
         )
         folder = platformdirs.user_cache_dir("rl-client", appauthor=False) if cache_dir is None else cache_dir
 
+        if seed is not None and not (isinstance(seed, Integral) and seed >= 0):
+            raise InputError(f"seed is {seed!r}, but must be a whole number of 0 or more")
+        upload_bps = _cap("max_upload", max_upload)
+        patience_s = _CACHE_AFTER_S if timeout is None else min(_CACHE_AFTER_S, timeout / 2)
+
         self._rng = np.random.default_rng(seed)
         self._numbers = itertools.count()
-        self._episodes: weakref.WeakSet[Episode] = weakref.WeakSet()
+        self._episodes: weakref.WeakValueDictionary[int, Episode] = weakref.WeakValueDictionary()
         self._closed = False
         self._outbox = Outbox()
-        self._session = Session(hello, self._outbox)
+        self._session = Session(hello, self._outbox, upload_bps)
         cache = Cache(Path(folder).expanduser(), server.url, hello.policy)
-        self._connection = Connection(server.url, self._session, cache, _cap("max_upload", max_upload))
+        self._connection = Connection(server.url, self._session, cache, upload_bps, patience_s)
         if timeout != 0:
             self._wait_for_policy(server.url, timeout)
         spaces = declared or self._session.spaces
@@ -116,13 +124,13 @@ class Client:
         likeliest action each time, and implies that, since PPO can learn only from sampled actions.
         """
         self._require_open()
-        episode = Episode(
-            next(self._numbers) % 2**32,
+        number = next(self._numbers) % 2**32
+        episode = self._episodes[number] = Episode(
+            number,
             *(self._session, self._outbox, self._inputs, self._distribution),
             self._rng if explore else None,
             training=training and explore,
         )
-        self._episodes.add(episode)
         return episode
 
     def wait_for_learner(self, timeout: float | None = None) -> bool:
@@ -144,7 +152,7 @@ class Client:
             bytes_sent=self._connection.bytes_sent,
             bytes_received=self._connection.bytes_received,
             steps_sent=self._session.steps_sent,
-            steps_queued=len(self._outbox),
+            steps_queued=len(self._outbox) + self._session.steps_leaving,
             steps_dropped=sum(dropped.values()),
             drop_reasons=dropped,
             error=self._connection.problem,
@@ -153,7 +161,8 @@ class Client:
     def close(self) -> None:
         """Abandons open episodes, gives what is queued two seconds to leave, and ends the link thread."""
         self._closed = True
-        for episode in list(self._episodes):
+        # valuerefs() copies in one step, so another thread may be starting an episode meanwhile.
+        for episode in filter(None, (reference() for reference in self._episodes.valuerefs())):
             episode.abandon()
         self._connection.close()
         self._outbox.close()

@@ -31,7 +31,10 @@ _FINAL_REFUSALS = ("token", "version", "spaces", "policy")
 
 
 class Connection:
-    def __init__(self, url: str, session: Session, cache: Cache, max_upload_bps: int | None) -> None:
+    def __init__(
+        self, url: str, session: Session, cache: Cache, max_upload_bps: int | None, patience_s: float
+    ) -> None:
+        """A cached policy is used once a connection has failed, or been silent for `patience_s`."""
         self.bytes_sent = 0
         self.bytes_received = 0
         self.problem: str | None = None
@@ -40,6 +43,7 @@ class Connection:
         self._url = url
         self._session = session
         self._cache = cache
+        self._patience_s = patience_s
         self._pacer = Pacer(max_upload_bps)
         self._loop = asyncio.new_event_loop()
         self._nudged = asyncio.Event()
@@ -90,11 +94,17 @@ class Connection:
             self.problem = f"the link thread stopped: {error!r}"
             _log.exception("The link thread stopped")
         finally:
+            self._session.give_up("closed")
             self._loop.close()
             self._finished = True
             self._announce()
 
+    def _fall_back(self) -> None:
+        self._session.fall_back()
+        self._announce()
+
     async def _live(self) -> None:
+        self._loop.call_later(self._patience_s, self._fall_back)
         work, closing = asyncio.create_task(self._stay_connected()), asyncio.create_task(self._closing.wait())
         await asyncio.wait((work, closing), return_when=asyncio.FIRST_COMPLETED)
         if self._session.connected:
@@ -113,6 +123,7 @@ class Connection:
                 self._session.disconnect()
             if self._closing.is_set() or self.refusal is not None:
                 return
+            self._fall_back()
             lasted = time.monotonic() - started > _LAST_RETRY_S
             retry_s = _FIRST_RETRY_S if lasted else min(1.5 * retry_s, _LAST_RETRY_S)
             await asyncio.sleep(retry_s * jitter.uniform(0.5, 1))
@@ -123,7 +134,9 @@ class Connection:
             self.refusal = error
             if not self._waiters:
                 _log.error("%s refused this client, which will not ask again: %s", self._url, problem)
-        elif problem != self.problem and not self._closing.is_set():
+        elif self._closing.is_set():
+            return
+        elif problem != self.problem:
             expected = isinstance(error, Error | OSError | WebSocketException | asyncio.TimeoutError)
             _log.warning("No connection to %s (%s); retrying.", self._url, problem, exc_info=not expected)
         self.problem = problem
@@ -172,7 +185,8 @@ class Connection:
                 if upload := self._session.next_upload(time.monotonic(), flush=flush):
                     self._announce()
                     await self._transmit(socket, upload)
-                elif flush:
+                    self._session.transmitted(upload)
+                elif flush and self._session.drained:
                     return await socket.close()
                 else:
                     poll = self._loop.call_later(_POLL_S, self._nudged.set)

@@ -35,6 +35,7 @@ class Episode:
         self._rng = rng
         self._training = training
         self._open: Choice | None = None
+        self._run: bytes | None = None
         self._position = 0
         self._over: str | None = None
         self.total_reward = 0.0
@@ -46,10 +47,10 @@ class Episode:
         policy = self._session.policy
         outputs = self._distribution.uninformed if policy is None else policy(seen)
         sample, log_prob = self._distribution.choose(outputs, legal, self._rng)
+        self._run, version = (None, 0) if policy is None else (policy.run, policy.version)
         if self._training:
             self._complete(seen, terminated=False)
-            run, version = (None, 0) if policy is None else (policy.run, policy.version)
-            self._open = Choice(run, version, seen, legal, sample, log_prob)
+            self._open = Choice(self._run, version, seen, legal, sample, log_prob)
         return self._distribution.to_action(sample)
 
     def reward(self, value: object) -> None:
@@ -64,7 +65,7 @@ class Episode:
         """Pass `truncated=True` for a time limit, so that the learner does not take it for a defeat."""
         self._require_running()
         self._complete(self._checks.observation(observation), terminated=not truncated)
-        self._outbox.put_return(self.total_reward, training=self._training)
+        self._outbox.put_return(self._run, self.total_reward, training=self._training)
         self._over = "this episode has ended; start another with client.episode()"
 
     def abandon(self) -> None:
@@ -72,7 +73,7 @@ class Episode:
         self._over = self._over or "this episode was abandoned, or its client closed"
         if self._open is not None:
             self._open = None
-            self._outbox.count_unfinished()
+            self._outbox.count_dropped("unfinished")
 
     def __del__(self) -> None:
         self.abandon()

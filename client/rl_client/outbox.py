@@ -21,7 +21,7 @@ class Outbox:
         # Reentrant, because an abandoned episode may be collected, and count its last step, at any moment.
         self._lock = threading.RLock()
         self._steps: deque[Step] = deque()
-        self._returns: deque[tuple[float, bool]] = deque(maxlen=MAX_RETURNS)
+        self._returns: deque[tuple[bytes | None, float, bool]] = deque(maxlen=MAX_RETURNS)
         self._dropped = Counter(
             dict.fromkeys(("stale", "outbox_full", "no_policy", "unfinished", "closed"), 0)
         )
@@ -46,13 +46,12 @@ class Outbox:
                 self._steps.popleft()
                 self._dropped["outbox_full"] += 1
 
-    def put_return(self, total: float, *, training: bool) -> None:
-        self._returns.append((total, training))
+    def put_return(self, run: bytes | None, total: float, *, training: bool) -> None:
+        self._returns.append((run, total, training))
 
-    def count_unfinished(self) -> None:
-        """Counts an action whose outcome will never be known."""
+    def count_dropped(self, reason: str, steps: int = 1) -> None:
         with self._lock:
-            self._dropped["unfinished"] += 1
+            self._dropped[reason] += steps
 
     def fit(self, step_bytes: int) -> None:
         self.capacity = min(MAX_STEPS, MAX_BYTES // step_bytes)
@@ -71,7 +70,9 @@ class Outbox:
             return [self._steps.popleft() for _ in range(min(count, len(self._steps)))]
 
     def take_returns(self, count: int) -> list[tuple[float, bool]]:
-        return [self._returns.popleft() for _ in range(min(count, len(self._returns)))]
+        """Without those of another run, which say nothing about this one."""
+        taken = [self._returns.popleft() for _ in range(min(count, len(self._returns)))]
+        return [(total, training) for run, total, training in taken if run == self._run]
 
     def close(self) -> None:
         with self._lock:

@@ -20,6 +20,8 @@ _WAIT_SLICE_S = 0.5
 def make_env(name: str) -> Env:
     """From a Gymnasium id, `module:id` for an id that the module registers, or `module:factory`."""
     module_name, _, attribute = name.rpartition(":")
+    if module_name.endswith(".py") or not all(p.isidentifier() for p in (module_name or "_").split(".")):
+        raise InputError(f"cannot make {name}: name the module as Python imports it, such as my_game:make")
     try:
         if module_name:
             # A console script does not look in the working folder, where a user's own game is.

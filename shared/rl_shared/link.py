@@ -21,7 +21,9 @@ class Link:
 
     @classmethod
     def parse(cls, text: str) -> "Link":
-        text = str(text).strip().strip("\"'")
+        if not isinstance(text, str):
+            raise InputError(f"the link is a {type(text).__name__}, but must look like ws://TOKEN@host:port")
+        text = text.strip().strip("\"'")
         try:
             parts = urlsplit(text if "://" in text else f"ws://{text}")
             scheme, host, port = _SCHEMES[parts.scheme], parts.hostname, parts.port

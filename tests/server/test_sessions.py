@@ -14,17 +14,18 @@ from rl_client.session import Session as ClientSession
 from rl_server.gateway.session import Session as ServerSession
 from rl_server.run import Run, Update
 from rl_server.settings import TrainSettings
-from rl_shared import delta, wire
+from rl_shared import delta, fragment, wire
 from rl_shared.errors import ProtocolError
 from rl_shared.messages import PROTOCOL, Delta, Grant, Hello, Keyframe, Welcome
 from tests.support.edits import random_edits
+from tests.support.games import DISCRETE
 from tests.support.learners import small_start
 
 
 class Pair:
-    def __init__(self):
+    def __init__(self, max_upload_bps=None):
         self.outbox = Outbox()
-        self.client = ClientSession(Hello(PROTOCOL, "token", bytes(16)), self.outbox)
+        self.client = ClientSession(Hello(PROTOCOL, "token", bytes(16)), self.outbox, max_upload_bps)
         self.now, self.made, self.ended, self.seeds = 0.0, 0, 0, iter(range(10**6))
         self.delivered, self.weights = [], {}
         self.restart()
@@ -49,8 +50,9 @@ class Pair:
             self.made += 1
 
     def end_episode(self):
-        self.outbox.put_return(1.0, training=True)
-        self.ended += 1
+        if self.client.policy:
+            self.outbox.put_return(self.client.policy.run, 1.0, training=True)
+            self.ended += 1
 
     def tick(self):
         self.now += 0.6
@@ -66,6 +68,7 @@ class Pair:
     def client_sends(self):
         if upload := self.client.next_upload(self.now):
             self.up.append(wire.encode(upload))
+            self.client.transmitted(upload)
 
     def server_sends(self):
         if message := self.server.next_message():
@@ -168,6 +171,28 @@ def test_acknowledgements_keep_coming_while_the_learner_wants_nothing(pair):
         pair.end_episode()
         pair.settle()
     assert pair.run.returns.episodes == 200
+
+
+def test_weights_get_through_a_link_so_slow_that_a_grant_is_always_due(pair):
+    for _ in range(6):
+        pair.publish()
+        pair.server_sends()
+        pair.client_reads()
+    assert pair.client.policy.version >= 3
+
+
+def test_under_a_cap_uploads_are_short_so_that_their_steps_arrive_fresh():
+    pair = Pair(max_upload_bps=8000)
+    pair.exchange()
+    pair.play(20)
+    assert 0 < len(fragment.decode(pair.client.next_upload(0).data, DISCRETE)[0].rewards) < 8
+
+
+def test_returns_of_an_earlier_run_are_not_credited_to_a_new_one(pair):
+    pair.end_episode()
+    pair.restart()
+    pair.settle()
+    assert pair.run.returns.episodes == 0
 
 
 def test_a_returning_client_gets_only_what_it_missed(pair):

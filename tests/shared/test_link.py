@@ -22,7 +22,9 @@ def test_links_are_read_as_people_paste_them(text, url, token):
     assert Link.parse(text) == Link(url, token)
 
 
-@pytest.mark.parametrize("text", ["", "ftp://hush@host", "ws://hush@host:port", "ws://hush@", "my server"])
+@pytest.mark.parametrize(
+    "text", ["", "ftp://hush@host", "ws://hush@host:port", "ws://hush@", "my server", None]
+)
 def test_a_bad_link_is_refused_without_repeating_its_token(text):
     with pytest.raises(InputError, match="must look like") as error:
         Link.parse(text)

@@ -111,6 +111,7 @@ def test_a_child_that_fails_takes_the_run_down_with_its_message():
         ("rl-client play CartPole-v1 --server ws://127.0.0.1:{busy}", "no token"),
         ("rl-client play Cartpole-v1 --server ws://t@127.0.0.1:{busy}", "Did you mean: `CartPole`"),
         ("rl-client play nowhere:make --server ws://t@127.0.0.1:{busy}", "No module named 'nowhere'"),
+        ("rl-client play ./game.py:make --server ws://t@127.0.0.1:{busy}", "such as my_game:make"),
         ("rl-client play os:nothing --server ws://t@127.0.0.1:{busy}", "no function or class"),
         ("rl-client play FrozenLake-v1 --server ws://t@127.0.0.1:{busy}", "observation_space is a Discrete"),
         ("rl-client play CartPole-v1 --server ws://t@127.0.0.1:{busy} --max-upload 9", "needs a unit"),

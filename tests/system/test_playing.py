@@ -8,7 +8,7 @@ import urllib.error
 
 import numpy as np
 import pytest
-from gymnasium.spaces import Discrete
+from gymnasium.spaces import Box, Discrete
 
 from rl_client import Client, ClosedError, InputError, RefusedError, UnreachableError
 from rl_server.trainer import Trainer
@@ -175,7 +175,7 @@ def test_a_game_may_start_before_its_server(serve, join):
     play(client, 50)
     assert (client.status().version, client.status().drop_reasons) == (None, {"no_policy": 50})
     serve(port=absent.port)
-    play_until(client, lambda: client.status().version >= 1)
+    play_until(client, lambda: client.status().version)
     assert client.status().error is None
 
 
@@ -194,3 +194,40 @@ def test_a_restarted_game_downloads_only_what_it_missed(serve, join, tmp_path, c
     fresh = join(server, cache_dir=tmp_path / "é a").status()
     assert (fresh.version, fresh.bytes_received > 1000) == (3, True)
     assert "Ignoring the cached policy" in caplog.text
+
+
+@pytest.mark.parametrize("outage", ["refusing", "silent"])
+def test_a_game_starts_from_its_cache_while_the_server_is_away(serve, between, join, outage):
+    server = serve()
+    proxy = between(server)
+    first = join(proxy)
+    play_until(first, lambda: first.status().version >= 1)
+    first.close()
+    proxy.stall() if outage == "silent" else server.stop()
+    again = join(proxy, spaces=None, timeout=1)
+    play(again, 20)
+    assert (again.status().connected, again.status().version) == (False, first.status().version)
+    with pytest.raises(UnreachableError):
+        join(proxy, CONTINUOUS, timeout=0.5)
+
+
+def test_steps_that_a_cap_keeps_from_leaving_are_not_counted_as_sent(serve, join):
+    server = serve()
+    client = join(server, Spaces(Box(-1, 1, (3000,)), Discrete(2)), max_upload="16kbit")
+    play(client, 10)
+    client.close()
+    assert (client.status().steps_sent, client.status().drop_reasons) == (0, {"closed": 10})
+    assert server.policy()["steps_received"] == 0
+
+
+def test_closing_waits_for_the_first_grant(serve, join):
+    server = serve()
+    client = join(server, max_download="16kbit")
+    play(client, 50)
+    client.close()
+    assert (client.status().steps_sent, client.status().error) == (50, None)
+
+
+def test_a_bad_seed_is_refused(serve, join):
+    with pytest.raises(InputError, match="seed is -1"):
+        join(serve(), seed=-1)

@@ -41,6 +41,7 @@ class Session:
         self._sent_version = 0 if holding is None else holding.version if run.history.knows(holding) else None
         self._granted_for: tuple[int, int] | None = None
         self._credit = 0
+        self._weights_next = False
         self._unacknowledged = 0
         self._version = self._sent_version
         self._steps_received = 0
@@ -54,6 +55,7 @@ class Session:
         run = self.run
         self._unacknowledged += 1
         if message.sequence <= run.last_sequence(self.client):
+            self._granted_for = None  # The client has spent credit on it, and needs that back.
             return
         # Noted first: if the upload proves malformed, the client must not send it again and again.
         run.note_sequence(self.client, message.sequence)
@@ -71,13 +73,16 @@ class Session:
         if self._welcome is not None:
             welcome, self._welcome = self._welcome, None
             return welcome
-        # Grants go before weights, so that a client stuck behind a download stops uploading stale steps.
-        if (grant := self._due_grant()) is not None:
+        # A grant goes before weights, so that a client stuck behind a download stops uploading stale steps.
+        # Then the two take turns: on a slow link another grant is always due, and would starve the weights.
+        behind = self._sent_version != self.run.history.version
+        if not (behind and self._weights_next) and (grant := self._due_grant()) is not None:
+            self._weights_next = behind
             return grant
-        if self._sent_version == self.run.history.version:
+        if not behind:
             return None
         weights = self.run.history.after(self._sent_version)
-        self._sent_version = weights.version
+        self._sent_version, self._weights_next = weights.version, False
         return weights
 
     def close(self) -> None:
