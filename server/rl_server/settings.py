@@ -41,25 +41,25 @@ class Section(BaseModel):
 
 
 class TrainSettings(Section):
-    batch_size: int = Field(default=2048, ge=2, le=1 << 20)
+    batch_size: int = Field(default=1024, ge=2, le=1 << 20)
     """Steps that start an update. Steps already on their way join it, up to twice as many."""
     minibatch_size: int = Field(default=256, ge=1)
     """Steps in one gradient step."""
-    epochs: int = Field(default=10, ge=1, le=1000)
+    epochs: int = Field(default=8, ge=1, le=1000)
     """Passes over each batch."""
     lr: float = Field(default=3e-4, gt=0, le=1)
     """Adam's learning rate for the actor."""
     value_lr: float = Field(default=1e-3, gt=0, le=1)
     """Adam's learning rate for the critic."""
-    gamma: float = Field(default=0.99, ge=0, le=1)
+    gamma: float = Field(default=0.995, ge=0, le=1)
     """The discount."""
-    gae_lambda: float = Field(default=0.95, ge=0, le=1)
+    gae_lambda: float = Field(default=0.97, ge=0, le=1)
     """PPO: how far advantages rely on rewards, and not on the critic."""
-    vtrace_steps: int = Field(default=32, ge=1, le=1024)
+    vtrace_steps: int = Field(default=128, ge=1, le=1024)
     """APPO: the most steps of reward that V-trace sums before it relies on the critic."""
     clip: float = Field(default=0.2, gt=0, le=1)
     """How far from 1 a probability ratio may move and still earn a gradient."""
-    entropy: float = Field(default=0.0, ge=0)
+    entropy: float = Field(default=0.01, ge=0)
     """The weight of the entropy bonus."""
     grad_clip: float = Field(default=0.5, gt=0)
     """The largest gradient norm, for actor and critic each."""
