@@ -10,6 +10,7 @@ with Client(link, observation_space=..., action_space=...) as client:
 from rl_client.client import Client, Status
 from rl_client.episode import Episode
 from rl_client.errors import ClosedError, UnreachableError
+from rl_client.exported import ExportedPolicy
 from rl_shared.errors import Error, InputError, ProtocolError, RefusedError
 
 __all__ = [
@@ -17,6 +18,7 @@ __all__ = [
     "ClosedError",
     "Episode",
     "Error",
+    "ExportedPolicy",
     "InputError",
     "ProtocolError",
     "RefusedError",

@@ -9,14 +9,18 @@ import statistics
 import sys
 import time
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from functools import partial
 from importlib.metadata import version
 
 from rl_client.client import Client, Status
-from rl_client.play import make_env, play
-from rl_shared.errors import Error
+from rl_client.exported import ExportedPolicy
+from rl_client.play import Env, Metronome, make_env, play
+from rl_shared.errors import Error, InputError
+from rl_shared.spaces import difference
 
 _REPORT_EVERY_S = 5.0
+_WAIT_SLICE_S = 0.5
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -33,33 +37,62 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _play(options: argparse.Namespace) -> None:
-    with (
-        contextlib.closing(make_env(options.env)) as env,
-        Client(
-            options.server,
-            token=options.token,
-            observation_space=env.observation_space,
-            action_space=env.action_space,
-            policy=options.policy,
-            name=options.name,
-            max_upload=options.max_upload,
-            max_download=options.max_download,
-            cache_dir=options.cache_dir,
-            seed=options.seed,
-            timeout=options.timeout,
-        ) as client,
-    ):
-        returns: deque[float] = deque(maxlen=100)
-        episodes, next_report = 0, 0.0
-        for finished in play(env, client, options.fps, options.seed):
-            if finished is not None:
-                returns.append(finished)
-                episodes += 1
-            if episodes == options.episodes or time.monotonic() >= next_report:
-                next_report = time.monotonic() + _REPORT_EVERY_S
-                print(_line(client.status(), returns), flush=True)
-            if episodes == options.episodes:
+    with contextlib.closing(make_env(options.env)) as env:
+        (_play_online if options.file is None else _play_offline)(env, options)
+
+
+def _play_online(env: Env, options: argparse.Namespace) -> None:
+    with Client(
+        options.server,
+        token=options.token,
+        observation_space=env.observation_space,
+        action_space=env.action_space,
+        policy=options.policy,
+        name=options.name,
+        max_upload=options.max_upload,
+        max_download=options.max_download,
+        cache_dir=options.cache_dir,
+        seed=options.seed,
+        timeout=options.timeout,
+    ) as client:
+        flat_out = not (options.fps or options.evaluate)
+        ready = partial(client.wait_for_learner, _WAIT_SLICE_S) if flat_out else Metronome(options.fps)
+        start = partial(client.episode, explore=not options.evaluate)
+        for due, returns in _follow(play(env, start, ready, options.seed), options.episodes):
+            status = client.status()
+            over = status.finished and not options.evaluate
+            if due or over:
+                print(_line(status, returns), flush=True)
+            if over:
+                print("The server has finished training.")
                 return
+
+
+def _play_offline(env: Env, options: argparse.Namespace) -> None:
+    policy = ExportedPolicy(options.file, seed=options.seed)
+    for name in ("observation_space", "action_space"):
+        if found := difference(name, getattr(env, name), getattr(policy, name)):
+            raise InputError("{} is {!s} in this game, but {!s} in {}".format(*found, options.file))
+    for due, returns in _follow(
+        play(env, policy.episode, Metronome(options.fps), options.seed), options.episodes
+    ):
+        if due and returns:
+            print(f"return {statistics.fmean(returns):.1f} over {len(returns)} episodes", flush=True)
+
+
+def _follow(steps: Iterator[float | None], episodes: int | None) -> Iterator[tuple[bool, Sequence[float]]]:
+    """After each step, until `episodes` have ended: whether a report is due, and the latest returns."""
+    returns: deque[float] = deque(maxlen=100)
+    ended, next_report = 0, 0.0
+    for total in steps:
+        if total is not None:
+            returns.append(total)
+            ended += 1
+        if due := ended == episodes or time.monotonic() >= next_report:
+            next_report = time.monotonic() + _REPORT_EVERY_S
+        yield due, returns
+        if ended == episodes:
+            return
 
 
 def _line(status: Status, returns: Sequence[float]) -> str:
@@ -88,9 +121,12 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="rl-client", description="Play games for a remote learner.")
     parser.add_argument("--version", action="version", version=f"rl-client {version('rl-client')}")
     commands = parser.add_subparsers(dest="command", required=True)
-    add = commands.add_parser("play", help="drive a Gymnasium environment until Ctrl+C").add_argument
+    command = commands.add_parser("play", help="drive a Gymnasium environment until Ctrl+C")
+    add, source = command.add_argument, command.add_mutually_exclusive_group(required=True).add_argument
     add("env", metavar="ENV_ID", help="a Gymnasium id such as CartPole-v1, or module:factory")
-    add("--server", metavar="LINK", required=True, help="the link that the server printed")
+    source("--server", metavar="LINK", help="the link that the server printed")
+    source("--file", metavar="FILE", help="play without a server, from what rl-server export wrote")
+    add("--evaluate", action="store_true", help="take the likeliest actions, and report only returns")
     add("--token", help="needed if the link has none (default: RL_TOKEN)")
     add("--max-upload", metavar="RATE", help="cap on what this client sends, such as 256kbit")
     add("--max-download", metavar="RATE", help="cap on what the server sends to this client")

@@ -1,32 +1,32 @@
 """What a game holds: it joins the link thread, the outbox and the episodes."""
 
 import itertools
+import logging
 import os
 import platform
 import secrets
 import weakref
 from dataclasses import dataclass
-from numbers import Integral
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import platformdirs
 from gymnasium import Space
 
 from rl_client.cache import Cache
 from rl_client.connection import Connection
-from rl_client.distributions import distribution_for
-from rl_client.episode import Episode
+from rl_client.episode import Episode, Rules, generator
 from rl_client.errors import ClosedError, UnreachableError
-from rl_client.inputs import Inputs
 from rl_client.outbox import Outbox
 from rl_client.session import Session
 from rl_shared.errors import InputError
+from rl_shared.layout import Spaces
 from rl_shared.link import Link
 from rl_shared.messages import PROTOCOL, Hello
 from rl_shared.rates import parse_rate
-from rl_shared.spaces import Spaces, describe
+from rl_shared.spaces import describe
+
+_log = logging.getLogger(__name__)
 
 _CACHE_AFTER_S = 3.0
 
@@ -44,6 +44,11 @@ class Status:
     steps_queued: int
     steps_dropped: int
     drop_reasons: dict[str, int]
+    demonstrations_stored: int
+    demonstrations_queued: int
+    demonstrations_dropped: int
+    finished: bool
+    """Whether the server has met its stop condition."""
     error: str | None
     """Why there is no connection."""
 
@@ -75,26 +80,27 @@ class Client:
         if not token:
             raise InputError("no token: use the link that the server printed, pass token=, or set RL_TOKEN")
         declared = None
-        if timeout == 0 or (observation_space is not None and action_space is not None):
-            declared = Spaces.of(observation_space, action_space)
+        if observation_space is not None and action_space is not None:
+            declared = Spaces(observation_space, action_space)
+        elif timeout == 0:
+            raise InputError("with timeout=0, pass both observation_space and action_space")
         hello = Hello(
             PROTOCOL,
             token,
             client=secrets.token_bytes(16),
             name=f"{platform.node()}-{os.getpid()}" if name is None else str(name),
             policy=str(policy),
-            observation_space=None if observation_space is None else describe(observation_space),
-            action_space=None if action_space is None else describe(action_space),
+            observation_space=None
+            if observation_space is None
+            else describe(observation_space, "observation_space"),
+            action_space=None if action_space is None else describe(action_space, "action_space"),
             max_download_bps=_cap("max_download", max_download),
         )
         folder = platformdirs.user_cache_dir("rl-client", appauthor=False) if cache_dir is None else cache_dir
 
-        if seed is not None and not (isinstance(seed, Integral) and seed >= 0):
-            raise InputError(f"seed is {seed!r}, but must be a whole number of 0 or more")
-        upload_bps = _cap("max_upload", max_upload)
+        rng, upload_bps = generator(seed), _cap("max_upload", max_upload)
         patience_s = _CACHE_AFTER_S if timeout is None else min(_CACHE_AFTER_S, timeout / 2)
 
-        self._rng = np.random.default_rng(seed)
         self._numbers = itertools.count()
         self._episodes: weakref.WeakValueDictionary[int, Episode] = weakref.WeakValueDictionary()
         self._closed = False
@@ -106,66 +112,80 @@ class Client:
             self._wait_for_policy(server.url, timeout)
         spaces = declared or self._session.spaces
         assert spaces is not None
-        self._inputs = Inputs(spaces)
-        self._distribution = distribution_for(spaces)
+        self._rules = Rules(spaces, rng)
 
     @property
     def observation_space(self) -> Space[Any]:
-        return self._inputs.spaces.observation
+        return self._rules.spaces.observation
 
     @property
     def action_space(self) -> Space[Any]:
-        return self._inputs.spaces.action
+        return self._rules.spaces.action
 
     def episode(self, training: bool = True, explore: bool = True) -> Episode:
         """Starts an episode; any number may be open.
 
-        With `training=False` only its return is reported, as an evaluation. `explore=False` takes the
-        likeliest action each time, and implies that, since PPO can learn only from sampled actions.
+        With `training=False` it is an evaluation: it keeps the version that it starts with, and only its
+        outcome is reported. `explore=False` takes the likeliest action each time, and is an evaluation too,
+        since PPO can learn only from sampled actions.
         """
         self._require_open()
-        number = next(self._numbers) % 2**32
+        number, session = next(self._numbers) % 2**32, self._session
         episode = self._episodes[number] = Episode(
             number,
-            *(self._session, self._outbox, self._inputs, self._distribution),
-            self._rng if explore else None,
+            self._rules,
+            lambda: session.policy,
+            self._outbox,
             training=training and explore,
+            explore=explore,
         )
         return episode
 
     def wait_for_learner(self, timeout: float | None = None) -> bool:
-        """Blocks while the server wants no more steps; False if `timeout` seconds pass first.
+        """Blocks while the server wants no more steps; False after `timeout` seconds, or if training is over.
 
         For simulators that can pause. A real-time game never calls it.
         """
         self._require_open()
         session = self._session
-        wanted = session.wants_steps or self._connection.wait_until(lambda: session.wants_steps, timeout)
+        if session.wants_steps:
+            return True
+        answered = self._connection.wait_until(lambda: session.wants_steps or session.finished, timeout)
         self._require_open()
-        return wanted
+        return answered and not session.finished
 
     def status(self) -> Status:
-        policy, dropped = self._session.policy, self._outbox.dropped()
+        policy, uploader, dropped = self._session.policy, self._session.uploader, self._outbox.dropped()
         return Status(
             connected=self._session.connected,
             version=None if policy is None else policy.version,
             bytes_sent=self._connection.bytes_sent,
             bytes_received=self._connection.bytes_received,
-            steps_sent=self._session.steps_sent,
-            steps_queued=len(self._outbox) + self._session.steps_leaving,
+            steps_sent=uploader.steps_sent,
+            steps_queued=len(self._outbox) + uploader.steps_leaving,
             steps_dropped=sum(dropped.values()),
             drop_reasons=dropped,
+            demonstrations_stored=uploader.demonstrations_stored,
+            demonstrations_queued=self._outbox.demonstrations + uploader.demonstrations_leaving,
+            demonstrations_dropped=self._outbox.demonstrations_dropped,
+            finished=self._session.finished,
             error=self._connection.problem,
         )
 
-    def close(self) -> None:
-        """Abandons open episodes, gives what is queued two seconds to leave, and ends the link thread."""
+    def close(self, timeout: float = 2.0) -> None:
+        """Abandons open episodes, gives what is queued `timeout` seconds to leave, and ends the thread."""
+        if self._closed:
+            return
         self._closed = True
         # valuerefs() copies in one step, so another thread may be starting an episode meanwhile.
         for episode in filter(None, (reference() for reference in self._episodes.valuerefs())):
             episode.abandon()
-        self._connection.close()
-        self._outbox.close()
+        self._connection.close(timeout)
+        self._session.uploader.close()
+        if lost := self._outbox.demonstrations_dropped:
+            _log.warning(
+                "The server has not confirmed %d recorded steps; close() takes a longer timeout.", lost
+            )
 
     def __enter__(self) -> "Client":
         return self

@@ -25,7 +25,7 @@ _log = logging.getLogger(__name__)
 _POLL_S = 0.02
 """The outbox is polled, since waking this thread would make a game's call write to a socket."""
 _FIRST_RETRY_S, _LAST_RETRY_S = 0.1, 10.0
-_FLUSH_S = 2.0
+_SAVE_S = 10.0
 _FINAL_REFUSALS = ("token", "version", "spaces", "policy")
 """Asking again cannot change these answers."""
 
@@ -44,6 +44,7 @@ class Connection:
         self._session = session
         self._cache = cache
         self._patience_s = patience_s
+        self._flush_s = 0.0
         self._pacer = Pacer(max_upload_bps)
         self._loop = asyncio.new_event_loop()
         self._nudged = asyncio.Event()
@@ -72,9 +73,10 @@ class Connection:
             raise self.refusal
         return held
 
-    def close(self) -> None:
+    def close(self, flush_s: float) -> None:
+        self._flush_s = flush_s
         self._call(self._closing.set)
-        self._thread.join(2 * _FLUSH_S)
+        self._thread.join(flush_s + _SAVE_S)
 
     def _call(self, function: Callable[[], object]) -> None:
         with contextlib.suppress(RuntimeError):  # The loop has already ended.
@@ -94,7 +96,6 @@ class Connection:
             self.problem = f"the link thread stopped: {error!r}"
             _log.exception("The link thread stopped")
         finally:
-            self._session.give_up("closed")
             self._loop.close()
             self._finished = True
             self._announce()
@@ -107,8 +108,8 @@ class Connection:
         self._loop.call_later(self._patience_s, self._fall_back)
         work, closing = asyncio.create_task(self._stay_connected()), asyncio.create_task(self._closing.wait())
         await asyncio.wait((work, closing), return_when=asyncio.FIRST_COMPLETED)
-        if self._session.connected:
-            await asyncio.wait((work,), timeout=_FLUSH_S)
+        if self._session.connected or self._session.uploader.owes_demonstrations:
+            await asyncio.wait((work,), timeout=self._flush_s)
         await _cancel(*(task for task in asyncio.all_tasks() if task is not asyncio.current_task()))
 
     async def _stay_connected(self) -> None:
@@ -121,7 +122,8 @@ class Connection:
                 self._report(error)
             finally:
                 self._session.disconnect()
-            if self._closing.is_set() or self.refusal is not None:
+            done = self._closing.is_set() and not self._session.uploader.owes_demonstrations
+            if done or self.refusal is not None:
                 return
             self._fall_back()
             lasted = time.monotonic() - started > _LAST_RETRY_S
@@ -185,8 +187,8 @@ class Connection:
                 if upload := self._session.next_upload(time.monotonic(), flush=flush):
                     self._announce()
                     await self._transmit(socket, upload)
-                    self._session.transmitted(upload)
-                elif flush and self._session.drained:
+                    self._session.uploader.transmitted(upload)
+                elif flush and self._session.uploader.drained:
                     return await socket.close()
                 else:
                     poll = self._loop.call_later(_POLL_S, self._nudged.set)

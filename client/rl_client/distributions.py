@@ -1,68 +1,104 @@
-"""From the model's output to an action, in numpy. The learner's torch distributions must agree with these."""
+"""From the model's output to an action, in numpy. The learner's torch distribution must agree with this."""
 
 import math
-from typing import Any, Protocol
+from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
-from gymnasium.spaces import Box, Discrete
 from numpy.random import Generator
 
+from rl_client.inputs import require
+from rl_shared.errors import InputError
+from rl_shared.fragment import MAX_SAMPLE
+from rl_shared.layout import Leaf, Spaces, assemble
 from rl_shared.packing import Array
-from rl_shared.spaces import Spaces, width
 
 _HALF_LOG_TAU = 0.5 * math.log(math.tau)
 
 
-class Distribution(Protocol):
-    uninformed: Array
-    """The output of a model that knows nothing."""
+class Distribution:
+    """A categorical for each branch and a Gaussian for each number, all independent."""
 
-    def choose(self, outputs: Array, mask: Array | None, rng: Generator | None, /) -> tuple[Any, float]:
+    def __init__(self, spaces: Spaces) -> None:
+        self._space, self._layout = spaces.action, spaces.actions
+        self._grid = self._layout.grid()
+        self.uninformed = np.zeros(self._layout.outputs, np.float32)
+        """The output of a model that knows nothing."""
+        self._parts: dict[tuple[Any, ...], tuple[_Choices | _Numbers, slice]] = {}
+        start = 0
+        for leaf in sorted(self._layout.leaves, key=lambda leaf: leaf.is_box):
+            self._parts[leaf.path] = (
+                (_Numbers if leaf.is_box else _Choices)(leaf),
+                slice(start, start + leaf.size),
+            )
+            start += leaf.size
+
+    def choose(self, outputs: Array, mask: Array | None, rng: Generator | None) -> tuple[Array, float]:
         """The sample that the learner sees, and its log-probability; without `rng`, the likeliest."""
+        layout, log_prob = self._layout, 0.0
+        sample = np.empty(layout.branches + layout.numbers, np.float32)
+        if layout.branches:
+            flat = np.full(layout.choices + 1, -np.inf)
+            np.copyto(flat[:-1], outputs[: layout.choices], where=True if mask is None else mask)
+            logits = flat[self._grid]
+            # The largest of logits plus Gumbel noise is a sample from their softmax.
+            indices = (logits if rng is None else logits + rng.gumbel(size=logits.shape)).argmax(axis=1)
+            sample[: layout.branches] = indices
+            log_prob += (flat[layout.offsets + indices] - np.logaddexp.reduce(logits, axis=1)).sum()
+        if layout.numbers:
+            mean, log_std = outputs[layout.choices :].reshape(2, -1)
+            noise = np.zeros_like(mean) if rng is None else rng.standard_normal(len(mean), np.float32)
+            sample[layout.branches :] = mean + np.exp(log_std) * noise
+            log_prob -= (0.5 * noise**2 + log_std + _HALF_LOG_TAU).sum()
+        return sample, float(log_prob)
 
-    def to_action(self, sample: Any, /) -> Any:
+    def to_action(self, sample: Array) -> Any:
         """The member of the action space that the game gets."""
+        values = {path: part.to_action(sample[span]) for path, (part, span) in self._parts.items()}
+        return assemble(self._space, values.__getitem__)
+
+    def to_sample(self, leaves: Sequence[Array], mask: Array | None) -> Array:
+        """The inverse of `to_action`, from the leaves of an action that was chosen elsewhere."""
+        layout = self._layout
+        sample = np.empty(layout.branches + layout.numbers, np.float32)
+        for leaf, values in zip(layout.leaves, leaves, strict=True):
+            part, span = self._parts[leaf.path]
+            sample[span] = part.to_sample(values) if isinstance(part, _Numbers) else values
+        if mask is not None and not mask[layout.offsets + sample[: layout.branches].astype(int)].all():
+            raise InputError("the action is forbidden by the mask")
+        return sample
 
 
-class Categorical:
-    def __init__(self, space: "Discrete[Any]") -> None:
-        self._start = int(space.start)
-        self.uninformed = np.zeros(width(space), np.float32)
+class _Choices:
+    def __init__(self, leaf: Leaf) -> None:
+        self._leaf = leaf
+        self._start = np.asarray(getattr(leaf.space, "start", 0), leaf.space.dtype)
+        self._is_discrete = hasattr(leaf.space, "start") and not hasattr(leaf.space, "nvec")
 
-    def choose(self, logits: Array, mask: Array | None, rng: Generator | None) -> tuple[Any, float]:
-        if mask is not None:
-            logits = np.where(mask, logits, -np.inf)
-        # The largest of logits plus Gumbel noise is a sample from their softmax.
-        index = (logits if rng is None else logits + rng.gumbel(size=len(logits))).argmax()
-        return np.int32(index), float(logits[index] - np.logaddexp.reduce(logits))
-
-    def to_action(self, index: Any) -> int:
-        return self._start + int(index)
+    def to_action(self, indices: Array) -> Any:
+        values = np.asarray(indices.astype(self._start.dtype).reshape(self._leaf.shape) + self._start)
+        return int(values) if self._is_discrete else values
 
 
-class Gaussian:
+class _Numbers:
     """Samples live on a scale where the space's bounds are -1 and 1, so every game starts out exploring."""
 
-    def __init__(self, space: Box) -> None:
-        self._space = space
-        low, high = space.low.astype(np.float64).ravel(), space.high.astype(np.float64).ravel()
+    def __init__(self, leaf: Leaf) -> None:
+        self._leaf = leaf
+        low, high = leaf.space.low.astype(np.float64).ravel(), leaf.space.high.astype(np.float64).ravel()
         # Games often write "unbounded" as the dtype's largest value.
-        bounded = (np.abs(low) < 1e9) & (np.abs(high) < 1e9)
-        low, high = np.where(bounded, low, -1), np.where(bounded, high, 1)
+        has_low, has_high = np.abs(low) < 1e9, np.abs(high) < 1e9
+        low = np.where(has_low, low, np.where(has_high, high - 2, -1))
+        high = np.where(has_high, high, low + 2)
         self._centre, self._radius = (high + low) / 2, (high - low) / 2
-        self.uninformed = np.zeros(2 * width(space), np.float32)
-
-    def choose(self, outputs: Array, mask: Array | None, rng: Generator | None) -> tuple[Any, float]:
-        mean, log_std = outputs.reshape(2, -1)
-        noise = np.zeros_like(mean) if rng is None else rng.standard_normal(len(mean), np.float32)
-        return mean + np.exp(log_std) * noise, -float((0.5 * noise**2 + log_std + _HALF_LOG_TAU).sum())
 
     def to_action(self, sample: Array) -> Array:
-        space = self._space
+        space = self._leaf.space
         action = (self._centre + self._radius * sample).reshape(space.shape)
-        action = action if space.low.dtype.kind == "f" else action.round()
+        action = action if space.dtype.kind == "f" else action.round()
         return np.asarray(np.minimum(np.maximum(action, space.low), space.high), space.dtype)
 
-
-def distribution_for(spaces: Spaces) -> Distribution:
-    return Categorical(spaces.action) if isinstance(spaces.action, Discrete) else Gaussian(spaces.action)
+    def to_sample(self, values: Array) -> Array:
+        sample: Array = (values - self._centre) / np.where(self._radius, self._radius, np.inf)
+        require(np.abs(sample) < MAX_SAMPLE, self._leaf.name, values, "which is too large to learn from")
+        return sample

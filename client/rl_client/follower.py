@@ -3,19 +3,22 @@
 from rl_client.policy import Policy, load_runtime
 from rl_shared import delta
 from rl_shared.errors import ProtocolError
+from rl_shared.layout import Spaces
 from rl_shared.messages import Delta, Holding, Keyframe, Model
+from rl_shared.packing import decompress
 from rl_shared.replica import Replica
-from rl_shared.spaces import Spaces, build
+
+_MAX_GRAPH_BYTES = 16 << 20
 
 
 class Follower:
     def __init__(self, run: bytes, model: Model) -> None:
         self.run = run
         self.model = model
-        self.spaces = Spaces.of(build(model.observation_space), build(model.action_space))
+        self.spaces = Spaces.described(model.observation_space, model.action_space)
         self.version = 0
         self.replica = self._origin()
-        self._runtime = load_runtime(model.graph)
+        self._runtime = load_runtime(decompress(model.graph, _MAX_GRAPH_BYTES))
 
     @property
     def holding(self) -> Holding:
@@ -36,7 +39,10 @@ class Follower:
         return Keyframe(self.version, self.replica.checksum, delta.encode(edits))
 
     def policy(self) -> Policy:
-        return Policy(self.run, self.version, self._runtime, self.replica.floats())
+        return Policy(self.run, self.version, self._runtime, self.replica.floats(), self.model.memory)
 
     def _origin(self) -> Replica:
-        return Replica.seeded(self.model.tensors, self.model.seed)
+        seeded = Replica.seeded(self.model.tensors, self.model.seed)
+        return (
+            delta.apply(seeded, delta.decode(self.model.edits, seeded.specs)) if self.model.edits else seeded
+        )

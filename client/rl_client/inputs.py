@@ -1,70 +1,84 @@
 """What a game hands in, checked and copied into the form that the model and the wire use."""
 
 import logging
+from collections.abc import Iterator, Mapping
+from typing import Any
 
 import numpy as np
-from gymnasium.spaces import Discrete
+from gymnasium.spaces import Dict, Space, Tuple
 
 from rl_shared.errors import InputError
 from rl_shared.fragment import representable
+from rl_shared.layout import Leaf, Spaces
+from rl_shared.messages import MAX_METRIC_NAME, MAX_METRICS
 from rl_shared.packing import Array
-from rl_shared.spaces import Spaces, subscript, width
+from rl_shared.spaces import children, subscript
 
 _log = logging.getLogger(__name__)
-_MAX_REWARD = 1e30
+_MAX_NUMBER = 1e30
 
 
 class Inputs:
     def __init__(self, spaces: Spaces) -> None:
-        self.spaces = spaces
+        self._spaces = spaces
         self._warned = False
 
-    def observation(self, value: object) -> Array:
-        """A copy in the space's dtype, since games reuse their buffers."""
-        space = self.spaces.observation
-        given = _numbers("observation", value)
-        if given.shape != space.shape:
-            if given.size != 1 or space.low.size != 1:
-                raise InputError(f"observation has shape {given.shape}, but its space has {space.shape}")
-            given = given.reshape(space.shape)
-        _require(representable(given), "observation", given, "but must be a finite float32")
+    def observation(self, value: object) -> bytes:
+        """One record. It is a copy, since games reuse their buffers."""
+        parts = zip(
+            self._spaces.observations.leaves,
+            _split(self._spaces.observation, value, "observation"),
+            strict=True,
+        )
+        return b"".join(
+            (self._box(leaf, part) if leaf.is_box else _indices(leaf, part)).tobytes() for leaf, part in parts
+        )
+
+    def action(self, value: object) -> list[Array]:
+        """Each leaf, flat: a Box's numbers, or indices from 0."""
+        parts = zip(self._spaces.actions.leaves, _split(self._spaces.action, value, "action"), strict=True)
+        return [
+            (self._box(leaf, part) if leaf.is_box else _indices(leaf, part)).ravel() for leaf, part in parts
+        ]
+
+    def _box(self, leaf: Leaf, value: object) -> Array:
+        given = _shaped(leaf, value)
+        require(representable(given), leaf.name, given, "but must be a finite float32")
         with np.errstate(all="ignore"):
-            copy = given.astype(space.dtype)
+            copy = given.astype(leaf.dtype)
         if copy.dtype != given.dtype:
             fits = np.isfinite(copy) if copy.dtype.kind == "f" else copy == given
-            _require(fits, "observation", given, f"which does not fit its space's dtype, {space.dtype}")
-        if not self._warned and not (inside := (space.low <= copy) & (copy <= space.high)).all():
+            require(fits, leaf.name, given, f"which does not fit its space's dtype, {leaf.dtype}")
+        if not self._warned and not (inside := (leaf.space.low <= copy) & (copy <= leaf.space.high)).all():
             self._warned = True
-            where = _first_failure(inside, "observation", copy)
+            where = _first_failure(inside, leaf.name, copy)
             _log.warning("%s, outside the bounds of its space. Play goes on, with no further warning.", where)
         return copy
 
-    def mask(self, value: object) -> Array | None:
-        if value is None:
-            return None
-        if not isinstance(self.spaces.action, Discrete):
-            raise InputError("a mask needs a Discrete action space, but this one is a Box")
-        given, shape = _numbers("mask", value), (width(self.spaces.action),)
-        if given.shape != shape:
-            raise InputError(f"mask has shape {given.shape}, but needs one entry for each action: {shape}")
-        _require((given == 0) | (given == 1), "mask", given, "but must be 1 (legal) or 0 (illegal)")
-        if not given.any():
-            raise InputError("mask is all zeros, but at least one action must be legal")
-        return given.astype(bool)
 
-
-def reward(value: object) -> float:
+def number(name: str, value: object) -> float:
     if not isinstance(value, float):
-        given = _numbers("reward", value)
+        given = numbers(name, value)
         if given.size != 1:
-            raise InputError(f"reward has shape {given.shape}, but must be one number")
+            raise InputError(f"{name} has shape {given.shape}, but must be one number")
         value = float(given.item())
-    if not abs(value) <= _MAX_REWARD:
-        raise InputError(f"reward is {value}, but must be finite and at most {_MAX_REWARD:g} in size")
+    if not abs(value) <= _MAX_NUMBER:
+        raise InputError(f"{name} is {value}, but must be finite and at most {_MAX_NUMBER:g} in size")
     return float(value)
 
 
-def _numbers(name: str, value: object) -> Array:
+def metrics(given: object) -> dict[str, float]:
+    if not isinstance(given, Mapping) or len(given) > MAX_METRICS:
+        raise InputError(f"metrics must be a dict of at most {MAX_METRICS} numbers")
+    for name in given:
+        if not (isinstance(name, str) and 0 < len(name) <= MAX_METRIC_NAME and name.isprintable()):
+            raise InputError(
+                f"the metric {name!r:.80} needs a name of 1 to {MAX_METRIC_NAME} printable characters"
+            )
+    return {str.__str__(name): number(f"metrics[{name!r}]", value) for name, value in given.items()}
+
+
+def numbers(name: str, value: object) -> Array:
     try:
         array = np.asarray(value)
     except (TypeError, ValueError) as error:
@@ -74,9 +88,50 @@ def _numbers(name: str, value: object) -> Array:
     return array
 
 
-def _require(holds: Array, name: str, values: Array, complaint: str) -> None:
+def require(holds: Array, name: str, values: Array, complaint: str) -> None:
     if not holds.all():
         raise InputError(f"{_first_failure(holds, name, values)}, {complaint}")
+
+
+def is_sequence(value: object) -> bool:
+    return isinstance(value, list | tuple) or (isinstance(value, np.ndarray) and value.ndim > 0)
+
+
+def _split(space: Space[Any], value: Any, name: str) -> Iterator[object]:
+    """The value of each leaf, in order."""
+    if isinstance(space, Dict):
+        if not isinstance(value, Mapping):
+            raise InputError(f"{name} is a {type(value).__name__}, but its space is a Dict")
+        if missing := [key for key in space.spaces if key not in value]:
+            raise InputError(f"{name} lacks the key {missing[0]!r}")
+        if unknown := [key for key in value if key not in space.spaces]:
+            raise InputError(f"{name} has the key {unknown[0]!r}, which is not in its space")
+    elif isinstance(space, Tuple):
+        if not is_sequence(value) or len(value) != len(space.spaces):
+            given = f"{len(value)} long" if is_sequence(value) else f"a {type(value).__name__}"
+            raise InputError(f"{name} is {given}, but its space is a Tuple of {len(space.spaces)}")
+    else:
+        yield value
+    for key, part, inner in children(space, name):
+        yield from _split(part, value[key], inner)
+
+
+def _shaped(leaf: Leaf, value: object) -> Array:
+    given = numbers(leaf.name, value)
+    if given.shape != leaf.shape and not given.size == leaf.size <= 1:
+        raise InputError(f"{leaf.name} has shape {given.shape}, but its space has {leaf.shape}")
+    return given.reshape(leaf.shape)
+
+
+def _indices(leaf: Leaf, value: object) -> Array:
+    given = _shaped(leaf, value)
+    with np.errstate(all="ignore"):
+        whole = given.astype(np.int64)
+        index = whole - np.asarray(getattr(leaf.space, "start", 0)).astype(np.int64)
+    valid = (whole == given) & (index >= 0) & (index < leaf.counts.reshape(leaf.shape))
+    if not valid.all():
+        raise InputError(f"{_first_failure(valid, leaf.name, given)}, but its space is {leaf.space!s:.200}")
+    return np.asarray(index, leaf.dtype)
 
 
 def _first_failure(holds: Array, name: str, values: Array) -> str:

@@ -1,7 +1,8 @@
 """The one thing that the game's threads and the link thread both write to.
 
 Steps leave in the order they were made, and are skipped by age and version alone. What the learner gets is
-thus a stretch of time, which favours neither short episodes nor long ones.
+thus a stretch of time, which favours neither short episodes nor long ones. Demonstrations wait apart, since
+they never go stale.
 
 The lock guards only these few containers. It is never held across I/O, encoding or inference.
 """
@@ -10,10 +11,15 @@ import threading
 from collections import Counter, deque
 
 from rl_client.recorder import Step
+from rl_shared.messages import Outcome
 
 MAX_STEPS = 8192
 MAX_BYTES = 64 << 20
-MAX_RETURNS = 1024
+MAX_OUTCOMES = 1024
+MAX_DEMONSTRATION_BYTES = 256 << 20
+_STEP_OBJECT_BYTES = 500
+
+_REASONS = ("stale", "outbox_full", "no_policy", "unfinished", "closed")
 
 
 class Outbox:
@@ -21,33 +27,44 @@ class Outbox:
         # Reentrant, because an abandoned episode may be collected, and count its last step, at any moment.
         self._lock = threading.RLock()
         self._steps: deque[Step] = deque()
-        self._returns: deque[tuple[bytes | None, float, bool]] = deque(maxlen=MAX_RETURNS)
-        self._dropped = Counter(
-            dict.fromkeys(("stale", "outbox_full", "no_policy", "unfinished", "closed"), 0)
-        )
+        self._demonstrations: deque[Step] = deque()
+        self._outcomes: deque[tuple[bytes | None, Outcome]] = deque(maxlen=MAX_OUTCOMES)
+        self._dropped = Counter(dict.fromkeys(_REASONS, 0))
         self._run: bytes | None = None
         self._min_version = 0
         self.capacity = MAX_STEPS
+        self.demonstrations_dropped = 0
 
     def __len__(self) -> int:
         return len(self._steps)
 
     @property
-    def has_returns(self) -> bool:
-        return bool(self._returns)
+    def demonstrations(self) -> int:
+        return len(self._demonstrations)
+
+    @property
+    def has_outcomes(self) -> bool:
+        return bool(self._outcomes)
 
     def put(self, step: Step) -> None:
         with self._lock:
-            if not self._usable(step):
+            if step.choice.demonstrated:
+                held = self.demonstrations * (len(step.next_observation) + _STEP_OBJECT_BYTES)
+                if held < MAX_DEMONSTRATION_BYTES:
+                    self._demonstrations.append(step)
+                else:
+                    self.demonstrations_dropped += 1
+            elif not self._usable(step):
                 self._dropped["stale" if step.choice.run else "no_policy"] += 1
-                return
-            self._steps.append(step)
-            if len(self._steps) > self.capacity:
-                self._steps.popleft()
-                self._dropped["outbox_full"] += 1
+            else:
+                self._steps.append(step)
+                if len(self._steps) > self.capacity:
+                    self._steps.popleft()
+                    self._dropped["outbox_full"] += 1
 
-    def put_return(self, run: bytes | None, total: float, *, training: bool) -> None:
-        self._returns.append((run, total, training))
+    def put_outcome(self, run: bytes | None, outcome: Outcome) -> None:
+        """`run` is None for an outcome that is no policy's doing."""
+        self._outcomes.append((run, outcome))
 
     def count_dropped(self, reason: str, steps: int = 1) -> None:
         with self._lock:
@@ -65,19 +82,22 @@ class Outbox:
                 self._dropped["stale"] += len(self._steps) - len(usable)
                 self._steps = usable
 
-    def take(self, count: int) -> list[Step]:
+    def take(self, count: int, *, demonstrations: bool = False) -> list[Step]:
         with self._lock:
-            return [self._steps.popleft() for _ in range(min(count, len(self._steps)))]
+            queue = self._demonstrations if demonstrations else self._steps
+            return [queue.popleft() for _ in range(min(count, len(queue)))]
 
-    def take_returns(self, count: int) -> list[tuple[float, bool]]:
+    def take_outcomes(self, count: int) -> list[Outcome]:
         """Without those of another run, which say nothing about this one."""
-        taken = [self._returns.popleft() for _ in range(min(count, len(self._returns)))]
-        return [(total, training) for run, total, training in taken if run == self._run]
+        taken = [self._outcomes.popleft() for _ in range(min(count, len(self._outcomes)))]
+        return [outcome for run, outcome in taken if run in (None, self._run)]
 
-    def close(self) -> None:
+    def close(self, unacknowledged_demonstrations: int = 0) -> None:
         with self._lock:
             self._dropped["closed"] += len(self._steps)
+            self.demonstrations_dropped += len(self._demonstrations) + unacknowledged_demonstrations
             self._steps.clear()
+            self._demonstrations.clear()
 
     def dropped(self) -> dict[str, int]:
         with self._lock:

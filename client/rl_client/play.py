@@ -3,18 +3,16 @@
 import importlib
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import gymnasium
 
-from rl_client.client import Client
+from rl_client.episode import Episode
 from rl_shared.errors import InputError
 
 Env = gymnasium.Env[Any, Any]
-
-_WAIT_SLICE_S = 0.5
 
 
 def make_env(name: str) -> Env:
@@ -45,28 +43,37 @@ def _from_factory(name: str, factory: object) -> Env:
     return env
 
 
-def play(env: Env, client: Client, fps: float | None, seed: int | None) -> Iterator[float | None]:
-    """Plays for ever. Yields often: an episode's return as it ends, and otherwise None.
-
-    With `fps` the game keeps its own pace, as a real one does. Without, it runs flat out and pauses whenever
-    the learner has all it can use.
-    """
-    next_tick = time.monotonic()
+def play(
+    env: Env, start: Callable[[], Episode], ready: Callable[[], bool], seed: int | None
+) -> Iterator[float | None]:
+    """Plays for ever, a step whenever `ready()` holds. Yields a return as an episode ends, else None."""
     observation, _ = env.reset(seed=seed)
-    episode = client.episode()
+    episode = start()
     while True:
-        if fps:
-            next_tick = max(next_tick + 1 / fps, time.monotonic())
-            time.sleep(max(0, next_tick - time.monotonic()))
-        elif not client.wait_for_learner(_WAIT_SLICE_S):
+        if not ready():
             yield None
             continue
-        observation, reward, terminated, truncated, _ = env.step(episode.act(observation))
+        observation, reward, terminated, truncated, info = env.step(episode.act(observation))
         episode.reward(reward)
         if terminated or truncated:
-            episode.end(observation, truncated=not terminated)
+            metrics = info.get("metrics")
+            episode.end(observation, not terminated, metrics if isinstance(metrics, Mapping) else None)
             yield episode.total_reward
             observation, _ = env.reset()
-            episode = client.episode()
+            episode = start()
         else:
             yield None
+
+
+class Metronome:
+    """Keeps a game's own pace, as a real one does. Without `fps` it never waits."""
+
+    def __init__(self, fps: float | None) -> None:
+        self._tick_s = 1 / fps if fps else 0.0
+        self._next = time.monotonic()
+
+    def __call__(self) -> bool:
+        self._next = max(self._next + self._tick_s, time.monotonic())
+        if (wait_s := self._next - time.monotonic()) > 0:
+            time.sleep(wait_s)
+        return True

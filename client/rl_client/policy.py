@@ -8,13 +8,8 @@ import os
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-
 from rl_shared.errors import ProtocolError
-from rl_shared.packing import Array, decompress
 from rl_shared.replica import Floats
-
-_MAX_GRAPH_BYTES = 16 << 20
 
 
 @dataclass(frozen=True, eq=False)
@@ -23,15 +18,18 @@ class Policy:
     version: int
     runtime: Any
     weights: dict[str, Floats]
+    memory_size: int
 
-    def __call__(self, observation: Array) -> Floats:
-        """The parameters of the action distribution for one observation."""
-        feed = {**self.weights, "observation": observation.astype(np.float32, copy=False)[np.newaxis]}
-        outputs: Floats = self.runtime.run(None, feed)[0][0]
-        return outputs
+    def __call__(self, observation: Floats, memory: Floats) -> tuple[Floats, Floats]:
+        """observation [1, width], memory [size] -> the action distribution's parameters, the next memory"""
+        feed = {**self.weights, "observation": observation}
+        if not self.memory_size:
+            return self.runtime.run(None, feed)[0][0], memory
+        outputs, remembered = self.runtime.run(None, feed | {"memory": memory[None]})
+        return outputs[0], remembered[0]
 
 
-def load_runtime(graph: bytes) -> Any:
+def load_runtime(model: bytes) -> Any:
     # onnxruntime's wheels send telemetry unless this is set before the import, which is why that waits.
     os.environ["ORT_DISABLE_TELEMETRY"] = "1"
     import onnxruntime
@@ -41,7 +39,6 @@ def load_runtime(graph: bytes) -> Any:
     # No thread pool: its spinning would take cores from the game.
     options.intra_op_num_threads = options.inter_op_num_threads = 1
     options.log_severity_level = 3
-    model = decompress(graph, _MAX_GRAPH_BYTES)
     try:
         return onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
     except Exception as error:  # onnxruntime's errors have no common base.

@@ -2,11 +2,12 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from rl_shared.fragment import Fragment
+from rl_shared.layout import Spaces
 from rl_shared.packing import Array
 
 
@@ -15,13 +16,15 @@ class Choice:
     """An action whose outcome is still open."""
 
     run: bytes | None
-    """None for an action chosen at random, before any policy had arrived."""
+    """None for an action chosen at random before any policy had arrived, or chosen elsewhere."""
     version: int
-    observation: Array
+    observation: bytes
+    memory: Array
     mask: Array | None
-    sample: Any
+    sample: Array
     log_prob: float
     reward: float = 0.0
+    demonstrated: bool = False
 
 
 class Step(NamedTuple):
@@ -30,11 +33,11 @@ class Step(NamedTuple):
     episode: int
     position: int
     choice: Choice
-    next_observation: Array
+    next_observation: bytes
     terminated: bool
 
 
-def to_fragments(steps: Iterable[Step]) -> list[Fragment]:
+def to_fragments(steps: Iterable[Step], spaces: Spaces) -> list[Fragment]:
     """Sorts interleaved steps into unbroken runs of one episode and one version."""
     runs: list[list[Step]] = []
     latest: dict[int, list[Step]] = {}
@@ -44,22 +47,25 @@ def to_fragments(steps: Iterable[Step]) -> list[Fragment]:
             run = latest[step.episode] = []
             runs.append(run)
         run.append(step)
-    return [_fragment(run) for run in runs]
+    return [_fragment(run, spaces) for run in runs]
 
 
-def _fragment(steps: list[Step]) -> Fragment:
+def _fragment(steps: list[Step], spaces: Spaces) -> Fragment:
     choices = [step.choice for step in steps]
     masks = None
-    if legal := next((len(c.mask) for c in choices if c.mask is not None), 0):
-        masks = np.array([np.ones(legal, bool) if c.mask is None else c.mask for c in choices])
+    if any(choice.mask is not None for choice in choices):
+        free = np.ones(spaces.actions.choices, bool)
+        masks = np.array([free if c.mask is None else c.mask for c in choices])
+    records = b"".join([*(c.observation for c in choices), steps[-1].next_observation])
     return Fragment(
         episode=steps[0].episode,
         start=steps[0].position,
         version=choices[0].version,
         terminated=steps[-1].terminated,
-        observations=np.array([*(c.observation for c in choices), steps[-1].next_observation]),
+        observations=np.frombuffer(records, spaces.observations.dtype),
         actions=np.array([c.sample for c in choices]),
         rewards=np.array([c.reward for c in choices], np.float32),
         log_probs=np.array([c.log_prob for c in choices], np.float32),
         masks=masks,
+        memory=choices[0].memory,
     )

@@ -6,16 +6,17 @@ import os
 import signal
 import socket
 import sys
+from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
-from rl_server import config
-from rl_server.data_folder import DataFolder
+from rl_server import config, plugins
 from rl_server.demo.show import show_demo
 from rl_server.settings import Settings
+from rl_server.storage.data_folder import DataFolder
 from rl_shared.errors import Error, InputError
 from rl_shared.link import Link
 
@@ -78,7 +79,9 @@ def serve(
         name = socket.gethostname() if bound_host in ("0.0.0.0", "::") else settings.host
         join = Link.to(name, bound_port, secret).with_secret()
         folder.save_link(join)
-        print(f"Join link: {join}\nTry it:    rl-client play CartPole-v1 --server {join}", flush=True)
+        # Under a name of its own, since a policy keeps its first spaces and "default" is for the user's game.
+        trial = f"rl-client play CartPole-v1 --policy cartpole --server {join}"
+        print(f"Join link: {join}\nTry it:    {trial}", flush=True)
         server.run([listener])
 
 
@@ -86,6 +89,23 @@ def serve(
 def link(file: ConfigFile = None, data_dir: DataDir = None) -> None:
     """Print the join link of the server that last ran with this data folder."""
     print(DataFolder(config.load(file, os.environ, flags={"data_dir": data_dir}).data_dir).link())
+
+
+@app.command()
+def export(
+    output: Annotated[Path, typer.Argument(metavar="FILE", help="Where to write.")] = Path("policy.onnx"),
+    policy: Annotated[str | None, typer.Option(metavar="NAME", help="Needed if there are several.")] = None,
+    best: Annotated[bool, typer.Option("--best", help="The best evaluated version, not the newest.")] = False,
+    file: ConfigFile = None,
+    data_dir: DataDir = None,
+) -> None:
+    """Write a policy as one ONNX file that a game can run without a server."""
+    from rl_server.storage import policy_file
+
+    folder = DataFolder(config.load(file, os.environ, flags={"data_dir": data_dir}).data_dir)
+    manifest = policy_file.export(folder, policy, output, best=best)
+    score = "" if manifest.evaluation_return is None else f", which scored {manifest.evaluation_return:.6g}"
+    print(f"Wrote {output}: version {manifest.version} of policy {manifest.policy!r}{score}")
 
 
 @app.command()
@@ -105,7 +125,10 @@ def build_server(settings: Settings, token: str) -> Any:
     limit_threads(settings.threads)
     from rl_server.trainer import Trainer
 
-    hub = Hub(lambda spaces: Trainer(spaces, settings, device), settings.train)
+    factory = plugins.load("model.custom", settings.model.custom)
+    hub = Hub(
+        partial(Trainer, settings, device, factory), settings, plugins.load("on_update", settings.on_update)
+    )
     uplink = Uplink(settings.max_upload, settings.max_upload_per_client)
     return gateway.build_server(gateway.build_app(hub, Auth(token), uplink))
 

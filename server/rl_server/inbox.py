@@ -6,14 +6,11 @@ While the learner trains on one batch, the inbox collects the next and no more. 
 steps it still wants and how old they may be, so what it cannot use is never uploaded.
 """
 
-import dataclasses
 import math
 from collections import Counter
-from collections.abc import Sequence
 
-import numpy as np
-
-from rl_shared.fragment import Fragment, joined_masks
+from rl_server.chains import rejoined
+from rl_shared.fragment import Fragment
 
 _SMALLEST_SHARE = 0.25
 """Of an even split of the batch. Ever smaller top-ups would each cost a message on the scarce link."""
@@ -30,6 +27,8 @@ class Inbox:
         self.dropped: Counter[str] = Counter()
         self.lags: Counter[int] = Counter()
         """Steps by lag, in the last batch taken."""
+        self.training = False
+        self.closed = False
         self._batch_steps = batch_steps
         self._max_lag = max_lag
         self._fragments: list[tuple[bytes, Fragment]] = []
@@ -43,18 +42,14 @@ class Inbox:
         return self._waiting + self._training
 
     @property
-    def training(self) -> bool:
-        return self._training > 0
-
-    @property
     def room(self) -> int:
         """Steps that the next batch still lacks."""
-        return max(0, self._batch_steps - self._waiting)
+        return 0 if self.closed else max(0, self._batch_steps - self._waiting)
 
     @property
     def min_version(self) -> int:
         """The oldest version that will be within the allowed lag when the next batch starts."""
-        return max(0, self.version + self.training - self._max_lag)
+        return self.version + 1 if self.closed else max(0, self.version + self.training - self._max_lag)
 
     def share(self) -> int:
         """The steps to ask of one client now.
@@ -75,7 +70,9 @@ class Inbox:
         self._earlier_suppliers.discard(sender)
 
     def put(self, sender: bytes, fragment: Fragment) -> None:
-        if fragment.version < self.min_version:
+        if self.closed:
+            self.reject(fragment, "finished")
+        elif fragment.version < self.min_version:
             self.reject(fragment, "stale")
         elif self._waiting + fragment.steps > 2 * self._batch_steps:
             self.reject(fragment, "inbox_full")
@@ -91,47 +88,34 @@ class Inbox:
 
     def take(self) -> list[Fragment] | None:
         """Starts a batch if there is one and none is running. `finish` must follow."""
-        if self.training or self.room:
+        if self.training or self.room or self.closed:
             return None
         taken, self._fragments = self._fragments, []
-        self._training, self._waiting = self._waiting, 0
+        self.training, self._training, self._waiting = True, self._waiting, 0
         self._earlier_suppliers, self._suppliers = self._suppliers, set()
         self.round += 1
         self.lags = Counter()
         for _, fragment in taken:
             self.lags[self.version - fragment.version] += fragment.steps
-        return _rejoined(taken)
+        return rejoined(taken)
+
+    def take_nothing(self) -> list[Fragment]:
+        """Starts an update that needs no steps from here, while none is running. `finish` must follow."""
+        self.training = True
+        stale = sum(each.steps for _, each in self._fragments if each.version < self.min_version)
+        self._fragments = [entry for entry in self._fragments if entry[1].version >= self.min_version]
+        self._waiting -= stale
+        self.dropped += Counter(stale=stale)
+        return []
 
     def finish(self, *, succeeded: bool) -> None:
         if succeeded:
             self.trained += self._training
             self.version += 1
         else:
-            self.dropped["update_failed"] += self._training
-        self._training = 0
+            self.dropped += Counter(update_failed=self._training)
+        self.training, self._training = False, 0
 
-
-def _rejoined(fragments: Sequence[tuple[bytes, Fragment]]) -> list[Fragment]:
-    """Undoes the client's cuts, so that a slow game's one-step fragments still give long returns."""
-    chains: list[list[Fragment]] = []
-    ending_at: dict[tuple[bytes, int, int], list[Fragment]] = {}
-    for sender, fragment in fragments:
-        chain = ending_at.pop((sender, fragment.episode, fragment.start), [])
-        if not chain:
-            chains.append(chain)
-        chain.append(fragment)
-        if not fragment.terminated:
-            ending_at[sender, fragment.episode, fragment.start + fragment.steps] = chain
-    return [_joined(chain) for chain in chains]
-
-
-def _joined(chain: Sequence[Fragment]) -> Fragment:
-    return dataclasses.replace(
-        chain[0],
-        terminated=chain[-1].terminated,
-        observations=np.concatenate([*(f.observations[:-1] for f in chain), chain[-1].observations[-1:]]),
-        actions=np.concatenate([f.actions for f in chain]),
-        rewards=np.concatenate([f.rewards for f in chain]),
-        log_probs=np.concatenate([f.log_probs for f in chain]),
-        masks=joined_masks(chain),
-    )
+    def close(self) -> None:
+        self.dropped += Counter(finished=self._waiting)
+        self.closed, self._fragments, self._waiting = True, [], 0

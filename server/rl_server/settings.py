@@ -1,10 +1,21 @@
 """Every setting, declared once with its type, default and help. `config` fills them in."""
 
+import re
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Literal
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, PositiveInt
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    PlainValidator,
+    PositiveInt,
+)
 
+from rl_server.schedule import Schedule
 from rl_shared.link import DEFAULT_PORT
 from rl_shared.rates import parse_rate
 
@@ -24,6 +35,21 @@ def _one_learner(count: int) -> int:
     return count
 
 
+def _importable(name: str) -> str:
+    if not re.fullmatch(r"[\w.]+:[\w.]+", name) or name.partition(":")[0].endswith(".py"):
+        raise ValueError("should name a module as Python imports it, and a function in it: my_code:make")
+    return name
+
+
+def _whole(value: object) -> object:
+    """Takes `1e6` as the count that it means."""
+    return float(value) if isinstance(value, str) and re.fullmatch(r"[\d.]+[eE]\+?\d+", value) else value
+
+
+Count = Annotated[int, BeforeValidator(_whole)]
+Importable = Annotated[str, AfterValidator(_importable)]
+Location = Annotated[Path, AfterValidator(Path.expanduser)]
+LearningRate = Annotated[Schedule, PlainValidator(partial(Schedule.parse, most=1))]
 Rate = Annotated[int, BeforeValidator(parse_rate)]
 """Bits per second."""
 AnyCase = BeforeValidator(_lower)
@@ -41,26 +67,28 @@ class Section(BaseModel):
 
 
 class TrainSettings(Section):
-    batch_size: int = Field(default=1024, ge=2, le=1 << 20)
+    batch_size: int = Field(default=1536, ge=2, le=1 << 20)
     """Steps that start an update. Steps already on their way join it, up to twice as many."""
     minibatch_size: int = Field(default=256, ge=1)
     """Steps in one gradient step."""
     epochs: int = Field(default=8, ge=1, le=1000)
     """Passes over each batch."""
-    lr: float = Field(default=3e-4, gt=0, le=1)
-    """Adam's learning rate for the actor."""
-    value_lr: float = Field(default=1e-3, gt=0, le=1)
-    """Adam's learning rate for the critic."""
+    lr: LearningRate = Schedule.parse(3e-4)
+    """Adam's learning rate for the actor. It may be a schedule."""
+    value_lr: LearningRate = Schedule.parse(3e-4)
+    """Adam's learning rate for the critic. It may be a schedule."""
     gamma: float = Field(default=0.995, ge=0, le=1)
     """The discount."""
     gae_lambda: float = Field(default=0.97, ge=0, le=1)
-    """PPO: how far advantages rely on rewards, and not on the critic."""
-    vtrace_steps: int = Field(default=128, ge=1, le=1024)
+    """How far advantages rely on rewards, and not on the critic."""
+    vtrace_steps: int = Field(default=64, ge=1, le=1024)
     """APPO: the most steps of reward that V-trace sums before it relies on the critic."""
     clip: float = Field(default=0.2, gt=0, le=1)
     """How far from 1 a probability ratio may move and still earn a gradient."""
-    entropy: float = Field(default=0.01, ge=0)
-    """The weight of the entropy bonus."""
+    entropy: Annotated[Schedule, PlainValidator(lambda value: Schedule.parse(value))] = Schedule.parse(0.01)
+    """The weight of the entropy bonus. It may be a schedule."""
+    normalise_returns: bool = True
+    """Standardises the critic's targets, so that rewards of any scale work."""
     grad_clip: float = Field(default=0.5, gt=0)
     """The largest gradient norm, for actor and critic each."""
     max_lag: int = Field(default=1, ge=0, le=16)
@@ -72,8 +100,43 @@ class TrainSettings(Section):
 
 
 class ModelSettings(Section):
-    hidden: Annotated[tuple[PositiveInt, ...], BeforeValidator(_split_list)] = (256, 256)
-    """The widths of the hidden layers, of actor and critic each."""
+    hidden: Annotated[tuple[PositiveInt, ...], BeforeValidator(_split_list), Field(min_length=1)] = (256, 256)
+    """The widths of the dense layers, of actor and critic each."""
+    memory: Annotated[Literal["none", "lstm", "attention"], AnyCase] = "none"
+    """What the model remembers within an episode: none, lstm or attention."""
+    memory_size: int = Field(default=128, ge=1, le=4096)
+    """The width of the LSTM, or of attention's tokens."""
+    memory_steps: int = Field(default=32, ge=2, le=1024)
+    """How many steps attention sees, and how far back PPO's gradients reach."""
+    images: Annotated[Literal["auto", "channels_first", "channels_last", "none"], AnyCase] = "auto"
+    """How to read images: auto, channels_first, channels_last, or none for no convolutions."""
+    normalise: bool = True
+    """Standardises observations by their running mean and deviation."""
+    custom: Importable | None = None
+    """`module:factory` for your own torch module, in place of the actor's convolutions and dense layers."""
+
+
+class ImitationSettings(Section):
+    epochs: int = Field(default=20, ge=0, le=1000)
+    """Passes over the demonstrations in the warm start. 0 is no warm start."""
+    lr: float = Field(default=1e-3, gt=0, le=1)
+    """Adam's learning rate in the warm start."""
+    weight: float = Field(default=0.2, ge=0)
+    """The weight of the extra loss when a demonstration has just come. 0 is no extra loss."""
+    fade_steps: Count = Field(default=100_000, ge=1)
+    """Trained steps after the newest demonstration, over which that weight falls to 0."""
+
+
+class EvaluationSettings(Section):
+    episodes: int = Field(default=1, ge=1)
+    """Evaluation episodes that a version needs before it can be kept as the best."""
+
+
+class StopSettings(Section):
+    steps: Count | None = Field(default=None, ge=0)
+    """A policy stops training after this many steps..."""
+    return_mean: float | None = None
+    """...or when the mean return of 100 training episodes reaches this."""
 
 
 class StreamSettings(Section):
@@ -90,7 +153,7 @@ class Settings(Section):
     """The one port, for games and HTTP. 0 picks a free one."""
     token: str | None = Field(default=None, min_length=1, repr=False)
     """The secret for games and the API. Left out, one is made and kept in the data folder."""
-    data_dir: Annotated[Path, AfterValidator(Path.expanduser)] = Path("rl-data")
+    data_dir: Location = Path("rl-data")
     """Where the server keeps its files."""
     algo: Annotated[Literal["ppo", "appo"], AnyCase] = "ppo"
     """The RLlib learner: ppo or appo."""
@@ -106,6 +169,13 @@ class Settings(Section):
     """The cap on what the server sends to any one client."""
     seed: int | None = Field(default=None, ge=0, lt=1 << 31)
     """Fixes the first weights and the learner's randomness."""
+    start_from: Location | None = None
+    """An exported file, or an earlier data folder, whose weights new policies start from."""
+    on_update: Importable | None = None
+    """`module:function`, called after each update with the policy's name and status."""
     train: TrainSettings = TrainSettings()
     model: ModelSettings = ModelSettings()
     stream: StreamSettings = StreamSettings()
+    imitation: ImitationSettings = ImitationSettings()
+    evaluation: EvaluationSettings = EvaluationSettings()
+    stop: StopSettings = StopSettings()

@@ -4,74 +4,141 @@ import hashlib
 import secrets
 import time
 from collections.abc import Sequence
-from itertools import pairwise
 
 import torch
 
-from rl_server.learning import batches
+from rl_server.coach import Lesson
+from rl_server.learning.bodies import Factory, ModelError
 from rl_server.learning.export import export_graph
+from rl_server.learning.imitation import demonstration_slots
 from rl_server.learning.learner import Learner
-from rl_server.learning.model import layer_sizes
+from rl_server.learning.model import Actor
+from rl_server.learning.slots import Slots
 from rl_server.run import Start, Update
 from rl_server.settings import Settings
-from rl_server.stream.encoder import Encoder, as_tensors
-from rl_server.stream.sample import SAMPLE_SIZE, Sample
-from rl_shared.errors import RefusedError
+from rl_server.storage.policy_file import SavedPolicy
+from rl_server.stream import sample
+from rl_server.stream.encoder import Encoder
+from rl_server.stream.origin import as_tensors, origin
+from rl_shared.errors import Error
 from rl_shared.fragment import Fragment
+from rl_shared.layout import Spaces
 from rl_shared.messages import Model
 from rl_shared.packing import compress
 from rl_shared.replica import MAX_WEIGHTS
-from rl_shared.spaces import Spaces, describe, width
+from rl_shared.spaces import difference
+
+_MAX_MEMORY = 1 << 18
 
 
 class Trainer:
-    def __init__(self, spaces: Spaces, settings: Settings, device: torch.device) -> None:
-        _check_size(spaces, settings.model.hidden)
+    def __init__(
+        self,
+        settings: Settings,
+        device: torch.device,
+        factory: Factory | None,
+        spaces: Spaces,
+        saved: SavedPolicy | None = None,
+        steps: int = 0,
+    ) -> None:
+        if factory is None:
+            with torch.device(
+                "meta"
+            ):  # It has shapes and no storage, so a huge model costs nothing to refuse.
+                _check_size(Actor(spaces, settings.model))
         seed = secrets.randbelow(1 << 31) if settings.seed is None else settings.seed
         weights_seed = hashlib.sha256(str(seed).encode()).digest()[:16]
-        self.learner = Learner(spaces, settings, device, seed)
+        self.learner = Learner(spaces, settings, factory, device, seed)
         actor = self.learner.module.actor
-        self._encoder = Encoder(actor, settings.stream, weights_seed)
-        self._steps = 0
-        self._sample: Sample | None = None
+        _check_size(actor)
+        if saved is not None:
+            self.learner.module.inherit(_fitting_weights(saved, spaces, actor), saved.manifest.steps)
 
-        replica = self._encoder.replica
+        def seeded(name: str) -> bool:
+            # A custom model's first weights may be pretrained, or chosen with care.
+            return saved is None and not (factory and name.startswith("network.body."))
+
+        replica, edits = origin(
+            actor.weights(), weights_seed, seeded=seeded, lossless=settings.stream.mode == "lossless"
+        )
         self.learner.start_from(as_tensors(replica))
-        graph = compress(export_graph(actor, spaces.observation.shape))
+        graph = compress(export_graph(actor))
         self.start = Start(
             spaces,
-            Model(describe(spaces.observation), describe(spaces.action), graph, replica.specs, weights_seed),
+            Model(*spaces.descriptions, graph, replica.specs, weights_seed, edits, actor.memory_size),
             replica,
             parameters=sum(parameter.numel() for parameter in actor.parameters()),
             device=str(self.learner.device),
         )
+        self._encoder = Encoder(actor, replica, settings.stream.kl_fraction)
+        self._row_steps = settings.model.memory_steps
+        self._steps = steps
+        self._sample: list[sample.Stretch] = []
 
-    def train(self, fragments: Sequence[Fragment]) -> Update:
-        """Trains and encodes. If either raises, the learner is as it was before."""
-        started, before = time.perf_counter(), self.learner.snapshot()
-        self._steps += sum(fragment.steps for fragment in fragments)
+    def train(self, fragments: Sequence[Fragment], lesson: Lesson | None = None) -> Update:
+        """Trains on play, demonstrations or both, and encodes. If that raises, the learner is as it was."""
+        learner, spaces, actor = self.learner, self.start.spaces, self.learner.module.actor
+        started, before = time.perf_counter(), learner.snapshot()
+        steps, self._steps = self._steps, self._steps + sum(fragment.steps for fragment in fragments)
         try:
-            slots = batches.lay_out(fragments, self.learner.device)
-            losses = self.learner.update(slots, self._steps)
+            figures: dict[str, float] = {}
+            slots = shown = None
+            if lesson is not None:
+                slots = shown = demonstration_slots(lesson.demonstrations, spaces, actor, learner.device)
+                if lesson.warm_start_steps:
+                    figures |= learner.warm_start(shown, lesson.warm_start_steps)
+            if fragments:
+                slots = Slots(fragments, spaces, learner.device)
+                figures |= learner.update(slots, steps, shown, lesson.weight if lesson else 0.0)
+            assert slots is not None
             trained = time.perf_counter()
-            sample = Sample(*batches.pick_states(slots, SAMPLE_SIZE)).filled_from(self._sample)
-            encoded = self._encoder.encode(self.learner.module.actor.state_dict(), sample)
+            states = sample.draw(slots, actor, self._row_steps, self._sample)
+            encoded = self._encoder.encode(actor.weights(), states)
         except Exception:
-            self.learner.restore(before)
+            learner.restore(before)
             raise
-        self._sample = sample
-        metrics = {
+        self._sample = states
+        figures |= {
             "update_kl": encoded.update_kl,
             "replica_kl": encoded.replica_kl,
             "train_s": trained - started,
             "encode_s": time.perf_counter() - trained,
         }
-        return Update(encoded.data, encoded.replica, losses | metrics)
+        return Update(encoded.data, encoded.replica, figures)
+
+    def interrupt(self) -> None:
+        """From any thread: ends the running update, which may have minutes to go, and every later one."""
+
+        def refuse(*_: object) -> None:
+            raise Error("the server is stopping")
+
+        self.learner.module.actor.network.register_forward_pre_hook(refuse)
 
 
-def _check_size(spaces: Spaces, hidden: Sequence[int]) -> None:
-    weights = sum((inputs + 1) * outputs for inputs, outputs in pairwise(layer_sizes(spaces, hidden)))
-    weights += 2 * width(spaces.observation) + width(spaces.action)  # The normaliser, and at most a log-std.
+def _check_size(actor: Actor) -> None:
+    weights = sum(tensor.numel() for tensor in actor.weights().values())
     if weights > MAX_WEIGHTS:
-        reason = f"these spaces need {weights:,} weights, past the limit of {MAX_WEIGHTS:,}"
-        raise RefusedError("policy", f"{reason}: shrink the observation, or model.hidden on the server")
+        reason = f"the model needs {weights:,} weights, past the limit of {MAX_WEIGHTS:,}"
+        raise ModelError(f"{reason}: shrink the observation, or the model on the server")
+    if actor.memory_size > _MAX_MEMORY:
+        reason = f"the memory needs {actor.memory_size:,} numbers, past the limit of {_MAX_MEMORY:,}"
+        raise ModelError(f"{reason}: shrink model.memory_size or model.memory_steps")
+
+
+def _fitting_weights(saved: SavedPolicy, spaces: Spaces, actor: Actor) -> dict[str, torch.Tensor]:
+    for name, ours, theirs in (
+        ("observation_space", spaces.observation, saved.spaces.observation),
+        ("action_space", spaces.action, saved.spaces.action),
+    ):
+        if found := difference(name, ours, theirs):
+            raise ModelError("{} is {!s} in this game, but {!s} in {}".format(*found, saved.path))
+    wanted = {name: tuple(tensor.shape) for name, tensor in actor.weights().items()}
+    held = {name: saved.weights[name].shape for name in saved.manifest.tensors if name in saved.weights}
+    for name in sorted(wanted | held):
+        if wanted.get(name) != held.get(name):
+            shapes = f"{name} is {held.get(name, 'absent')} there, but {wanted.get(name, 'absent')} here"
+            advice = (
+                "Use the model settings that it was trained with, or start afresh with another --data-dir"
+            )
+            raise ModelError(f"{saved.path} does not fit the model settings: {shapes}. {advice}")
+    return {name: torch.tensor(saved.weights[name]) for name in wanted}

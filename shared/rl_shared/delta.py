@@ -5,7 +5,7 @@ it out of BLAS, whose threads would compete with the game.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -55,6 +55,15 @@ def apply(replica: Replica, edits: Sequence[Edit]) -> Replica:
             change = change[:, :-1]
         words[edit.tensor] = words[edit.tensor] + change.ravel()
     return Replica(replica.specs, tuple(words))
+
+
+def undo(replica: Replica, edits: Sequence[Edit]) -> Replica:
+    """The replica that `edits` were applied to. Wrapping arithmetic loses nothing, so this is exact."""
+    opposites: list[Edit] = [
+        replace(e, values=-e.values) if isinstance(e, Dense) else replace(e, multipliers=-e.multipliers)
+        for e in edits
+    ]
+    return apply(replica, opposites)
 
 
 def between(old: Replica, new: Replica) -> list[Edit]:
@@ -115,9 +124,9 @@ def _read_edit(numbers: _Numbers, specs: Sequence[TensorSpec]) -> Edit:
         return Dense(tensor, numbers.take(spec.size))
     bias = numbers.one("bias", -1, len(specs) - 1)
     rank = numbers.one("rank", 1, MAX_RANK)
-    if len(spec.shape) < 2 or not spec.size or (bias >= 0 and specs[bias].shape != spec.shape[:1]):
+    rows = spec.rows
+    if not spec.size or (bias >= 0 and specs[bias].shape != (rows,)):
         raise ProtocolError("a low-rank edit needs a matrix, and a bias with one element for each row")
-    rows = spec.shape[0]
     columns = spec.size // rows + (bias >= 0)
     return LowRank(
         tensor,

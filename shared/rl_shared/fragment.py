@@ -4,19 +4,17 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
-from gymnasium.spaces import Discrete
 
 from rl_shared.errors import ProtocolError
+from rl_shared.layout import Spaces
 from rl_shared.packing import Array, PlaneReader, compress, decompress, to_planes
-from rl_shared.spaces import Spaces, width
 
-MAX_BYTES = 16 << 20
+MAX_BYTES = 24 << 20
 """The most that the fragments of one upload may take before compression."""
 MAX_STEPS = 4096
 """The most steps in one upload."""
-
-_FLOAT32_MAX = float(np.finfo(np.float32).max)
-_MAX_GAUSSIAN_SAMPLE = 1e6
+MAX_SAMPLE = 1e6
+"""The largest Gaussian draw, or element of a memory, that is believed."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,13 +27,15 @@ class Fragment:
     terminated: bool
     """Whether the last observation is terminal. After a time limit or a mere cut it is not."""
     observations: Array
-    """[steps + 1, *shape]: the last one is where the last action led."""
+    """[steps + 1] records: the last one is where the last action led."""
     actions: Array
-    """[steps] indices from 0, or [steps, width] Gaussian samples before scaling and clipping."""
+    """[steps, branches + numbers] float32 samples, before scaling and clipping."""
     rewards: Array
     log_probs: Array
     masks: Array | None
-    """[steps, choices], true where an action was legal."""
+    """[steps, choices], true where a choice was legal."""
+    memory: Array
+    """What the model remembered before the first step. Empty if it has no memory."""
 
     @property
     def steps(self) -> int:
@@ -49,24 +49,27 @@ def joined_masks(fragments: Sequence[Fragment]) -> Array | None:
     return np.concatenate(masks) if choices else None
 
 
-def encode(fragments: Sequence[Fragment]) -> bytes:
+def encode(fragments: Sequence[Fragment], spaces: Spaces) -> bytes:
     if not fragments:
         return b""
     headers = [(f.episode, f.start, f.steps, f.version, f.terminated, f.masks is not None) for f in fragments]
-    masks = [f.masks for f in fragments if f.masks is not None]
+    observations = np.concatenate([f.observations for f in fragments])
+    choices, numbers = np.hsplit(np.concatenate([f.actions for f in fragments]), [spaces.actions.branches])
     columns = [
         np.array([len(fragments)], np.uint32),
         np.array(headers, np.uint32),
-        np.concatenate([f.observations for f in fragments]),
-        np.concatenate([f.actions for f in fragments]),
+        *(observations[name] for name in spaces.observations.fields),
+        choices.astype(np.int32),
+        numbers,
         np.concatenate([f.rewards for f in fragments]),
         np.concatenate([f.log_probs for f in fragments]),
-        *([np.concatenate(masks)] if masks else []),
+        *(f.masks for f in fragments if f.masks is not None),
+        np.concatenate([f.memory for f in fragments]),
     ]
     return compress(to_planes(columns))
 
 
-def decode(data: bytes, spaces: Spaces) -> list[Fragment]:
+def decode(data: bytes, spaces: Spaces, memory_size: int) -> list[Fragment]:
     if not data:
         return []
     reader = PlaneReader(decompress(data, MAX_BYTES))
@@ -76,30 +79,28 @@ def decode(data: bytes, spaces: Spaces) -> list[Fragment]:
     steps = int(lengths.sum())
     if not 1 <= steps <= MAX_STEPS or not lengths.all():
         raise ProtocolError(f"an upload holds 1 to {MAX_STEPS} steps, and each fragment at least one")
-    discrete = isinstance(spaces.action, Discrete)
-    if masked.any() and not discrete:
-        raise ProtocolError("only Discrete actions have masks")
+    seen, done = spaces.observations, spaces.actions
+    if masked.any() and not done.choices:
+        raise ProtocolError("Box actions have no masks")
 
-    def column(dtype: np.dtype | type, rows: Array, *shape: int) -> list[Array]:
-        return np.split(reader.take(dtype, int(rows.sum()), *shape), np.cumsum(rows)[:-1])
+    def split(column: Array, rows: Array) -> list[Array]:
+        return np.split(column, np.cumsum(rows)[:-1])
 
-    observations = column(spaces.observation.low.dtype, lengths + 1, *spaces.observation.shape)
-    actions = column(np.int32, lengths) if discrete else column(np.float32, lengths, width(spaces.action))
-    rewards = column(np.float32, lengths)
-    log_probs = column(np.float32, lengths)
-    masks = column(np.uint8, lengths * masked, width(spaces.action))
+    fields = [reader.take(leaf.dtype, steps + count, leaf.size).view(np.uint8) for leaf in seen.leaves]
+    observations = split(np.hstack(fields).view(seen.dtype)[:, 0], lengths + 1)
+    samples = reader.take(np.int32, steps, done.branches), reader.take(np.float32, steps, done.numbers)
+    actions = split(np.hstack(samples).astype(np.float32), lengths)
+    rewards = split(reader.take(np.float32, steps), lengths)
+    log_probs = split(reader.take(np.float32, steps), lengths)
+    masks = split(reader.take(np.uint8, int(lengths[masked].sum()), done.choices) != 0, lengths * masked)
+    memories = reader.take(np.float32, count, memory_size)
     reader.finish()
     return [
         Fragment(
-            episode,
-            start,
-            version,
-            terminated != 0,
-            observations[i],
-            actions[i],
-            rewards[i],
-            log_probs[i],
-            masks[i] != 0 if masked[i] else None,
+            *(episode, start, version, terminated != 0),
+            *(observations[i], actions[i], rewards[i], log_probs[i]),
+            masks=masks[i] if masked[i] else None,
+            memory=memories[i],
         )
         for i, (episode, start, _, version, terminated, _) in enumerate(headers.tolist())
     ]
@@ -107,23 +108,28 @@ def decode(data: bytes, spaces: Spaces) -> list[Fragment]:
 
 def flaw(fragment: Fragment, spaces: Spaces) -> str | None:
     """Why a well-formed fragment must not reach the learner, which would swallow a NaN in silence."""
-    if not representable(fragment.observations).all():
-        return "an observation is not finite"
+    seen, done = spaces.observations, spaces.actions
+    for leaf, name in zip(seen.leaves, seen.fields, strict=True):
+        values = fragment.observations[name]
+        if not (representable(values) if leaf.is_box else (values >= 0) & (values < leaf.counts)).all():
+            return f"{leaf.name} is {'not finite' if leaf.is_box else 'out of range'}"
     if not np.isfinite(fragment.rewards).all():
         return "a reward is not finite"
     if not np.isfinite(fragment.log_probs).all():
         return "a log-probability is not finite"
-    actions = fragment.actions
-    if not isinstance(spaces.action, Discrete):
-        return None if (np.abs(actions) < _MAX_GAUSSIAN_SAMPLE).all() else "an action is out of range"
-    if not ((actions >= 0) & (actions < width(spaces.action))).all():
+    if not (np.abs(fragment.memory) < MAX_SAMPLE).all():
+        return "the memory is out of range"
+    choices, numbers = np.hsplit(fragment.actions, [done.branches])
+    if not (((choices >= 0) & (choices < done.counts)).all() and (np.abs(numbers) < MAX_SAMPLE).all()):
         return "an action is out of range"
-    if fragment.masks is not None and not fragment.masks[np.arange(fragment.steps), actions].all():
+    chosen = choices.astype(np.int64) + done.offsets
+    if fragment.masks is not None and not np.take_along_axis(fragment.masks, chosen, axis=1).all():
         return "an action is forbidden by its own mask"
     return None
 
 
 def representable(values: Array) -> Array:
     """True where a value is finite as the float32 that the model computes with."""
-    within: Array = np.abs(values) <= _FLOAT32_MAX if values.dtype == np.float64 else np.isfinite(values)
+    largest = float(np.finfo(np.float32).max)
+    within: Array = np.abs(values) <= largest if values.dtype == np.float64 else np.isfinite(values)
     return within

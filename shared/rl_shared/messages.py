@@ -39,6 +39,9 @@ class Model:
     graph: bytes
     tensors: tuple[TensorSpec, ...]
     seed: bytes
+    edits: bytes = b""
+    """What version 0 holds beyond the seed's values."""
+    memory: int = 0
 
 
 @dataclass(frozen=True)
@@ -76,6 +79,24 @@ class Grant:
     ack: int
     steps: int
     min_version: int
+    finished: bool = False
+
+
+TRAINING, EVALUATION, DEMONSTRATION = "training", "evaluation", "demonstration"
+MAX_METRICS = MAX_METRIC_NAME = 64
+MAX_TOTAL = 1e100
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """How an episode ended."""
+
+    total: float
+    steps: int = 0
+    kind: str = TRAINING
+    version: int | None = None
+    """The one version that played an evaluation."""
+    metrics: dict[str, float] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -83,8 +104,8 @@ class Upload:
     sequence: int
     version: int
     data: bytes = b""
-    returns: tuple[float, ...] = ()
-    evaluation_returns: tuple[float, ...] = ()
+    demonstrations: bytes = b""
+    outcomes: tuple[Outcome, ...] = ()
     skipped: dict[str, int] = field(default_factory=dict)
 
 

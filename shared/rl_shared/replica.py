@@ -36,6 +36,11 @@ class TensorSpec:
         return math.prod(self.shape)
 
     @property
+    def rows(self) -> int:
+        """Of the matrix that low-rank edits take this tensor for."""
+        return self.shape[0] if len(self.shape) > 1 else 1
+
+    @property
     def unit(self) -> float:
         return 2.0**-self.exponent
 

@@ -1,95 +1,91 @@
 """Gymnasium spaces as plain data, and the check that two sides mean the same ones."""
 
 import math
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
-from gymnasium.spaces import Box, Discrete, Space
+from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Space, Tuple
 
 from rl_shared.errors import InputError, ProtocolError
 from rl_shared.packing import Array
 
 Description = dict[str, Any]
+Key = str | int
 
-if TYPE_CHECKING:  # Discrete takes a type argument only in recent releases of Gymnasium.
-    ActionSpace = Box | Discrete[Any]
+MAX_ELEMENTS = 8_000_000
+MAX_DEPTH = 32
+MAX_PARTS = 4096
+"""Of one space, counting every Dict, Tuple and leaf."""
 
-MAX_ELEMENTS = 1 << 18
-_DTYPES = (
-    *("bool", "float16", "float32", "float64"),
-    *("int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64"),
-)
-
-
-@dataclass(frozen=True)
-class Spaces:
-    """What a policy sees and what it may do."""
-
-    observation: Box
-    action: "ActionSpace"
-
-    @classmethod
-    def of(cls, observation: object, action: object) -> "Spaces":
-        if not isinstance(observation, Box):
-            raise InputError(f"observation_space is {_kind(observation)}, but only Box is supported")
-        if not isinstance(action, Box | Discrete):
-            raise InputError(f"action_space is {_kind(action)}, but only Discrete and Box are supported")
-        for name, space in (("observation_space", observation), ("action_space", action)):
-            if not 1 <= width(space) <= MAX_ELEMENTS:
-                raise InputError(f"{name} has {width(space):,} elements; the range is 1 to {MAX_ELEMENTS:,}")
-        return cls(observation, action)
+_INTEGERS = ("int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64")
+_DTYPES = ("bool", "float16", "float32", "float64", *_INTEGERS)
+_SUPPORTED = "Box, Discrete, MultiDiscrete, MultiBinary, Dict and Tuple"
 
 
-def width(space: "ActionSpace") -> int:
-    """The elements of a Box, or the choices of a Discrete."""
-    return int(space.n) if isinstance(space, Discrete) else math.prod(space.shape)
+def children(space: Space[Any], name: str) -> Iterator[tuple[Key, Space[Any], str]]:
+    """The key, space and name of each part of a Dict or Tuple.
+
+    A Dict's keys come sorted, numbers before text, so the order in which a game wrote them never matters.
+    """
+    parts: list[tuple[Any, Space[Any]]] = []
+    if isinstance(space, Tuple):
+        parts = list(enumerate(space.spaces))
+    elif isinstance(space, Dict):
+        parts = sorted(
+            ((_plain_key(key, name), part) for key, part in space.spaces.items()),
+            key=lambda entry: (isinstance(entry[0], str), entry[0]),
+        )
+    return ((key, part, f"{name}[{key!r}]") for key, part in parts)
 
 
-def describe(space: object) -> Description:
+def describe(space: object, name: str = "the space", depth: int = 0) -> Description:
+    if depth > MAX_DEPTH:
+        raise InputError(f"a space may be nested at most {MAX_DEPTH} deep")
+    if isinstance(space, Dict | Tuple):
+        parts = {key: describe(part, inner, depth + 1) for key, part, inner in children(space, name)}
+        keys = {"kind": "dict", "keys": list(parts)} if isinstance(space, Dict) else {"kind": "tuple"}
+        return {**keys, "spaces": list(parts.values())}
+    if not isinstance(space, Box | Discrete | MultiDiscrete | MultiBinary):
+        kind = "missing" if space is None else f"a {type(space).__name__}"
+        raise InputError(f"{name} is {kind}, but the supported spaces are {_SUPPORTED}")
+    shape, dtype = list(space.shape or ()), np.dtype(space.dtype).name
+    if dtype not in _DTYPES:
+        raise InputError(f"{name} has the dtype {dtype}, but the supported ones are {', '.join(_DTYPES)}")
     if isinstance(space, Discrete):
-        return {"kind": "discrete", "n": int(space.n), "start": int(space.start)}
-    if isinstance(space, Box):
-        return {
-            "kind": "box",
-            "shape": list(space.shape),
-            "dtype": space.low.dtype.name,
-            "low": _shortest(space.low),
-            "high": _shortest(space.high),
-        }
-    raise InputError(f"the space is {_kind(space)}, but only Box and Discrete are supported")
+        return {"kind": "discrete", "n": int(space.n), "start": int(space.start), "dtype": dtype}
+    if isinstance(space, MultiBinary):
+        return {"kind": "multi_binary", "shape": shape}
+    kind, fields = (
+        ("box", ("low", "high")) if isinstance(space, Box) else ("multi_discrete", ("nvec", "start"))
+    )
+    return {"kind": kind, "shape": shape, "dtype": dtype} | {f: _shortest(getattr(space, f)) for f in fields}
 
 
 def build(description: Description) -> Space[Any]:
-    """The inverse of `describe`, for a description that came over the wire."""
+    """The inverse of `describe`, for a description that came from elsewhere."""
     try:
-        match description:
-            case {"kind": "discrete", "n": int(n), "start": int(start)} if n > 0:
-                return Discrete(n, start=start)
-            case {"kind": "box", "shape": list(shape), "dtype": dtype, "low": list(low), "high": list(high)}:
-                if dtype not in _DTYPES:
-                    raise ValueError(f"dtype must be one of {', '.join(_DTYPES)}")
-                if len(shape) > 8 or not all(type(n) is int and n > 0 for n in shape):
-                    raise ValueError("shape must be at most 8 positive integers")
-                if math.prod(shape) > MAX_ELEMENTS:
-                    raise ValueError(f"a Box may have at most {MAX_ELEMENTS:,} elements")
-                return Box(_expand(low, shape, dtype), _expand(high, shape, dtype), dtype=dtype)
+        return _Builder().build(description, depth=0)
     except (TypeError, ValueError, OverflowError) as error:
         raise ProtocolError(f"invalid space: {error}") from error
-    raise ProtocolError(f"unknown or incomplete space of kind {description.get('kind')!r:.40}")
 
 
-def difference(name: str, client: Space[Any], server: Space[Any]) -> str | None:
-    """Names the first field in which two spaces differ."""
-    ours, theirs = describe(client), describe(server)
-    for field in ours:
-        mine, other = ours[field], theirs[field]
-        if mine != other:
-            if field in ("low", "high"):
-                bounds = getattr(client, field), getattr(server, field)
-                index = tuple(np.argwhere(bounds[0] != bounds[1])[0])
-                field, mine, other = field + subscript(index), bounds[0][index], bounds[1][index]
-            return f"{name}.{field} is {mine!s} on this client, but {other!s} on the server"
+def difference(name: str, one: Space[Any], other: Space[Any]) -> tuple[str, object, object] | None:
+    """The first field in which two spaces differ, and its value in each."""
+    ours, theirs = describe(one), describe(other)
+    for field, mine in ours.items():
+        if mine == theirs[field]:
+            continue
+        if field == "spaces":
+            if len(mine) != len(theirs[field]):
+                return f"the length of {name}", len(mine), len(theirs[field])
+            pairs = zip(children(one, name), children(other, name), strict=True)
+            return next(filter(None, (difference(inner, a, b) for (_, a, inner), (_, b, _) in pairs)))
+        if field in ("low", "high", "nvec") or (field == "start" and isinstance(mine, list)):
+            a, b = getattr(one, field), getattr(other, field)
+            index = tuple(np.argwhere(a != b)[0])
+            return f"{name}.{field}{subscript(index)}", a[index], b[index]
+        return f"{name}.{field}", mine, theirs[field]
     return None
 
 
@@ -97,15 +93,81 @@ def subscript(index: tuple[int, ...]) -> str:
     return "".join(f"[{i}]" for i in index)
 
 
-def _kind(space: object) -> str:
-    return "missing" if space is None else f"a {type(space).__name__}"
+class _Builder:
+    """Counts as it goes, so that a short description cannot ask for a huge space."""
+
+    def __init__(self) -> None:
+        self._parts = self._elements = 0
+
+    def build(self, description: object, depth: int) -> Space[Any]:
+        self._parts += 1
+        if depth > MAX_DEPTH or self._parts > MAX_PARTS:
+            raise ValueError(f"a space may have at most {MAX_PARTS} parts, nested at most {MAX_DEPTH} deep")
+        match description:
+            case {"kind": "discrete", "n": int(n), "start": int(start), **rest} if n > 0:
+                dtype = _dtype(rest.get("dtype") or "int64", _INTEGERS)
+                space: Any = Discrete(n, start=start)
+                # Older releases of Gymnasium take no dtype here.
+                space.dtype, space.n, space.start = dtype, dtype.type(n), dtype.type(start)
+                built: Space[Any] = space
+                return built
+            case {"kind": "box", "shape": shape, "dtype": dtype, "low": list(low), "high": list(high)}:
+                shape, dtype = self._shape(shape), _dtype(dtype, _DTYPES)
+                low = [-math.inf if bound is None else bound for bound in low]
+                high = [math.inf if bound is None else bound for bound in high]
+                return Box(_expand(low, shape, dtype), _expand(high, shape, dtype), shape, dtype.type)
+            case {
+                "kind": "multi_discrete",
+                "shape": shape,
+                "dtype": dtype,
+                "nvec": list(n),
+                "start": list(start),
+            }:
+                shape, dtype = self._shape(shape), _dtype(dtype, _INTEGERS)
+                if not all(type(count) is int and count > 0 for count in n):
+                    raise ValueError("nvec must be positive integers")
+                return MultiDiscrete(_expand(n, shape, dtype), dtype.type, start=_expand(start, shape, dtype))
+            case {"kind": "multi_binary", "shape": list(shape)} if all(shape):
+                shape = self._shape(shape)
+                return MultiBinary(shape[0] if len(shape) == 1 else shape)
+            case {"kind": "tuple", "spaces": list(parts)}:
+                return Tuple([self.build(part, depth + 1) for part in parts])
+            case {"kind": "dict", "keys": list(keys), "spaces": list(parts)}:
+                if not all(type(key) in (str, int) for key in keys) or len(set(keys)) != len(parts):
+                    raise ValueError("a dict needs one key for each space, all different, text or integers")
+                return Dict(list(zip(keys, [self.build(part, depth + 1) for part in parts], strict=True)))
+        kind = description.get("kind") if isinstance(description, dict) else None
+        raise ValueError(f"unknown or incomplete space of kind {kind!r:.40}")
+
+    def _shape(self, shape: Any) -> tuple[int, ...]:
+        if len(shape) > 8 or not all(type(n) is int and n >= 0 for n in shape):
+            raise ValueError("shape must be at most 8 integers, none negative")
+        self._elements += math.prod(shape)
+        if self._elements > MAX_ELEMENTS:
+            raise ValueError(f"a space may have at most {MAX_ELEMENTS:,} elements")
+        return tuple(shape)
 
 
-def _shortest(bound: Array) -> list[float]:
-    flat = bound.ravel()
-    values: list[float] = (flat[:1] if (flat == flat[:1]).all() else flat).tolist()
-    return values
+def _plain_key(key: object, name: str) -> Key:
+    if isinstance(key, str):
+        return str.__str__(key)  # For a member of a string enum, its value and not its name.
+    if isinstance(key, int | np.integer):
+        return int(key)
+    raise InputError(f"{name} has the key {key!r:.40}, but a Dict's keys must be text or integers")
 
 
-def _expand(values: list[float], shape: list[int], dtype: str) -> Array:
+def _dtype(name: Any, allowed: tuple[str, ...]) -> np.dtype[Any]:
+    if name not in allowed:
+        raise ValueError(f"dtype must be one of {', '.join(allowed)}")
+    dtype: np.dtype[Any] = np.dtype(name)
+    return dtype
+
+
+def _shortest(values: Array) -> list[float | None]:
+    """One value where all are alike. None is no bound, since JSON has no infinity."""
+    flat = values.ravel()
+    return [None if math.isinf(v) else v for v in (flat[:1] if (flat == flat[:1]).all() else flat).tolist()]
+
+
+def _expand(values: list[float], shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
     return np.broadcast_to(np.array(values, dtype), math.prod(shape)).reshape(shape).copy()

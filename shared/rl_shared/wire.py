@@ -37,8 +37,8 @@ def decode(data: bytes) -> Message:
         raise ProtocolError(f"unknown message type {raw['type']!r:.40}")
     if kind in (Hello, Welcome):
         # Before any other field, since another protocol may have changed them all.
-        _check_protocol(_read(int, raw.get("protocol"), f"{raw['type']}.protocol"), from_client=kind is Hello)
-    message: Message = _read(kind, raw, raw["type"])
+        _check_protocol(read(int, raw.get("protocol"), f"{raw['type']}.protocol"), from_client=kind is Hello)
+    message: Message = read(kind, raw, raw["type"])
     return message
 
 
@@ -103,18 +103,19 @@ def _fields(value: Any) -> dict[str, object]:
     return {name: item for name, _, default in _schema(kind) if (item := getattr(value, name)) != default}
 
 
-def _read(kind: Any, value: Any, path: str) -> Any:
+def read(kind: Any, value: Any, path: str) -> Any:
+    """Plain data as the type `kind`. `path` names it in errors."""
     origin, arguments = get_origin(kind), get_args(kind)
     if kind is Any:
         return value
     if origin is UnionType:
-        return None if value is None else _read(arguments[0], value, path)
+        return None if value is None else read(arguments[0], value, path)
     if origin is tuple:
         _expect(isinstance(value, list), path, "an array")
-        return tuple(_read(arguments[0], item, f"{path}[]") for item in value)
+        return tuple(read(arguments[0], item, f"{path}[]") for item in value)
     if origin is dict:
         _expect(isinstance(value, dict) and all(type(key) is str for key in value), path, "a map of strings")
-        return {key: _read(arguments[1], item, f"{path}.{key:.40}") for key, item in value.items()}
+        return {key: read(arguments[1], item, f"{path}.{key:.40}") for key, item in value.items()}
     if kind in _NAMES:
         value = float(value) if kind is float and type(value) is int else value
         _expect(type(value) is kind, path, _NAMES[kind])
@@ -122,7 +123,7 @@ def _read(kind: Any, value: Any, path: str) -> Any:
         return value
     _expect(isinstance(value, dict), path, "a map")
     present = {
-        name: _read(hint, value.get(name), f"{path}.{name}")
+        name: read(hint, value.get(name), f"{path}.{name}")
         for name, hint, default in _schema(kind)
         if value.get(name) is not None or default is dataclasses.MISSING
     }

@@ -1,12 +1,16 @@
 import numpy as np
+from gymnasium.spaces import Discrete
 
 from rl_client.outbox import MAX_BYTES, Outbox
 from rl_client.recorder import Choice, Step, to_fragments
+from rl_shared.layout import Spaces
+
+SPACES = Spaces(Discrete(99), Discrete(2))
 
 
 def step(episode=0, position=0, version=0, run=b"run", mask=None, terminated=False):
-    choice = Choice(run, version, np.float32([position]), mask, np.int32(0), -1.0, reward=episode)
-    return Step(episode, position, choice, np.float32([position + 1]), terminated)
+    choice = Choice(run, version, bytes([position]), np.zeros(0), mask, np.zeros(1), -1.0, reward=episode)
+    return Step(episode, position, choice, bytes([position + 1]), terminated)
 
 
 def test_a_full_outbox_keeps_the_newest_steps_and_counts_the_rest():
@@ -33,7 +37,8 @@ def test_steps_that_the_learner_cannot_use_are_dropped_with_their_reason():
 def test_fragments_break_at_another_episode_a_new_version_and_a_gap():
     steps = [step(1, 0), step(2, 0), step(1, 1), step(2, 1, terminated=True), step(1, 2, 1), step(1, 4, 1)]
     found = [
-        (f.episode, f.start, f.version, f.terminated, *f.observations[:, 0]) for f in to_fragments(steps)
+        (f.episode, f.start, f.version, f.terminated, *f.observations["f0"][:, 0])
+        for f in to_fragments(steps, SPACES)
     ]
     assert found == [
         (1, 0, 0, False, 0, 1, 2),
@@ -44,5 +49,5 @@ def test_fragments_break_at_another_episode_a_new_version_and_a_gap():
 
 
 def test_a_step_without_a_mask_allows_everything():
-    (fragment,) = to_fragments([step(position=0), step(position=1, mask=np.array([True, False]))])
+    (fragment,) = to_fragments([step(position=0), step(position=1, mask=np.array([True, False]))], SPACES)
     assert fragment.masks.tolist() == [[True, True], [True, False]]

@@ -12,12 +12,12 @@ import pytest
 import torch
 from gymnasium.spaces import Box
 
-from rl_server.learning import batches
+from rl_server.learning import batches, slots
 from rl_server.learning.devices import choose_device
 from rl_server.learning.learner import DivergedError
 from rl_shared.errors import InputError
-from rl_shared.spaces import Spaces
-from tests.support.games import DISCRETE, fragment
+from rl_shared.layout import Spaces
+from tests.support.games import DISCRETE, NESTED, fragment
 from tests.support.learners import CPU, learner, update
 
 both = pytest.mark.parametrize("algo", ["algo=ppo", "algo=appo"])
@@ -30,10 +30,10 @@ def value_targets(algo, monkeypatch, *assignments, terminated):
     critic, rllib = trained.module.critic, trained.rllib
     with torch.no_grad():
         critic.returns.add(torch.tensor([20.0, 60.0]))
-        for network, output in ((critic, (100 - 40) / 20), (trained.module.actor.head, 0)):
-            network.layers[-1].weight.zero_()
-            network.layers[-1].bias.fill_(output)
-    trained.start_from(trained.module.actor.state_dict())
+        for network, output in ((critic, (100 - 40) / 20), (trained.module.actor.network, 0)):
+            network.last.weight.zero_()
+            network.last.bias.fill_(output)
+    trained.start_from(trained.module.actor.weights())
 
     seen = {}
     appo = sys.modules["ray.rllib.algorithms.appo.torch.appo_torch_learner"]
@@ -62,13 +62,23 @@ def test_a_cut_or_a_time_limit_is_bootstrapped_and_a_real_end_is_not(algo, termi
     assert value_targets(algo, monkeypatch, terminated=terminated) == pytest.approx(expected, abs=1e-3)
 
 
+@both
+def test_lambda_mixes_rewards_and_values_alike_in_both(algo, monkeypatch):
+    expected = [1.0]
+    for _ in range(3):
+        expected.insert(0, 1 + 0.99 * (0.5 * 100 + 0.5 * expected[0]))
+    targets = value_targets(algo, monkeypatch, "train.gae_lambda=0.5", terminated=True)
+    assert targets == pytest.approx(expected, abs=1e-3)
+
+
 def test_appo_bootstraps_where_a_long_fragment_is_cut_into_rows(monkeypatch):
     targets = value_targets("algo=appo", monkeypatch, "train.vtrace_steps=3", terminated=True)
     assert targets == pytest.approx([100, 100, 100, 1], abs=1e-3)
 
 
 def test_appo_left_to_itself_loses_the_bootstrap(monkeypatch):
-    monkeypatch.setattr(batches, "NO_WEIGHT_LOG_PROB", float(-np.log(3)))
+    for module in (batches, slots):
+        monkeypatch.setattr(module, "NO_WEIGHT_LOG_PROB", float(-np.log(3)))
     # The last step gets the mean of all returns so far in place of the value of where it led, 100.
     mean = np.mean([20, 60, -20, 100, 100, 100, 100])
     assert value_targets("algo=appo", monkeypatch, terminated=False)[-1] == pytest.approx(1 + 0.99**2 * mean)
@@ -78,9 +88,9 @@ def test_appo_left_to_itself_loses_the_bootstrap(monkeypatch):
 def test_an_update_needs_no_cluster_or_thread_and_its_weights_are_there_on_return(algo):
     threads = set(threading.enumerate())
     trained = learner(algo)
-    before = trained.module.actor.head.layers[0].weight.clone()
+    before = trained.module.actor.network.last.weight.clone()
     update(trained, [fragment(30)])
-    assert not torch.equal(trained.module.actor.head.layers[0].weight, before)
+    assert not torch.equal(trained.module.actor.network.last.weight, before)
     assert set(threading.enumerate()) <= threads
     assert not sys.modules["ray"].is_initialized()
 
@@ -96,10 +106,12 @@ def test_an_exception_in_the_loss_reaches_the_caller(algo, monkeypatch):
 def test_appos_target_network_follows_after_every_update():
     trained = learner("algo=appo")
     for steps in (8, 16, 24):
-        before = trained.module.target.layers[0].weight.clone()
+        before = trained.module.target.last.weight.clone()
         update(trained, [fragment(8)], steps)
-        assert not torch.equal(trained.module.target.layers[0].weight, before)
-        torch.testing.assert_close(trained.module.target.state_dict(), trained.module.actor.head.state_dict())
+        assert not torch.equal(trained.module.target.last.weight, before)
+        torch.testing.assert_close(
+            trained.module.target.state_dict(), trained.module.actor.network.state_dict()
+        )
 
 
 def test_appos_minibatches_keep_each_row_in_time_order(monkeypatch):
@@ -108,22 +120,18 @@ def test_appos_minibatches_keep_each_row_in_time_order(monkeypatch):
 
     def spy(**arguments):
         batch = arguments["batch"]
-        rows.extend(
-            row[: int(n) + 1, 0].diff() for row, n in zip(batch["obs"], batch["seq_lens"], strict=True)
-        )
+        rows.extend(row[: int(n) + 1].diff() for row, n in zip(batch["obs"], batch["seq_lens"], strict=True))
         return loss(**arguments)
 
     monkeypatch.setattr(trained.rllib, "compute_loss_for_module", spy)
-    update(
-        trained, [fragment(n, observations=np.ones((n + 1, 4), np.float32).cumsum(0)) for n in (23, 1, 5, 6)]
-    )
+    update(trained, [fragment(n) for n in (23, 1, 5, 6)])
     assert len(rows) >= 2 * 9
     assert all((row == 1).all() for row in rows)
 
 
 def test_ppos_critic_has_a_gradient_however_wrong_it_is():
     trained = learner("algo=ppo")
-    bias = trained.module.critic.layers[-1].bias
+    bias = trained.module.critic.last.bias
     bias.data.fill_(1000)
     update(trained, [fragment(1, seed=seed, terminated=True) for seed in range(30)])
     assert bias.item() < 1000
@@ -182,6 +190,8 @@ def test_asking_for_cuda_without_it_fails_with_the_cause(monkeypatch):
 @pytest.mark.parametrize("steps", [1, 2, 8])
 def test_tiny_batches_and_spaces_that_rllibs_catalog_rejects_still_train(algo, steps):
     spaces = Spaces(Box(0, 255, (5, 7, 3), np.uint8), Box(-1, 1, (2, 2)))
-    for each in (spaces, DISCRETE):
-        losses = update(learner(algo, "train.minibatch_size=2", spaces=each), [fragment(steps, each)])
+    for each in (spaces, DISCRETE, NESTED):
+        losses = update(
+            learner(algo, "train.minibatch_size=2", spaces=each), [fragment(steps, each)], spaces=each
+        )
         assert losses["entropy"] > 1

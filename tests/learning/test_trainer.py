@@ -1,123 +1,150 @@
 """The trainer against the real client's inference, with no network between them."""
 
+import dataclasses
+
 import numpy as np
 import pytest
 import torch
+from gymnasium.spaces import Box, Dict, Discrete
+from ray.rllib.core.columns import Columns
 
-from rl_client.distributions import distribution_for
-from rl_client.follower import Follower
-from rl_server.learning.export import ExportError, check_graph, export_graph
 from rl_server.learning.learner import DivergedError
-from rl_server.learning.model import Actor, Critic
 from rl_server.learning.moments import Moments
-from rl_server.stream.encoder import as_tensors
-from rl_server.trainer import Trainer
-from rl_shared.errors import RefusedError
-from rl_shared.messages import Delta
-from tests.support.games import CONTINUOUS, DISCRETE, fragment
-from tests.support.learners import CPU, learner, settings, update
+from rl_server.stream.origin import as_tensors
+from rl_shared.layout import Spaces
+from tests.support.games import CONTINUOUS, DISCRETE, NESTED, fragment, records
+from tests.support.learners import Loop, learner, update
 
-needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
-devices = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_cuda)])
+ROW = 4
 
 
-class Loop:
-    """A trainer, and a client that follows its stream."""
+def log_probs_in_rllibs_loss(loop, fragments, weights, monkeypatch):
+    """For each real step, in order, with the learner holding `weights`."""
+    trained, found = loop.trainer.learner, {}
+    loss = trained.rllib.compute_loss_for_module
 
-    def __init__(self, spaces, *assignments, device="cpu"):
-        self.trainer = Trainer(spaces, settings(*assignments), torch.device(device))
-        self.follower = Follower(b"run", self.trainer.start.model)
-        self.distribution, self.rng = distribution_for(spaces), np.random.default_rng(0)
-
-    def train(self, fragments):
-        made = self.trainer.train(fragments)
-        self.follower.apply(Delta(self.follower.version + 1, made.replica.checksum, made.data))
-
-    def choose(self, observations, masks=None):
-        policy = self.follower.policy()
-        masks = [None] * len(observations) if masks is None else masks
-        pairs = [
-            self.distribution.choose(policy(o), m, self.rng) for o, m in zip(observations, masks, strict=True)
-        ]
-        return np.array([sample for sample, _ in pairs]), np.float32([log_prob for _, log_prob in pairs])
-
-
-@pytest.mark.parametrize(("spaces", "masked"), [(DISCRETE, False), (DISCRETE, True), (CONTINUOUS, False)])
-def test_client_and_learner_agree_on_log_probabilities(spaces, masked):
-    loop = Loop(spaces, "train.lr=0.02")
-    for seed in range(4):
-        loop.train([fragment(64, spaces, seed)])
-    observations = 3 * fragment(200, spaces, seed=9).observations - 5
-    masks = np.resize([True, False, True, True, True], (201, 3)) if masked else None
-    samples, log_probs = loop.choose(observations, masks)
-
-    loop.trainer.learner.start_from(as_tensors(loop.follower.replica))
-    module = loop.trainer.learner.module
-    batch = {"obs": torch.from_numpy(observations)} | ({"action_mask": torch.tensor(masks)} if masked else {})
-    outputs = module.forward_train(batch)["action_dist_inputs"].detach()
-    samples = torch.from_numpy(samples)
-    assert log_probs.std() > 0.1
-    in_rllibs_loss = module.get_train_action_dist_cls().from_logits(outputs).logp(samples)
-    assert in_rllibs_loss.numpy() == pytest.approx(log_probs, abs=2e-5)
-    assert module.actor.distribution(outputs).log_prob(samples).numpy() == pytest.approx(log_probs, abs=2e-5)
-
-
-@devices
-@pytest.mark.parametrize("algo", ["algo=ppo", "algo=appo"])
-@pytest.mark.parametrize(("reward", "scale"), [(1, 1), (300_000, 1000)])
-def test_a_guessing_game_is_learned_at_any_scale_of_rewards_and_observations(algo, reward, scale, device):
-    loop = Loop(DISCRETE, algo, "train.lr=0.005", "train.epochs=6", device=device)
-    assert loop.trainer.start.device.startswith(device)
-    for _ in range(20):
-        answers = loop.rng.integers(3, size=200)
-        observations = scale * (np.eye(4, dtype=np.float32)[answers] + 5)
-        actions, log_probs = loop.choose(observations)
-        rewards = np.float32(reward * (actions == answers))
-        columns = {"actions": actions, "log_probs": log_probs, "rewards": rewards}
-        loop.train(
-            [
-                fragment(
-                    1,
-                    terminated=True,
-                    observations=observations[[i, i]],
-                    **{k: v[[i]] for k, v in columns.items()},
-                )
-                for i in range(200)
-            ]
+    def spy(**arguments):
+        batch, outputs = arguments["batch"], arguments["fwd_out"][Columns.ACTION_DIST_INPUTS]
+        log_probs = (
+            trained.module.get_train_action_dist_cls().from_logits(outputs).logp(batch[Columns.ACTIONS])
         )
-    assert (actions == answers).mean() > 0.9
+        real = batch.get(Columns.LOSS_MASK, torch.ones_like(log_probs, dtype=torch.bool))
+        found.update(zip(batch[Columns.OBS][real].tolist(), log_probs[real].tolist(), strict=True))
+        return loss(**arguments)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(trained.rllib, "compute_loss_for_module", spy)
+        patch.setattr(trained.rllib, "apply_gradients", lambda _: None)
+        patch.setattr(trained.module, "observe", lambda _: None)
+        trained.start_from(weights)
+        update(trained, fragments, spaces=loop.spaces)
+    return [found[slot] for slot in sorted(found)]
+
+
+@pytest.mark.parametrize("algo", ["algo=ppo", "algo=appo"])
+@pytest.mark.parametrize(
+    ("spaces", "memory"),
+    [(DISCRETE, "none"), (CONTINUOUS, "none"), (NESTED, "none"), (NESTED, "lstm"), (DISCRETE, "attention")],
+)
+def test_client_and_learner_agree_on_log_probabilities(algo, spaces, memory, monkeypatch):
+    """Episodes overlap, end on each side of a row's length, and get new weights on the way."""
+    rows = f"model.memory_steps={ROW}", f"train.vtrace_steps={ROW}", "model.memory_size=8"
+    loop = Loop(spaces, algo, "train.lr=0.01", f"model.memory={memory}", *rows)
+    spaces.observation.seed(0)
+    episodes = {steps: loop.episode() for steps in (1, ROW - 1, ROW, ROW + 1, 3 * ROW + 2)}
+    for seed in range(3):
+        loop.train([fragment(64, spaces, seed, loop.policy.memory_size)])
+        for tick in range(max(episodes) + 1):
+            for steps, episode in episodes.items():
+                mask = (
+                    [1, tick % 2, 1]
+                    if spaces is DISCRETE
+                    else {"z": [0, 1, 1, 0, 1]}
+                    if spaces is NESTED
+                    else None
+                )
+                if tick < steps + (seed == 0):
+                    episode.act(spaces.observation.sample(), mask)
+        loop.outbox.want(b"run", loop.policy.version)
+        fragments = loop.take()
+        expected = np.concatenate([each.log_probs for each in fragments])
+        found = log_probs_in_rllibs_loss(loop, fragments, as_tensors(loop.follower.replica), monkeypatch)
+        assert expected.std() > 0.05
+        assert found == pytest.approx(expected, abs=1e-4)
+    assert all(each.memory.any() for each in fragments) == (memory != "none")
 
 
 def test_the_entropy_bonus_cannot_widen_an_action_without_end():
     trained = learner("train.entropy=100", "train.lr=0.1", "train.epochs=30", spaces=CONTINUOUS)
-    update(trained, [fragment(32, CONTINUOUS)])
-    assert trained.module.actor.head.log_std.tolist() == [0.5, 0.5]
+    update(trained, [fragment(32, CONTINUOUS)], spaces=CONTINUOUS)
+    assert trained.module.actor.network.log_std.tolist() == [0.5, 0.5]
 
 
-def test_a_failed_update_leaves_learner_and_stream_as_they_were():
-    loop = Loop(DISCRETE)
-    loop.train([fragment(32)])
+@pytest.mark.parametrize("algo", ["algo=ppo", "algo=appo"])
+def test_schedules_reach_the_optimisers_and_the_loss(algo):
+    rates = (
+        "train.lr=[[0, 0.02], [100, 0]]",
+        "train.value_lr=0:0, 100:0.02",
+        "train.entropy=[[0, 0], [50, 900]]",
+    )
+
+    # Rewards favour small actions, so only the entropy bonus can widen them.
+    drawn = [fragment(1, CONTINUOUS, seed, terminated=True) for seed in range(200)]
+    batch = [dataclasses.replace(each, rewards=-np.square(each.actions).sum(1)) for each in drawn]
+
+    def moves(steps_before):
+        trained = learner(algo, *rates, spaces=CONTINUOUS)
+        actor, critic = trained.module.actor.network, trained.module.critic.body
+        before = actor.last.weight.clone(), critic.first.weight.clone(), actor.log_std.clone()
+        update(trained, batch, steps_before, CONTINUOUS)
+        widened = bool((actor.log_std - before[2] > 0).all())
+        return not actor.last.weight.equal(before[0]), not critic.first.weight.equal(before[1]), widened
+
+    assert [moves(steps) for steps in (0, 50, 100)] == [
+        (True, False, False),
+        (True, True, True),
+        (False, True, False),
+    ]
+
+
+@pytest.mark.parametrize("memory", ["none", "lstm"])
+def test_a_failed_update_leaves_learner_and_stream_as_they_were(memory):
+    loop = Loop(DISCRETE, f"model.memory={memory}")
+    size = loop.policy.memory_size
+    loop.train([fragment(32, memory_size=size)])
     before = loop.trainer.learner.snapshot()
     with pytest.raises(DivergedError):
-        loop.train([fragment(2, rewards=np.float32([1, np.nan]))])
+        loop.train([fragment(2, memory_size=size, rewards=np.float32([1, np.nan]))])
     torch.testing.assert_close(loop.trainer.learner.snapshot(), before, rtol=0, atol=0)
-    loop.train([fragment(32)])
+    loop.train([fragment(32, memory_size=size)])
     assert loop.follower.version == 2
 
 
-def test_a_model_past_the_limit_is_refused_before_it_is_built():
-    with pytest.raises(RefusedError, match="past the limit"):
-        Trainer(DISCRETE, settings("model.hidden=1000000,1000000"), CPU)
+def test_rare_values_of_different_sizes_stay_different():
+    spaces = Spaces(Dict(picture=Box(0, 255, (32, 32), np.uint8), number=Box(0, 255)), Discrete(2))
+    trained, steps = learner(spaces=spaces), fragment(500, spaces)
+    for name in spaces.observations.fields:
+        steps.observations[name] = 0
+        steps.observations[name][:3, 0] = 64, 128, 255
+    update(trained, [steps], spaces=spaces)
+    seen = trained.module.actor.senses(torch.from_numpy(spaces.observations.flatten(steps.observations[:3])))
+    assert (seen.numbers[:, 0].diff() > 1).all()
+    assert (seen.images[0][:, 0, 0, 0].diff() > 1).all()
 
 
-def test_the_graph_holds_no_weights_or_paths_and_is_checked_against_torch():
-    actor = Actor(DISCRETE, (256, 256))
-    graph = export_graph(actor, (4,))
-    assert len(graph) < 4000
-    assert b".py" not in graph
-    actor.head.layers[1] = torch.nn.ReLU()
-    with pytest.raises(ExportError):
-        check_graph(graph, actor, (4,))
+def test_normalisers_that_were_never_fitted_are_not_inherited():
+    trained = learner()
+    trained.module.inherit(learner().module.actor.weights(), steps=0)
+    update(trained, [fragment(32, observations=records(np.full((33, 4), 1000)))])
+    assert trained.module.actor.senses.scales[0].mean.tolist() == [1000] * 4
+
+
+def test_normalisers_can_be_switched_off():
+    trained = learner("model.normalise=off", "train.normalise_returns=false")
+    update(trained, [fragment(32)])
+    observations = torch.tensor([[100.0, -7, 0, 3]])
+    assert trained.module.actor.senses(observations).numbers.equal(observations)
+    assert trained.module.critic.in_reward_units(torch.tensor(5.0)) == 5
 
 
 def test_moments_in_pieces_equal_moments_at_once():
@@ -128,8 +155,9 @@ def test_moments_in_pieces_equal_moments_at_once():
 
 
 def test_rescaling_the_critic_changes_no_prediction():
-    critic, features = Critic(DISCRETE, (8,)), torch.randn(5, 4)
+    module = learner().module
+    critic, seen = module.critic, module.actor.senses(torch.randn(5, 4))
     critic.rescale(torch.tensor([1.0, 30.0]))
-    before = critic.in_reward_units(critic(features))
+    before = critic.in_reward_units(critic(seen, []))
     critic.rescale(torch.tensor([-500.0, 90.0]))
-    torch.testing.assert_close(critic.in_reward_units(critic(features)), before, rtol=0, atol=1e-3)
+    torch.testing.assert_close(critic.in_reward_units(critic(seen, [])), before, rtol=0, atol=1e-3)

@@ -3,7 +3,7 @@ from pathlib import Path
 import pytest
 
 from rl_server import config
-from rl_server.data_folder import DataFolder
+from rl_server.storage.data_folder import DataFolder
 
 
 @pytest.fixture
@@ -28,7 +28,7 @@ def test_flags_beat_variables_which_beat_the_file(file):
     variables = {"RL_PORT": "2", "RL_SEED": "2", "RL_TRAIN_LR": "0.2", "RL_TRAIN__EPOCHS": "2", "RL_HOST": ""}
     settings = config.load(file, variables, ["train.lr=3e-1"], {"port": "3", "seed": None})
     assert (settings.host, settings.seed, settings.port) == ("file", 2, 3)
-    assert (settings.train.batch_size, settings.train.epochs, settings.train.lr) == (10, 2, 0.3)
+    assert (settings.train.batch_size, settings.train.epochs, settings.train.lr.at(0)) == (10, 2, 0.3)
 
 
 def test_every_mistake_is_reported_in_one_pass_with_its_source(file):
@@ -55,6 +55,45 @@ def test_every_mistake_is_reported_in_one_pass_with_its_source(file):
 @pytest.mark.parametrize("text", ["[64, 32]", "64,32", "64 32", "'[64,32]'", "(64, 32,)"])
 def test_a_list_is_read_as_people_type_it(text):
     assert config.load(assignments=[f"model.hidden = {text}"]).model.hidden == (64, 32)
+
+
+@pytest.mark.parametrize(
+    "text", ["[[0, 0.3], [1000, 0.1]]", "'[[0,3e-1],[1e3,.1]]'", "0:0.3, 1_000:0.1", "((0, .3), (1000, .1))"]
+)
+def test_a_schedule_is_read_as_people_type_it(text, file):
+    file.write_text("train.lr = [[0, 0.3], [1_000, 0.1]]")
+    schedule = config.load(assignments=[f"train.lr={text}"]).train.lr
+    assert schedule == config.load(file).train.lr
+    assert [schedule.at(steps) for steps in (0, 500, 1000, 10**9)] == pytest.approx([0.3, 0.2, 0.1, 0.1])
+
+
+@pytest.mark.parametrize(
+    ("assignment", "complaint"),
+    [
+        ("train.lr=0,001", "should be a number, or pairs"),
+        ("train.lr=[0.001, 0.0001]", "should be a number, or pairs"),
+        ("train.lr=[[9, 0.1], [5, 0]]", "rise"),
+        ("train.lr=[[0, 0.1], [5, 2]]", "from 0 to 1"),
+        ("train.entropy=nan", "from 0 to"),
+        ("model.custom=models/net.py:make", "as Python imports it"),
+        ("model.hidden=[]", "at least 1"),
+        ("stop.steps=1.5", "valid integer"),
+    ],
+)
+def test_a_bad_value_names_the_cause(assignment, complaint):
+    (problem,) = problems(assignments=[assignment])
+    assert complaint in problem
+
+
+def test_a_count_may_be_written_with_an_exponent():
+    assert config.load(assignments=["stop.steps=1.5e6"]).stop.steps == 1_500_000
+
+
+@pytest.mark.parametrize("name", ["../../x", "/", "..", "A", "é" * 64, "con"])
+def test_a_policys_name_never_chooses_its_folder(name, tmp_path):
+    folder = DataFolder(tmp_path).policy(name).latest.parent
+    assert folder.resolve().parent == tmp_path / "policies"
+    assert folder.name.lower() != DataFolder(tmp_path).policy("a").latest.parent.name
 
 
 def test_a_file_from_a_windows_editor_reads_like_a_clean_one(file):

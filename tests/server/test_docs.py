@@ -5,6 +5,8 @@ import re
 from pathlib import Path
 from typing import get_args
 
+import pytest
+
 from rl_server import config
 from rl_shared import messages
 from rl_shared.replica import TensorSpec
@@ -23,14 +25,13 @@ def test_the_settings_page_lists_every_setting_as_declared():
     assert "\n".join(settings_table()) in page
 
 
-def test_the_settings_pages_example_loads(tmp_path):
-    (tmp_path / "rl.toml").write_text(
-        re.search(r"(?s)```toml\n(.*?)```", (DOCS / "settings.md").read_text())[1]
-    )
-    assert config.load(tmp_path / "rl.toml").max_upload == 256_000
+@pytest.mark.parametrize(("page", "batch_size"), [("settings.md", 4096), ("training.md", 8192)])
+def test_a_pages_example_loads(page, batch_size, tmp_path):
+    (tmp_path / "rl.toml").write_text(re.search(r"(?s)```toml\n(.*?)```", (DOCS / page).read_text())[1])
+    assert config.load(tmp_path / "rl.toml").train.batch_size == batch_size
 
 
 def test_the_protocol_page_names_every_field():
     page = (DOCS / "protocol.md").read_text()
-    for kind in (*get_args(messages.Message), messages.Model, messages.Holding, TensorSpec):
+    for kind in (*get_args(messages.Message), messages.Model, messages.Holding, messages.Outcome, TensorSpec):
         assert [field.name for field in dataclasses.fields(kind) if f"`{field.name}`" not in page] == []

@@ -2,13 +2,14 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
+from rl_server.chains import rejoined
 from rl_server.inbox import Inbox
 from tests.support.games import fragment
 
 puts = st.tuples(st.integers(1, 30), st.integers(0, 3))
 
 
-@given(st.lists(puts | st.sampled_from(["take", "succeed", "fail"]), min_size=20), st.integers(0, 2))
+@given(st.lists(puts | st.sampled_from(["take", "succeed", "fail", "teach"]), min_size=20), st.integers(0, 2))
 def test_counts_add_up_the_queue_is_bounded_and_lag_is_held(events, max_lag):
     inbox, offered = Inbox(batch_steps=20, max_lag=max_lag), 0
     for event in events:
@@ -16,6 +17,9 @@ def test_counts_add_up_the_queue_is_bounded_and_lag_is_held(events, max_lag):
             if (batch := inbox.take()) is not None:
                 assert 20 <= sum(f.steps for f in batch) == inbox.lags.total() <= 40
                 assert max(inbox.lags) <= max_lag
+        elif event == "teach":
+            if not inbox.training:
+                inbox.take_nothing()
         elif isinstance(event, str):
             if inbox.training:
                 inbox.finish(succeeded=event == "succeed")
@@ -38,7 +42,12 @@ def test_cut_fragments_are_joined_again_but_only_with_their_own_episode():
     assert [f.steps for f in others] == [1, 1, 2]
     assert joined.terminated
     assert np.array_equal(joined.rewards, [*first.rewards, *second.rewards])
-    assert np.array_equal(joined.observations, [*first.observations[:2], *second.observations])
+    assert np.array_equal(joined.observations, np.concatenate([first.observations[:2], second.observations]))
+
+
+def test_a_memory_is_carried_over_a_cut_but_not_over_a_new_version():
+    cuts = [fragment(2, start=2 * i, version=version, memory_size=3) for i, version in enumerate((0, 0, 1))]
+    assert [each.steps for each in rejoined([(b"a", cut) for cut in cuts])] == [4, 2]
 
 
 def test_a_silent_client_soon_stops_taking_a_share():

@@ -1,7 +1,10 @@
 """Both ends of the protocol, joined in memory under a fake clock."""
 
 import dataclasses
+import random
+import tempfile
 from collections import deque
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -13,17 +16,21 @@ from rl_client.recorder import Choice, Step
 from rl_client.session import Session as ClientSession
 from rl_server.gateway.session import Session as ServerSession
 from rl_server.run import Run, Update
-from rl_server.settings import TrainSettings
+from rl_server.settings import Settings, TrainSettings
+from rl_server.storage.demonstrations import Demonstrations
 from rl_shared import delta, fragment, wire
 from rl_shared.errors import ProtocolError
-from rl_shared.messages import PROTOCOL, Delta, Grant, Hello, Keyframe, Welcome
+from rl_shared.messages import PROTOCOL, Delta, Grant, Hello, Keyframe, Outcome, Welcome
 from tests.support.edits import random_edits
 from tests.support.games import DISCRETE
 from tests.support.learners import small_start
 
+STEP = bytes(16), np.zeros(0, np.float32), None, np.zeros(1, np.float32), -1.0
+
 
 class Pair:
-    def __init__(self, max_upload_bps=None):
+    def __init__(self, max_upload_bps=None, folder=Path("never written")):
+        self.store, self.shown = Demonstrations(folder / "shown.sqlite", DISCRETE), 0
         self.outbox = Outbox()
         self.client = ClientSession(Hello(PROTOCOL, "token", bytes(16)), self.outbox, max_upload_bps)
         self.now, self.made, self.ended, self.seeds = 0.0, 0, 0, iter(range(10**6))
@@ -31,8 +38,9 @@ class Pair:
         self.restart()
 
     def restart(self):
-        self.run = Run("default", small_start(), TrainSettings(batch_size=20, fragment_steps=8, fragment_s=1))
-        self.sent_before = self.client.steps_sent
+        train = TrainSettings(batch_size=20, fragment_steps=8, fragment_s=1)
+        self.run = Run("default", small_start(), Settings(train=train), self.store)
+        self.sent_before = self.client.uploader.steps_sent
         self.weights[self.run.id, 0] = self.run.history.replica
         self.reconnect()
 
@@ -44,14 +52,18 @@ class Pair:
 
     def play(self, steps=5):
         for _ in range(steps if self.client.policy else 0):
-            policy, observation = self.client.policy, np.zeros(4, np.float32)
-            choice = Choice(policy.run, policy.version, observation, None, np.int32(0), -1.0)
-            self.outbox.put(Step(0, self.made, choice, observation, terminated=False))
+            choice = Choice(self.client.policy.run, self.client.policy.version, *STEP)
+            self.outbox.put(Step(0, self.made, choice, bytes(16), terminated=False))
             self.made += 1
+
+    def demonstrate(self):
+        for _ in range(3):
+            self.outbox.put(Step(1, self.shown, Choice(None, 0, *STEP, demonstrated=True), bytes(16), False))
+            self.shown += 1
 
     def end_episode(self):
         if self.client.policy:
-            self.outbox.put_return(self.client.policy.run, 1.0, training=True)
+            self.outbox.put_outcome(self.client.policy.run, Outcome(1.0))
             self.ended += 1
 
     def tick(self):
@@ -68,7 +80,7 @@ class Pair:
     def client_sends(self):
         if upload := self.client.next_upload(self.now):
             self.up.append(wire.encode(upload))
-            self.client.transmitted(upload)
+            self.client.uploader.transmitted(upload)
 
     def server_sends(self):
         if message := self.server.next_message():
@@ -118,7 +130,7 @@ def test_replicas_are_bit_identical_after_any_deltas_reconnects_and_restarts(eve
     pair.settle()
     assert (pair.client.policy.run, pair.client.policy.version) == (pair.run.id, pair.run.history.version)
     np.testing.assert_equal(pair.client.follower.replica.words, pair.run.history.replica.words)
-    assert pair.run.inbox.received == pair.client.steps_sent - pair.sent_before
+    assert pair.run.inbox.received == pair.client.uploader.steps_sent - pair.sent_before
 
 
 @settings(max_examples=200)
@@ -129,7 +141,22 @@ def test_every_step_and_return_counts_exactly_once_whenever_the_link_is_cut(even
         getattr(pair, event)()
     pair.settle()
     assert pair.made == pair.run.inbox.received + len(pair.outbox) + sum(pair.outbox.dropped().values())
-    assert pair.run.returns.episodes == pair.ended
+    assert pair.run.status()["episodes"] == pair.ended
+
+
+@settings(max_examples=40)
+@given(st.lists(st.sampled_from([*EVENTS, "restart", *4 * ["demonstrate"]]), min_size=30, max_size=90))
+def test_every_demonstration_is_stored_exactly_once_through_cuts_and_restarts(events):
+    with tempfile.TemporaryDirectory() as folder:
+        pair = Pair(folder=Path(folder))
+        for event in ["demonstrate", *events]:
+            getattr(pair, event)()
+            assert pair.client.uploader.demonstrations_stored <= pair.store.steps
+        pair.settle()
+        reopened = Demonstrations(Path(folder) / "shown.sqlite", DISCRETE)
+        assert pair.shown == pair.client.uploader.demonstrations_stored == reopened.steps
+        drawn = reopened.draw(10**6, random.Random(0))
+        assert [(f.start, f.steps) for f in drawn] == [(0, pair.shown)]
 
 
 @pytest.fixture
@@ -155,12 +182,12 @@ def test_fragments_are_cut_by_length_and_the_rest_by_time(pair):
 def test_steps_that_the_learner_cannot_use_are_never_uploaded(pair):
     pair.play(500)
     pair.settle()
-    assert (pair.client.steps_sent, pair.client.wants_steps) == (20, False)
+    assert (pair.client.uploader.steps_sent, pair.client.wants_steps) == (20, False)
     pair.publish()
     pair.settle()
     pair.publish()
     pair.settle()
-    assert (pair.client.steps_sent, pair.client.wants_steps) == (40, True)
+    assert (pair.client.uploader.steps_sent, pair.client.wants_steps) == (40, True)
     assert pair.outbox.dropped() == {"stale": 460}
     assert not pair.run.inbox.dropped
 
@@ -170,7 +197,7 @@ def test_acknowledgements_keep_coming_while_the_learner_wants_nothing(pair):
     for _ in range(200):
         pair.end_episode()
         pair.settle()
-    assert pair.run.returns.episodes == 200
+    assert pair.run.status()["episodes"] == 200
 
 
 def test_weights_get_through_a_link_so_slow_that_a_grant_is_always_due(pair):
@@ -185,14 +212,14 @@ def test_under_a_cap_uploads_are_short_so_that_their_steps_arrive_fresh():
     pair = Pair(max_upload_bps=8000)
     pair.exchange()
     pair.play(20)
-    assert 0 < len(fragment.decode(pair.client.next_upload(0).data, DISCRETE)[0].rewards) < 8
+    assert 0 < len(fragment.decode(pair.client.next_upload(0).data, DISCRETE, 0)[0].rewards) < 8
 
 
 def test_returns_of_an_earlier_run_are_not_credited_to_a_new_one(pair):
     pair.end_episode()
     pair.restart()
     pair.settle()
-    assert pair.run.returns.episodes == 0
+    assert pair.run.status()["episodes"] == 0
 
 
 def test_a_returning_client_gets_only_what_it_missed(pair):

@@ -27,7 +27,10 @@ def tuples(item):
 
 
 spec = st.builds(TensorSpec, st.text(), tuples(count), count, count, st.booleans())
-model = st.builds(m.Model, description, description, blob, tuples(spec), blob)
+model = st.builds(m.Model, description, description, blob, tuples(spec), blob, blob, count)
+outcome = st.builds(
+    m.Outcome, number, count, st.text(), st.none() | count, st.dictionaries(st.text(), number)
+)
 protocol = st.just(m.PROTOCOL)
 MESSAGES = {
     m.Hello: st.builds(
@@ -39,9 +42,9 @@ MESSAGES = {
     m.Welcome: st.builds(m.Welcome, protocol, blob, count, count, number, st.none() | model),
     m.Delta: st.builds(m.Delta, count, blob, blob),
     m.Keyframe: st.builds(m.Keyframe, count, blob, blob),
-    m.Grant: st.builds(m.Grant, count, count, count),
+    m.Grant: st.builds(m.Grant, count, count, count, st.booleans()),
     m.Upload: st.builds(
-        m.Upload, count, count, blob, tuples(number), tuples(number), st.dictionaries(st.text(), count)
+        m.Upload, count, count, blob, blob, tuples(outcome), st.dictionaries(st.text(), count)
     ),
     m.Refusal: st.builds(m.Refusal, st.text(), st.text()),
     m.Part: st.builds(m.Part, blob, st.booleans()),
@@ -88,7 +91,10 @@ def test_damage_raises_only_our_own_errors(message, data, value, noise):
         ({"type": "grant", "ack": 1, "steps": 1}, "grant.min_version must be an integer"),
         ({"type": "grant", "ack": True, "steps": 1, "min_version": 0}, "grant.ack must be an integer"),
         ({"type": "grant", "ack": -1, "steps": 1, "min_version": 0}, "grant.ack must be zero or more"),
-        ({"type": "upload", "sequence": 1, "version": 0, "returns": ["1"]}, r"returns\[\] must be a number"),
+        (
+            {"type": "upload", "sequence": 1, "version": 0, "outcomes": [{"total": "1"}]},
+            r"outcomes\[\]\.total must be a number",
+        ),
     ],
 )
 def test_an_error_names_the_field(raw, complaint):

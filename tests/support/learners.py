@@ -1,12 +1,20 @@
 import functools
 
+import numpy as np
 import torch
 
+from rl_client.episode import Episode, Rules
+from rl_client.follower import Follower
+from rl_client.outbox import Outbox
+from rl_client.recorder import to_fragments
 from rl_server import config
-from rl_server.learning import batches
+from rl_server.chains import rejoined
 from rl_server.learning.devices import limit_threads
 from rl_server.learning.learner import Learner
+from rl_server.learning.slots import Slots
 from rl_server.trainer import Trainer
+from rl_shared import fragment
+from rl_shared.messages import Delta
 from tests.support.games import DISCRETE
 
 CPU = torch.device("cpu")
@@ -18,14 +26,59 @@ def settings(*assignments):
 
 
 def learner(*assignments, spaces=DISCRETE, device=CPU):
-    return Learner(spaces, settings(*assignments), device, seed=0)
+    return Learner(spaces, settings(*assignments), None, device, seed=0)
 
 
-def update(learner, fragments, steps_trained=1):
-    return learner.update(batches.lay_out(fragments, learner.device), steps_trained)
+def update(learner, fragments, steps_before=0, spaces=DISCRETE):
+    return learner.update(Slots(fragments, spaces, learner.device), steps_before)
 
 
 @functools.cache
 def small_start():
     """A real exported model, for tests that only need one to exist."""
-    return Trainer(DISCRETE, settings("model.hidden=4"), CPU).start
+    return Trainer(settings("model.hidden=4"), CPU, None, DISCRETE).start
+
+
+class Loop:
+    """The real trainer and the real client, joined by their bytes but with no network, so a run repeats."""
+
+    def __init__(self, spaces, *assignments, device="cpu", factory=None):
+        self.trainer = Trainer(settings(*assignments), torch.device(device), factory, spaces)
+        self.follower = Follower(b"run", self.trainer.start.model)
+        self.policy = self.follower.policy()
+        self.spaces, self.rng, self.outbox, self.sizes = spaces, np.random.default_rng(0), Outbox(), []
+        self.outbox.want(b"run", 0)
+        self._rules, self._episodes = Rules(spaces, self.rng), 0
+
+    def episode(self, training=True, explore=True):
+        self._episodes += 1
+        return Episode(
+            self._episodes, self._rules, lambda: self.policy, self.outbox, training=training, explore=explore
+        )
+
+    def take(self, demonstrations=False):
+        sent = to_fragments(self.outbox.take(10**6, demonstrations=demonstrations), self.spaces)
+        memory = 0 if demonstrations else self.policy.memory_size
+        received = fragment.decode(fragment.encode(sent, self.spaces), self.spaces, memory)
+        assert [fragment.flaw(each, self.spaces) for each in received] == [None] * len(sent)
+        return rejoined([(b"", each) for each in received])
+
+    def train(self, fragments=None, lesson=None):
+        made = self.trainer.train(self.take() if fragments is None else fragments, lesson)
+        self.follower.apply(Delta(self.follower.version + 1, made.replica.checksum, made.data))
+        self.policy = self.follower.policy()
+        self.sizes.append(len(made.data))
+        return made.metrics
+
+    def learn(self, game, updates, steps=256):
+        """`game(episode, rng)` plays one episode."""
+        for _ in range(updates):
+            while len(self.outbox) < steps:
+                game(self.episode(), self.rng)
+            self.train()
+
+    def score(self, game, episodes=100, explore=False):
+        played = [self.episode(training=False, explore=explore) for _ in range(episodes)]
+        for episode in played:
+            game(episode, self.rng)
+        return np.mean([episode.total_reward for episode in played])

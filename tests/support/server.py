@@ -2,6 +2,7 @@
 
 import json
 import socket
+import tempfile
 import threading
 import time
 import urllib.request
@@ -14,11 +15,15 @@ SMALL = ("model.hidden=16", "train.batch_size=128", "train.epochs=2", "train.fra
 
 
 class Server:
-    def __init__(self, *assignments, port=0):
+    def __init__(self, *assignments, port=0, small=True):
+        self._scratch = tempfile.TemporaryDirectory()
+        own = f"data_dir={self._scratch.name}", "seed=0"
+        self._server = build_server(
+            config.load(assignments=[*(SMALL if small else ()), *own, *assignments]), TOKEN
+        )
         self._listener = socket.create_server(("127.0.0.1", port))
         self.port = self._listener.getsockname()[1]
         self.url = f"ws://127.0.0.1:{self.port}"
-        self._server = build_server(config.load(assignments=[*SMALL, "seed=0", *assignments]), TOKEN)
         self._thread = threading.Thread(target=self._server.run, args=([self._listener],), daemon=True)
         self._thread.start()
 
@@ -39,6 +44,7 @@ class Server:
         self._server.should_exit = True
         self._thread.join()
         self._listener.close()
+        self._scratch.cleanup()
 
     def __enter__(self):
         return self

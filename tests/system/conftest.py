@@ -1,6 +1,7 @@
 import pytest
 
 from rl_client import Client
+from rl_server.trainer import Trainer
 from tests.support.games import DISCRETE
 from tests.support.proxy import Proxy
 from tests.support.server import TOKEN, Server
@@ -25,3 +26,13 @@ def join(stack):
         )
 
     return join
+
+
+@pytest.fixture
+def trained_on(monkeypatch):
+    """The fragments that reach the learner."""
+    fragments, train = [], Trainer.train
+    monkeypatch.setattr(
+        Trainer, "train", lambda self, batch, *a: fragments.extend(batch) or train(self, batch, *a)
+    )
+    return fragments

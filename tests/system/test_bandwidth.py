@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from gymnasium.spaces import Box, Discrete
 
-from rl_shared.spaces import Spaces
+from rl_shared.layout import Spaces
 from tests.support.games import play, play_until
 from tests.support.proxy import busiest, total
 

@@ -5,8 +5,6 @@ import os
 import re
 import signal
 import socket
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -15,23 +13,8 @@ from benchmarks import learning
 from rl_server.demo.processes import Processes
 from rl_shared.errors import Error
 from rl_shared.link import Link
+from tests.support.programs import run, started
 from tests.support.server import TOKEN, eventually
-
-BIN, ROOT = Path(sys.executable).parent, Path(__file__).parents[2]
-
-
-def run(program, *arguments, **options):
-    return subprocess.run([BIN / program, *arguments], capture_output=True, text=True, **options)
-
-
-@contextlib.contextmanager
-def started(program, *arguments, **options):
-    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-    with subprocess.Popen([BIN / program, *arguments], start_new_session=True, **pipes, **options) as process:
-        try:
-            yield process
-        finally:
-            process.kill()
 
 
 def group(leader):
@@ -89,11 +72,21 @@ def test_serve_prints_a_link_that_plays_a_users_own_game(tmp_path):
     assert Link.parse(link).token not in log
 
 
-def test_the_example_plays(serve):
-    server = serve()
-    with started("python", ROOT / "examples/own_loop.py", Link(server.url, TOKEN).with_secret()) as game:
-        assert "under the ball" in game.stdout.readline()
-        eventually(lambda: server.policy("paddle")["version"])
+def test_a_policy_is_trained_evaluated_exported_and_played_from_the_command_line(serve, tmp_path):
+    server = serve(f"data_dir={tmp_path / 'rl-data'}", "stop.steps=1500", "train.lr=0.01")
+    online = "play", "CartPole-v1", "--server", Link(server.url, TOKEN).with_secret()
+    assert "finished training" in run("rl-client", *online).stdout
+    assert "no best version yet" in run("rl-server", "export", "--best", cwd=tmp_path).stderr
+    evaluated = run("rl-client", *online, "--evaluate", "--episodes", "5", "--seed", "1").stdout
+    eventually(lambda: (server.policy()["best"] or {}).get("episodes") == 5)
+    assert "'default'" in run("rl-server", "export", "--policy", "other", cwd=tmp_path).stderr
+    assert "which scored" in run("rl-server", "export", "my bot.onnx", "--best", cwd=tmp_path).stdout
+    server.stop()
+
+    offline = "--file", "my bot.onnx", "--episodes", "5", "--seed", "1"
+    played = run("rl-client", "play", "CartPole-v1", *offline, cwd=tmp_path).stdout
+    assert re.findall(r"return (\S+)", played)[-1] == re.findall(r"return (\S+)", evaluated)[-1]
+    assert "in this game, but" in run("rl-client", "play", "Acrobot-v1", *offline, cwd=tmp_path).stderr
 
 
 def test_a_child_that_fails_takes_the_run_down_with_its_message():
@@ -113,7 +106,12 @@ def test_a_child_that_fails_takes_the_run_down_with_its_message():
         ("rl-client play nowhere:make --server ws://t@127.0.0.1:{busy}", "No module named 'nowhere'"),
         ("rl-client play ./game.py:make --server ws://t@127.0.0.1:{busy}", "such as my_game:make"),
         ("rl-client play os:nothing --server ws://t@127.0.0.1:{busy}", "no function or class"),
-        ("rl-client play FrozenLake-v1 --server ws://t@127.0.0.1:{busy}", "observation_space is a Discrete"),
+        ("rl-client play CartPole-v1 --file none.onnx", "cannot play from none.onnx"),
+        ("rl-server export", "holds no policy"),
+        (
+            "rl-server serve --port 0 --set model.custom=nowhere:make",
+            "model.custom.*No module named 'nowhere'",
+        ),
         ("rl-client play CartPole-v1 --server ws://t@127.0.0.1:{busy} --max-upload 9", "needs a unit"),
     ],
 )

@@ -15,8 +15,8 @@ from rl_client.session import Session
 from rl_server.trainer import Trainer
 from rl_shared import wire
 from rl_shared.fragment import encode
-from rl_shared.messages import PROTOCOL, Grant, Hello, Refusal, Upload
-from tests.support.games import CONTINUOUS, fragment, play, play_until
+from rl_shared.messages import PROTOCOL, Grant, Hello, Outcome, Refusal, Upload
+from tests.support.games import CONTINUOUS, DISCRETE, fragment, play, play_until
 from tests.support.server import TOKEN, eventually
 
 HELLO = wire.encode(Hello(PROTOCOL, TOKEN, bytes(16), name="raw"))
@@ -41,7 +41,7 @@ def test_with_the_link_stalled_the_game_plays_on_in_bounded_memory(serve, betwee
 
 def test_with_the_learner_frozen_the_game_plays_on_and_uploads_stop(serve, join, monkeypatch, stack):
     thaw, train = threading.Event(), Trainer.train
-    monkeypatch.setattr(Trainer, "train", lambda self, batch: thaw.wait() and train(self, batch))
+    monkeypatch.setattr(Trainer, "train", lambda *a: thaw.wait() and train(*a))
     server = serve()
     stack.callback(thaw.set)
     client = join(server)
@@ -126,6 +126,14 @@ def test_a_failed_update_is_counted_and_shown_and_training_goes_on(serve, join, 
     assert server.policy()["error"] is None
 
 
+def test_stopping_the_server_ends_an_update_that_has_long_to_go(serve, join):
+    server, before = serve("train.epochs=1000", "train.minibatch_size=1"), set(threading.enumerate())
+    play_until(join(server), lambda: server.policy()["state"] == "training")
+    (trainer,) = (thread for thread in set(threading.enumerate()) - before if "trainer" in thread.name)
+    server.stop()
+    eventually(lambda: not trainer.is_alive())
+
+
 def upload(sequence=1, **fields):
     return wire.encode(Upload(sequence, 0, **fields))
 
@@ -145,8 +153,13 @@ MALFORMED = [
     ([HELLO, HELLO], "unexpected hello"),
     ([HELLO, wire.encode(Grant(0, 0, 0))], "unexpected grant"),
     ([HELLO, upload(1, data=b"not zstd")], "zstd"),
-    ([HELLO, upload(2, data=encode([fragment(3, CONTINUOUS)]))], "bytes follow the last array"),
-    ([HELLO, upload(3, returns=(float("nan"),))], "return is not finite"),
+    ([HELLO, upload(2, data=encode([fragment(3, CONTINUOUS)], CONTINUOUS))], "bytes follow the last array"),
+    ([HELLO, upload(3, outcomes=(Outcome(float("nan")),))], "is not finite"),
+    ([HELLO, upload(4, outcomes=(Outcome(1.0, metrics={"x" * 99: 1.0}),))], "64 characters"),
+    (
+        [HELLO, upload(5, demonstrations=encode([fragment(1, actions=np.float32([[3]]))], DISCRETE))],
+        "in a demonstration",
+    ),
 ]
 
 
@@ -181,9 +194,8 @@ def test_poisoned_repeated_and_unasked_steps_are_counted_and_kept_out(serve, joi
     with connect(server.url, proxy=None) as raw:
         for frame in (
             HELLO,
-            upload(data=encode(pieces)),
-            upload(data=encode(pieces)),
-            upload(2, returns=(1.0,)),
+            *2 * [upload(data=encode(pieces, DISCRETE))],
+            upload(2, outcomes=(Outcome(1.0),)),
         ):
             raw.send(frame)
         eventually(lambda: server.policy()["episodes"])

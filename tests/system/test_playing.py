@@ -11,21 +11,12 @@ import pytest
 from gymnasium.spaces import Box, Discrete
 
 from rl_client import Client, ClosedError, InputError, RefusedError, UnreachableError
-from rl_server.trainer import Trainer
+from rl_shared.layout import Spaces
 from rl_shared.link import Link
-from rl_shared.spaces import Spaces
 from tests.support.games import CONTINUOUS, DISCRETE, play, play_until
 from tests.support.server import TOKEN, eventually
 
 ZEROS = np.zeros(4)
-
-
-@pytest.fixture
-def trained_on(monkeypatch):
-    """The fragments that reach the learner."""
-    fragments, train = [], Trainer.train
-    monkeypatch.setattr(Trainer, "train", lambda self, batch: fragments.extend(batch) or train(self, batch))
-    return fragments
 
 
 def test_interleaved_episodes_keep_their_own_observations_actions_and_rewards(serve, join, trained_on):
@@ -45,8 +36,10 @@ def test_interleaved_episodes_keep_their_own_observations_actions_and_rewards(se
     assert server.policy()["return_mean"] == 20 * 5.0
     assert len(trained_on) == 10
     for number, fragment in enumerate(trained_on):
-        assert fragment.observations[:, :2] == pytest.approx(np.array([[number, t / 10] for t in range(21)]))
-        assert fragment.actions.tolist() == actions[number]
+        assert fragment.observations["f0"][:, :2] == pytest.approx(
+            np.array([[number, t / 10] for t in range(21)])
+        )
+        assert fragment.actions[:, 0].tolist() == actions[number]
         assert fragment.rewards.tolist() == [number + 0.5] * 20
         assert fragment.masks.tolist() == [[True, number % 2 == 1, True]] * 20
         assert fragment.terminated == (number >= 5)

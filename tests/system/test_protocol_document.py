@@ -32,7 +32,12 @@ class PaperClient:
         hello = {"protocol": 1, "token": TOKEN, "client": b"0123456789abcdef", "max_download_bps": 64_000}
         self.send(type="hello", observation_space=box, action_space=choice, unheard_of=[1], **hello)
         self.model = self.receive()["model"]
+        self.start_again()
+
+    def start_again(self):
         self.words = self.seeded()
+        if self.model.get("edits"):
+            self.edit(self.model["edits"])
 
     def send(self, **message):
         self.socket.send(msgpack.packb(message))
@@ -59,8 +64,13 @@ class PaperClient:
 
     def apply(self, message):
         if message["type"] == "keyframe":
-            self.words = self.seeded()
-        stream = numbers(message["data"])
+            self.start_again()
+        self.edit(message["data"])
+        assert hashlib.sha256(b"".join(map(self.raw, self.words))).digest()[:8] == message["checksum"]
+        self.version = message["version"]
+
+    def edit(self, data):
+        stream = numbers(data)
 
         def take(count):
             return [next(stream) for _ in range(count)]
@@ -72,7 +82,8 @@ class PaperClient:
                 words[:] = [word + next(stream) for word in words]
                 continue
             bias, rank = take(2)
-            rows = self.model["tensors"][index]["shape"][0]
+            shape = self.model["tensors"][index]["shape"]
+            rows = shape[0] if len(shape) > 1 else 1
             columns = len(words) // rows
             multipliers, left = take(rank), [take(rows) for _ in range(rank)]
             right = [take(columns + (bias >= 0)) for _ in range(rank)]
@@ -81,8 +92,6 @@ class PaperClient:
                     words[row * columns + column] += multipliers[k] * left[k][row] * right[k][column]
                 if bias >= 0:
                     self.words[bias][row] += multipliers[k] * left[k][row] * right[k][columns]
-        assert hashlib.sha256(b"".join(map(self.raw, self.words))).digest()[:8] == message["checksum"]
-        self.version = message["version"]
 
     def raw(self, words):
         return struct.pack(f"<{len(words)}I", *(word % 2**32 for word in words))
@@ -117,7 +126,13 @@ class PaperClient:
             ),
         ]
         data = zstandard.compress(b"".join(columns))
-        self.send(type="upload", sequence=self.sequence, version=self.version, data=data, returns=rewards)
+        self.send(
+            type="upload",
+            sequence=self.sequence,
+            version=self.version,
+            data=data,
+            outcomes=[{"total": r} for r in rewards],
+        )
 
 
 def test_a_client_written_from_the_document_trains_and_follows_the_stream(serve):

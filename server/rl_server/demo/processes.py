@@ -14,7 +14,7 @@ import time
 from pathlib import Path
 from typing import Any
 
-from rl_server.data_folder import DataFolder
+from rl_server.storage.data_folder import DataFolder
 from rl_shared.errors import Error
 from rl_shared.link import Link
 

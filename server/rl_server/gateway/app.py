@@ -18,8 +18,9 @@ def build_app(hub: Hub, auth: Auth, uplink: Uplink) -> FastAPI:
 
     @contextlib.asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[None]:
-        with contextlib.closing(hub):
-            yield
+        hub.open()
+        yield
+        await hub.close()
 
     async def admin(authorization: Annotated[str, Header()] = "") -> None:
         if not auth.accepts_header(authorization):

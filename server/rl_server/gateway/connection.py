@@ -11,6 +11,7 @@ from rl_server.gateway.auth import Auth
 from rl_server.gateway.pacing import Uplink
 from rl_server.gateway.session import Session
 from rl_server.hub import Hub
+from rl_server.storage.demonstrations import StorageError
 from rl_shared import fragment, wire
 from rl_shared.errors import ProtocolError, RefusedError
 from rl_shared.messages import Hello, Message, Refusal
@@ -52,6 +53,9 @@ class Connection:
                 await self._refuse(Refusal("malformed", str(error)))
             except RefusedError as error:
                 await self._refuse(Refusal(error.code, str(error)))
+            except StorageError as error:
+                _log.error("%s", error)
+                await self._refuse(Refusal("storage", "the server cannot store demonstrations; see its log"))
             except WebSocketDisconnect:
                 raise
             except Exception:
@@ -109,7 +113,7 @@ class Connection:
     async def _receive(self, session: Session) -> None:
         while True:
             session.receive(await self._next())
-            self._hub.steps_arrived(session.run)
+            self._hub.upload_arrived(session.run)
             self._news.set()
 
     async def _send(self, session: Session) -> None:

@@ -11,7 +11,18 @@ from typing import Any
 from rl_server.run import Run
 from rl_shared import fragment
 from rl_shared.errors import ProtocolError, RefusedError
-from rl_shared.messages import PROTOCOL, Grant, Hello, Message, Upload, Welcome
+from rl_shared.messages import (
+    MAX_METRIC_NAME,
+    MAX_METRICS,
+    MAX_TOTAL,
+    PROTOCOL,
+    Grant,
+    Hello,
+    Message,
+    Outcome,
+    Upload,
+    Welcome,
+)
 from rl_shared.spaces import build, difference
 
 _log = logging.getLogger(__name__)
@@ -20,7 +31,6 @@ _ACK_EVERY = 32
 """Acknowledgements ride on grants. One is sent for its own sake only after this many uploads."""
 _MAX_TEXT = 64
 _MAX_REASONS = 16
-_MAX_RETURN = 1e100
 
 
 class Session:
@@ -34,12 +44,12 @@ class Session:
             PROTOCOL,
             run.id,
             run.history.version,
-            run.settings.fragment_steps,
-            run.settings.fragment_s,
+            run.settings.train.fragment_steps,
+            run.settings.train.fragment_s,
             model=None if holding else run.start.model,
         )
         self._sent_version = 0 if holding is None else holding.version if run.history.knows(holding) else None
-        self._granted_for: tuple[int, int] | None = None
+        self._granted_for: tuple[int, int, bool] | None = None
         self._credit = 0
         self._weights_next = False
         self._unacknowledged = 0
@@ -57,17 +67,25 @@ class Session:
         if message.sequence <= run.last_sequence(self.client):
             self._granted_for = None  # The client has spent credit on it, and needs that back.
             return
-        # Noted first: if the upload proves malformed, the client must not send it again and again.
+        try:
+            fragments = fragment.decode(message.data, run.start.spaces, run.start.model.memory)
+            for outcome in message.outcomes:
+                _check_outcome(outcome)
+            if message.demonstrations:
+                self._store(message)
+        except ProtocolError:
+            # Noted all the same, or the client would send it again and again.
+            run.note_sequence(self.client, message.sequence)
+            raise
         run.note_sequence(self.client, message.sequence)
-        fragments = fragment.decode(message.data, run.start.spaces)
-        if not all(abs(total) < _MAX_RETURN for total in message.returns + message.evaluation_returns):
-            raise ProtocolError("an episode's return is not finite")
         for piece in fragments:
             self._admit(piece)
-        run.returns.add(message.returns)
-        run.evaluation_returns.add(message.evaluation_returns)
+        for outcome in message.outcomes:
+            run.note_outcome(outcome)
         self._version = message.version
-        self._skipped = {why[:_MAX_TEXT]: n for why, n in islice(message.skipped.items(), _MAX_REASONS)}
+        self._skipped = {
+            why[:_MAX_TEXT]: n for why, n in islice(message.skipped.items(), _MAX_REASONS)
+        } or self._skipped
 
     def next_message(self) -> Message | None:
         if self._welcome is not None:
@@ -98,6 +116,15 @@ class Session:
             "steps_skipped": self._skipped,
         }
 
+    def _store(self, upload: Upload) -> None:
+        run, steps = self.run, 0
+        for piece in fragment.decode(upload.demonstrations, run.start.spaces, memory_size=0):
+            if flaw := fragment.flaw(piece, run.start.spaces):
+                raise ProtocolError(f"in a demonstration, {flaw}")
+            steps += piece.steps
+        run.demonstrations.add(self.client, upload.sequence, steps, upload.demonstrations, run.lifetime_steps)
+        self._unacknowledged = _ACK_EVERY  # A game that is closing waits to hear that they are safe.
+
     def _admit(self, piece: fragment.Fragment) -> None:
         inbox = self.run.inbox
         self._steps_received += piece.steps
@@ -115,13 +142,15 @@ class Session:
 
     def _due_grant(self) -> Grant | None:
         inbox = self.run.inbox
-        terms = inbox.round, inbox.min_version
+        # The end is announced only after the last version, so that a game which leaves then has it.
+        finished = inbox.closed and self._sent_version == inbox.version
+        terms = inbox.round, inbox.min_version, finished
         if terms != self._granted_for or (self._credit <= 0 and inbox.room):
             self._granted_for, self._credit = terms, inbox.share()
         elif self._unacknowledged < _ACK_EVERY:
             return None
         self._unacknowledged = 0
-        return Grant(self.run.last_sequence(self.client), max(0, self._credit), inbox.min_version)
+        return Grant(self.run.last_sequence(self.client), max(0, self._credit), inbox.min_version, finished)
 
 
 def _check_spaces(hello: Hello, run: Run) -> None:
@@ -131,5 +160,18 @@ def _check_spaces(hello: Hello, run: Run) -> None:
         ("action_space", hello.action_space, spaces.action),
     ):
         if theirs is not None and (found := difference(name, build(theirs), ours)):
-            advice = f"Policy {run.name!r} belongs to another game; name a new policy for this one"
-            raise RefusedError("spaces", f"{found}. {advice}")
+            advice = (
+                f"Policy {run.name!r} belongs to another game; name a new policy, or use another --data-dir"
+            )
+            raise RefusedError(
+                "spaces", "{} is {!s} on this client, but {!s} on the server. {}".format(*found, advice)
+            )
+
+
+def _check_outcome(outcome: Outcome) -> None:
+    if not all(abs(number) < MAX_TOTAL for number in (outcome.total, *outcome.metrics.values())):
+        raise ProtocolError("an episode's return or metric is not finite")
+    if len(outcome.metrics) > MAX_METRICS or any(len(name) > MAX_METRIC_NAME for name in outcome.metrics):
+        raise ProtocolError(
+            f"an episode may have {MAX_METRICS} metrics, with names of {MAX_METRIC_NAME} characters"
+        )

@@ -6,16 +6,20 @@ import numpy as np
 import torch
 from ray.rllib.core import DEFAULT_MODULE_ID
 from ray.rllib.core.columns import Columns
-from ray.rllib.policy.sample_batch import MultiAgentBatch
+from ray.rllib.policy.sample_batch import MultiAgentBatch, SampleBatch
 from ray.rllib.utils.metrics import NUM_ENV_STEPS_SAMPLED_LIFETIME, NUM_ENV_STEPS_TRAINED_LIFETIME
 from torch import Tensor
 
 from rl_server.learning import batches
+from rl_server.learning.bodies import Factory
+from rl_server.learning.imitation import Imitation
 from rl_server.learning.learners import build_learner_group
 from rl_server.learning.module import ActorCritic
+from rl_server.learning.slots import Slots
+from rl_server.learning.survey import survey
 from rl_server.settings import Settings
 from rl_shared.errors import Error
-from rl_shared.spaces import Spaces
+from rl_shared.layout import Spaces
 
 _REPORTED = ("policy_loss", "vf_loss", "entropy")
 _OPTIMISERS = ("actor", "critic")
@@ -26,10 +30,12 @@ class DivergedError(Error):
 
 
 class Learner:
-    def __init__(self, spaces: Spaces, settings: Settings, device: torch.device, seed: int) -> None:
+    def __init__(
+        self, spaces: Spaces, settings: Settings, factory: Factory | None, device: torch.device, seed: int
+    ) -> None:
         self._settings = settings
         self._seed = seed
-        self._group = build_learner_group(spaces, settings, device, seed)
+        self._group = build_learner_group(spaces, settings, factory, device, seed)
         (result,) = self._group.foreach_learner(lambda learner: learner)
         self.rllib = result.get()
         self.module: ActorCritic = self.rllib.module[DEFAULT_MODULE_ID]
@@ -39,46 +45,86 @@ class Learner:
         """Where the parameters really are."""
         return next(self.module.actor.parameters()).device
 
-    def start_from(self, weights: Mapping[str, Tensor]) -> None:
-        self.module.actor.load_state_dict(weights)
-        if self._settings.algo == "appo":
-            self.module.target.load_state_dict(self.module.actor.head.state_dict())
+    def start_from(self, weights: dict[str, Tensor]) -> None:
+        self.module.actor.set_weights(weights)
+        self._align_target()
 
-    def update(self, slots: batches.Slots, steps_trained: int) -> dict[str, float]:
-        """Trains on one batch and returns its losses. `steps_trained` includes this batch."""
-        train, module = self._settings.train, self.module
+    def warm_start(self, demonstrations: Slots, new_steps: int) -> dict[str, float]:
+        """Trains the actor on demonstrations alone."""
+        self._reseed(new_steps)
+        self.module.observe(demonstrations)
+        imitation = Imitation(demonstrations, self.module.actor, self._settings.model.memory_steps)
+        imitation.warm_start(new_steps, self._settings.imitation, self._settings.train.grad_clip)
+        self._align_target()
+        return self._checked({"imitation_loss": imitation.last_loss})
+
+    def update(
+        self,
+        slots: Slots,
+        steps_before: int,
+        demonstrations: Slots | None = None,
+        imitation_weight: float = 0.0,
+    ) -> dict[str, float]:
+        """Trains on one batch, and returns its losses and rates."""
+        train, module, rllib = self._settings.train, self.module, self.rllib
+        steps_after = steps_before + int(slots.real.sum())
+        self._reseed(steps_after)
+        rates = {name: getattr(train, name).at(steps_before) for name in ("lr", "value_lr", "entropy")}
+        rllib.set_rates(**rates)
+        module.observe(slots)
+        batch = self._batch(slots)
+        # RLlib cannot cut inside a row.
+        smallest = batch[Columns.OBS].shape[1] + 1 if Columns.SEQ_LENS in batch else 1
+
+        imitation = None
+        if demonstrations is not None and imitation_weight:
+            taught = imitation = Imitation(demonstrations, module.actor, self._settings.model.memory_steps)
+            rllib.extra_loss = lambda: imitation_weight * taught.loss()
+        module.slots = slots
+        try:
+            (results,) = self._group.update(
+                batch=MultiAgentBatch({DEFAULT_MODULE_ID: batch}, len(batch)),
+                # Without these, APPO's target network never moves.
+                timesteps=dict.fromkeys(
+                    (NUM_ENV_STEPS_TRAINED_LIFETIME, NUM_ENV_STEPS_SAMPLED_LIFETIME), steps_after
+                ),
+                num_epochs=train.epochs,
+                minibatch_size=min(max(train.minibatch_size, smallest), len(batch)),
+                shuffle_batch_per_epoch=True,
+            )
+        finally:
+            module.slots = rllib.extra_loss = None
+        figures = {name: float(results[DEFAULT_MODULE_ID][name].peek()) for name in _REPORTED}
+        figures |= {"lr": rates["lr"], "value_lr": rates["value_lr"], "entropy_weight": rates["entropy"]}
+        if imitation is not None:
+            figures |= {"imitation_loss": imitation.last_loss, "imitation_weight": imitation_weight}
+        return self._checked(figures)
+
+    def _batch(self, slots: Slots) -> SampleBatch:
+        settings, train, critic = self._settings, self._settings.train, self.module.critic
+        row_steps = settings.model.memory_steps if settings.algo == "ppo" else train.vtrace_steps
+        found = survey(slots, self.module.actor, critic, row_steps)
+        returns = batches.lambda_returns(slots, found.values, train.gamma, train.gae_lambda)
+        if train.normalise_returns:
+            critic.rescale(returns[slots.real])
+        if settings.algo == "ppo":
+            return batches.ppo_batch(slots, found, critic, returns)
+        return batches.appo_batch(slots, found, critic, returns, train.gamma, train.gae_lambda)
+
+    def _reseed(self, steps: int) -> None:
         # RLlib shuffles with numpy's global generator.
-        np.random.seed([self._seed, steps_trained % 2**32])
+        np.random.seed([self._seed, steps % 2**32])
         torch.manual_seed(np.random.randint(2**31))
 
-        real = slots[Columns.LOSS_MASK]
-        module.observe(slots[Columns.OBS][real])
-        returns, values = batches.estimate_returns(slots, module, train.gamma, train.gae_lambda)
-        module.critic.rescale(returns[real])
-        if self._settings.algo == "ppo":
-            batch = batches.ppo_batch(slots, module, returns, values)
-            smallest = 1
-        else:
-            batch = batches.appo_batch(
-                slots, module.critic, returns - values, train.gamma, train.vtrace_steps
-            )
-            smallest = batch[Columns.LOSS_MASK].shape[1]  # RLlib cannot cut inside a row.
+    def _align_target(self) -> None:
+        if self._settings.algo == "appo":
+            self.module.target.load_state_dict(self.module.actor.network.state_dict())
 
-        (results,) = self._group.update(
-            batch=MultiAgentBatch({DEFAULT_MODULE_ID: batch}, len(batch)),
-            # APPO's target network reads the first of these, and schedules read the second.
-            timesteps=dict.fromkeys(
-                (NUM_ENV_STEPS_TRAINED_LIFETIME, NUM_ENV_STEPS_SAMPLED_LIFETIME), steps_trained
-            ),
-            num_epochs=train.epochs,
-            minibatch_size=min(max(train.minibatch_size, smallest), len(batch)),
-            shuffle_batch_per_epoch=True,
-        )
-        losses = {name: float(results[DEFAULT_MODULE_ID][name].peek()) for name in _REPORTED}
-        finite = all(tensor.isfinite().all() for tensor in module.state_dict().values())
-        if not (finite and np.isfinite(list(losses.values())).all()):
+    def _checked(self, figures: dict[str, float]) -> dict[str, float]:
+        finite = all(parameter.isfinite().all() for parameter in self.module.parameters())
+        if not (finite and np.isfinite(list(figures.values())).all()):
             raise DivergedError("the update produced numbers that are not finite")
-        return losses
+        return figures
 
     def snapshot(self) -> dict[str, Tensor]:
         """A copy of all that an update changes, as named arrays.

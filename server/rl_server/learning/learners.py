@@ -1,6 +1,7 @@
 """RLlib's PPO and APPO learners, set up to run inside this process. Losses and target network are RLlib's."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -12,13 +13,33 @@ from ray.rllib.core import DEFAULT_MODULE_ID
 from ray.rllib.core.learner.learner import Learner
 from ray.rllib.core.learner.torch.torch_learner import TorchLearner
 from ray.rllib.core.rl_module.rl_module import RLModuleSpec
+from ray.rllib.utils.schedules.scheduler import Scheduler
+from torch import Tensor
 
+from rl_server.learning.bodies import Factory
+from rl_server.learning.model import Actor, Critic
 from rl_server.learning.module import ActorCritic
 from rl_server.settings import Settings
-from rl_shared.spaces import Spaces
+from rl_shared.layout import Spaces
 
 
 class _Embedded(TorchLearner):
+    extra_loss: Callable[[], Tensor] | None = None
+    """Added to RLlib's loss at every minibatch."""
+
+    def set_rates(self, lr: float, value_lr: float, entropy: float) -> None:
+        """RLlib's own schedules run one update late in PPO, and their place is lost with its state."""
+        for name, rate in (("actor", lr), ("critic", value_lr)):
+            self.get_optimizer(optimizer_name=name).param_groups[0]["lr"] = rate
+        constant = Scheduler(fixed_value_or_schedule=entropy, framework="torch", device=self._device)
+        self.entropy_coeff_schedulers_per_module[DEFAULT_MODULE_ID] = constant
+
+    def compute_losses(self, **arguments: Any) -> Any:
+        losses = super().compute_losses(**arguments)
+        if self.extra_loss is not None:
+            losses[DEFAULT_MODULE_ID] = losses[DEFAULT_MODULE_ID] + self.extra_loss()
+        return losses
+
     def _make_module(self) -> Any:
         # RLlib has just asked Ray for a device, and Ray answers "CPU" unless a cluster is running.
         self._device = self.config.learner_config_dict["device"]
@@ -27,19 +48,18 @@ class _Embedded(TorchLearner):
     def configure_optimizers_for_module(self, module_id: str, config: Any = None) -> None:
         # RLlib clips gradients for each optimiser, so with two a large value error cannot drown the policy's.
         module = self.module[module_id].unwrapped()
-        for name, lr in (("actor", config.lr), ("critic", config.learner_config_dict["value_lr"])):
+        for name in ("actor", "critic"):
             parameters = list(getattr(module, name).parameters())
             self.register_optimizer(
                 module_id=module_id,
                 optimizer_name=name,
                 optimizer=torch.optim.Adam(parameters, fused=True),
                 params=parameters,
-                lr_or_lr_schedule=lr,
             )
 
     def apply_gradients(self, gradients_dict: Any) -> None:
         super().apply_gradients(gradients_dict)
-        self.module[DEFAULT_MODULE_ID].unwrapped().actor.head.keep_in_range()
+        self.module[DEFAULT_MODULE_ID].unwrapped().actor.network.keep_in_range()
 
 
 class EmbeddedPPO(_Embedded, PPOTorchLearner):
@@ -60,7 +80,9 @@ class EmbeddedAPPO(_Embedded, APPOTorchLearner):
         return Learner.update(self, *args, **kwargs)
 
 
-def build_learner_group(spaces: Spaces, settings: Settings, device: torch.device, seed: int) -> Any:
+def build_learner_group(
+    spaces: Spaces, settings: Settings, factory: Factory | None, device: torch.device, seed: int
+) -> Any:
     train = settings.train
     if settings.algo == "ppo":
         # With RLlib's default value clip, an error past 3.16 gives the critic no gradient at all.
@@ -75,10 +97,9 @@ def build_learner_group(spaces: Spaces, settings: Settings, device: torch.device
             tau=1.0,
         )
     config.training(
-        lr=train.lr,
-        gamma=train.gamma,
+        # Only APPO's loss reads this; see `appo_batch`.
+        gamma=train.gamma * train.gae_lambda,
         clip_param=train.clip,
-        entropy_coeff=train.entropy,
         vf_loss_coeff=1.0,
         use_kl_loss=False,
         grad_clip=train.grad_clip,
@@ -87,9 +108,13 @@ def build_learner_group(spaces: Spaces, settings: Settings, device: torch.device
     config.learners(
         num_learners=0,
         learner_class=EmbeddedPPO if settings.algo == "ppo" else EmbeddedAPPO,
-        learner_config_dict={"device": device, "value_lr": train.value_lr},
+        learner_config_dict={"device": device},
     )
-    config.rl_module(rl_module_spec=RLModuleSpec(ActorCritic, model_config={"hidden": settings.model.hidden}))
+    makers = {
+        "make_actor": lambda: Actor(spaces, settings.model, factory),
+        "make_critic": lambda actor: Critic(actor, settings.model),
+    }
+    config.rl_module(rl_module_spec=RLModuleSpec(ActorCritic, model_config=makers))
     # RLlib's default zeroes a NaN gradient and trains on. Let it reach the weights, where it is noticed.
     config.framework(torch_skip_nan_gradients=True)
     # RLlib's own seeding also forces slow deterministic CUDA kernels on the whole process.

@@ -1,76 +1,73 @@
 """The actor that clients run and the critic that stays on the server, as plain torch modules."""
 
-from collections.abc import Sequence
-from itertools import pairwise
+from typing import NamedTuple
 
 import torch
-from gymnasium.spaces import Discrete
 from torch import Tensor, nn
-from torch.distributions import Categorical, Distribution, Independent, Normal
 
+from rl_server.learning.bodies import BuiltIn, Custom, Factory, dense
+from rl_server.learning.distribution import Distribution, Family
+from rl_server.learning.memories import LSTM, Attention
 from rl_server.learning.moments import Moments
-from rl_shared.spaces import Spaces, width
+from rl_server.learning.senses import Seen, Senses
+from rl_server.settings import ModelSettings
+from rl_shared.layout import Spaces
 
 _LOG_STD_RANGE = -7.0, 0.5
-_ILLEGAL_LOGIT = -1e9
-"""Finite, because entropy and KL turn minus infinity into NaN."""
 
 
-def layer_sizes(spaces: Spaces, hidden: Sequence[int]) -> list[int]:
-    return [width(spaces.observation), *hidden, width(spaces.action)]
+class Steps(NamedTuple):
+    """Rows of consecutive steps, packed end to end. A model without memory reads only the observations."""
+
+    observations: Tensor
+    """[n, width]"""
+    present: Tensor | None = None
+    """[rows, T] with n trues: where each step lies. None for rows of one step."""
+    memory: Tensor | None = None
+    """[rows, memory_size]: the state before each row."""
 
 
-def _dense(sizes: Sequence[int], output_gain: float) -> nn.Sequential:
-    layers: list[nn.Module] = []
-    for index, (inputs, outputs) in enumerate(pairwise(sizes), start=2):
-        layer = nn.Linear(inputs, outputs)
-        nn.init.normal_(layer.weight, std=(output_gain if index == len(sizes) else 1.0) / inputs**0.5)
-        nn.init.zeros_(layer.bias)
-        layers += [layer, nn.Tanh()]
-    return nn.Sequential(*layers[:-1])
+class Thought(NamedTuple):
+    outputs: Tensor
+    """[n, outputs]: the parameters of the action distribution, before any mask."""
+    recalled: list[Tensor]
+    """What the memory gave, [n, size], if there is one."""
+    memory: Tensor | None
+    """[rows, memory_size]: the state after T steps."""
 
 
-class Normaliser(nn.Module):
-    """Flattens and standardises observations. Its statistics are weights, and travel with them."""
+class Network(nn.Module):
+    """All of the actor that is trained."""
 
-    mean: Tensor
-    log_std: Tensor
-
-    CLIP = 5.0
-    SLACK = 0.03
-    """A statistic stays put until it is this many standard deviations off: what stays costs no bytes."""
-
-    def __init__(self, shape: Sequence[int], size: int) -> None:
+    def __init__(
+        self, spaces: Spaces, senses: Senses, settings: ModelSettings, factory: Factory | None
+    ) -> None:
         super().__init__()
-        self._dims = len(shape)
-        self.register_buffer("mean", torch.zeros(size))
-        self.register_buffer("log_std", torch.zeros(size))
-
-    def flatten(self, observations: Tensor) -> Tensor:
-        """[..., *shape] -> [..., size]"""
-        return observations.reshape(*observations.shape[: observations.dim() - self._dims], -1)
-
-    def forward(self, observations: Tensor) -> Tensor:
-        scaled = (self.flatten(observations) - self.mean) * torch.exp(-self.log_std)
-        return scaled.clamp(-self.CLIP, self.CLIP)
-
-    def follow(self, moments: Moments) -> None:
-        mean, std = moments.mean.float(), moments.std.float()
-        moved = ((mean - self.mean).abs() > self.SLACK * std) | (
-            (std.log() - self.log_std).abs() > self.SLACK
-        )
-        self.mean.copy_(torch.where(moved, mean, self.mean))
-        self.log_std.copy_(torch.where(moved, std.log(), self.log_std))
-
-
-class Head(nn.Module):
-    """Features -> logits [..., choices], or means and log standard deviations [..., 2 * width]."""
-
-    def __init__(self, sizes: Sequence[int], *, discrete: bool) -> None:
-        super().__init__()
+        self.body = BuiltIn(senses, settings.hidden) if factory is None else Custom(factory, spaces, senses)
+        self.memory: LSTM | Attention | None = None
+        if settings.memory == "lstm":
+            self.memory = LSTM(self.body.width, settings.memory_size)
+        elif settings.memory == "attention":
+            self.memory = Attention(self.body.width, settings.memory_size, settings.memory_steps)
+        self.recalled_width = 0 if self.memory is None else self.memory.size
+        self._choices, numbers = spaces.actions.choices, spaces.actions.numbers
         # A tiny last layer starts the policy near uniform, whatever the observations.
-        self.layers = _dense(sizes, output_gain=0.01)
-        self.log_std = None if discrete else nn.Parameter(torch.zeros(sizes[-1]))
+        self.last = dense(self.body.width + self.recalled_width, self._choices + numbers, gain=0.01)
+        self.log_std = nn.Parameter(torch.zeros(numbers)) if numbers else None
+
+    def forward(self, seen: Seen, steps: Steps) -> Thought:
+        features, recalled, memory = self.body(seen), [], None
+        if self.memory is not None and steps.present is None:
+            row, memory = self.memory(features[:, None], steps.memory)
+            recalled = [row[:, 0]]
+        elif self.memory is not None:
+            rows, memory = self.memory(padded(features, steps.present), steps.memory)
+            recalled = [rows[steps.present]]
+        # The present skips the memory, so that what needs none is learned as fast as without one.
+        outputs = self.last(torch.cat([features, *recalled], dim=1))
+        if self.log_std is not None:
+            outputs = torch.cat([outputs, self.log_std.expand(len(outputs), -1)], dim=1)
+        return Thought(outputs, recalled, memory)
 
     @torch.no_grad()
     def keep_in_range(self) -> None:
@@ -78,43 +75,48 @@ class Head(nn.Module):
         if self.log_std is not None:
             self.log_std.clamp_(*_LOG_STD_RANGE)
 
-    def forward(self, features: Tensor, masks: Tensor | None = None) -> Tensor:
-        outputs: Tensor = self.layers(features)
-        if self.log_std is not None:
-            return torch.cat([outputs, self.log_std.expand_as(outputs)], dim=-1)
-        return outputs if masks is None else outputs.masked_fill(~masks, _ILLEGAL_LOGIT)
-
 
 class Actor(nn.Module):
-    """Observations [..., *shape] -> the parameters of the action distribution."""
-
-    def __init__(self, spaces: Spaces, hidden: Sequence[int]) -> None:
+    def __init__(self, spaces: Spaces, settings: ModelSettings, factory: Factory | None = None) -> None:
         super().__init__()
-        self.discrete = isinstance(spaces.action, Discrete)
-        self.normaliser = Normaliser(spaces.observation.shape, width(spaces.observation))
-        self.head = Head(layer_sizes(spaces, hidden), discrete=self.discrete)
+        self.senses = Senses(spaces.observations, settings)
+        self.network = Network(spaces, self.senses, settings, factory)
+        self.family = Family(spaces.actions)
+        self.observation_width = spaces.observations.width
+        self.memory_size = 0 if self.network.memory is None else self.network.memory.state_size
 
-    def forward(self, observations: Tensor, masks: Tensor | None = None) -> Tensor:
-        outputs: Tensor = self.head(self.normaliser(observations), masks)
-        return outputs
+    def forward(self, steps: Steps) -> Thought:
+        thought: Thought = self.network(self.senses(steps.observations), steps)
+        return thought
 
-    def distribution(self, outputs: Tensor) -> Distribution:
-        if self.discrete:
-            return Categorical(logits=outputs, validate_args=False)
-        mean, log_std = outputs.chunk(2, dim=-1)
-        return Independent(Normal(mean, log_std.exp(), validate_args=False), 1)
+    def distribution(self, outputs: Tensor, masks: Tensor | None) -> Distribution:
+        return self.family.from_logits(self.family.masked(outputs, masks))
+
+    def weights(self) -> dict[str, Tensor]:
+        """What travels to clients. Tied tensors come once; integer buffers are constants of the graph."""
+        named = dict(self.named_parameters()) | dict(self.named_buffers())
+        return {n: named[n] for n in self.state_dict() if n in named and named[n].dtype == torch.float32}
+
+    @torch.no_grad()
+    def set_weights(self, weights: dict[str, Tensor]) -> None:
+        for name, tensor in self.weights().items():
+            tensor.copy_(weights[name])
 
 
 class Critic(nn.Module):
-    """Features -> values [...], standardised by the returns seen so far, so that any reward scale works."""
+    """Values [n], standardised by the returns seen so far, so that any reward scale works.
 
-    def __init__(self, spaces: Spaces, hidden: Sequence[int]) -> None:
+    It has a body of its own, and reads the actor's memory without training it.
+    """
+
+    def __init__(self, actor: Actor, settings: ModelSettings) -> None:
         super().__init__()
-        self.layers = _dense([width(spaces.observation), *hidden, 1], output_gain=0.01)
+        self.body = BuiltIn(actor.senses, settings.hidden, extra=actor.network.recalled_width)
+        self.last = dense(self.body.width, 1, gain=0.01)
         self.returns = Moments(())
 
-    def forward(self, features: Tensor) -> Tensor:
-        values: Tensor = self.layers(features)
+    def forward(self, seen: Seen, recalled: list[Tensor]) -> Tensor:
+        values: Tensor = self.last(self.body(seen, *(each.detach() for each in recalled)))
         return values.squeeze(-1)
 
     def in_reward_units(self, values: Tensor) -> Tensor:
@@ -126,11 +128,16 @@ class Critic(nn.Module):
     @torch.no_grad()
     def rescale(self, returns: Tensor) -> None:
         """Takes in new returns and adjusts the last layer so that no prediction changes (PopArt)."""
-        last = self.layers[-1]
-        assert isinstance(last, nn.Linear)
-        first, old_std, bias = not self.returns.count, self.returns.std, self.in_reward_units(last.bias)
+        first, old_std, bias = not self.returns.count, self.returns.std, self.in_reward_units(self.last.bias)
         self.returns.add(returns)
         # An untrained critic predicts noise at an arbitrary scale, which is not worth keeping.
         if not first:
-            last.weight.mul_(old_std / self.returns.std)
-            last.bias.copy_(self.standardised(bias))
+            self.last.weight.mul_(old_std / self.returns.std)
+            self.last.bias.copy_(self.standardised(bias))
+
+
+def padded(packed: Tensor, present: Tensor | None) -> Tensor:
+    """[n, ...] -> [rows, T, ...], with zeros where there is no step."""
+    if present is None:
+        return packed
+    return packed.new_zeros(*present.shape, *packed.shape[1:]).index_put((present,), packed)

@@ -5,6 +5,7 @@ RLlib's own catalog cannot build models for many common spaces, and its modules 
 
 from typing import Any
 
+import torch
 from ray.rllib.core.columns import Columns
 from ray.rllib.core.learner.utils import make_target_network
 from ray.rllib.core.rl_module.apis import (
@@ -15,44 +16,89 @@ from ray.rllib.core.rl_module.apis import (
 from ray.rllib.core.rl_module.torch import TorchRLModule
 from torch import Tensor, nn
 
-from rl_server.learning.model import Actor, Critic
+from rl_server.learning.distribution import Family
+from rl_server.learning.model import Actor, Critic, Steps, padded
 from rl_server.learning.moments import Moments
-from rl_shared.spaces import Spaces, width
+from rl_server.learning.senses import Normaliser
+from rl_server.learning.slots import ACTION_MASK, Slots
 
-ACTION_MASK = "action_mask"
+PRESENT, MEMORY = "present", "memory"
+"""The columns of a batch of rows that `Steps` needs."""
 VALUE_GAIN = "value_gain"
 """An optional column that multiplies the critic's values, for a batch whose rewards are multiplied too."""
 
+_LEAST_INHERITED_SAMPLES = 1000
+
 
 class ActorCritic(TorchRLModule, ValueFunctionAPI, TargetNetworkAPI):
+    """A batch's `obs` are slot numbers in `slots`, which the learner sets before each update."""
+
+    slots: Slots | None = None
+
     def setup(self) -> None:
-        spaces = Spaces.of(self.observation_space, self.action_space)
-        self.actor = Actor(spaces, self.model_config["hidden"])
-        self.critic = Critic(spaces, self.model_config["hidden"])
-        self.observed = Moments((width(spaces.observation),))
+        self.actor: Actor = self.model_config["make_actor"]()
+        self.critic: Critic = self.model_config["make_critic"](self.actor)
+        self.observed = nn.ModuleList(
+            Moments((scale.mean.numel(),)) for scale in self.actor.senses.normalisers
+        )
 
-    def observe(self, observations: Tensor) -> None:
-        """Moves the normaliser towards observations [n, *shape]."""
-        self.observed.add(self.actor.normaliser.flatten(observations))
-        self.actor.normaliser.follow(self.observed)
+    def observe(self, slots: Slots) -> None:
+        """Moves the normalisers towards the observations of these steps."""
+        for chunk in slots.real.nonzero()[:, 0].split(slots.pass_slots):
+            samples = self.actor.senses.samples(slots.observations(chunk))
+            for (_, moments), sample in zip(self._scales(), samples, strict=True):
+                moments.add(sample)
+        for scale, moments in self._scales():
+            scale.follow(moments)
 
-    def _forward(self, batch: dict[str, Tensor], **_: Any) -> dict[str, Tensor]:
-        features = self.actor.normaliser(batch[Columns.OBS])
-        outputs = self.actor.head(features, batch.get(ACTION_MASK))
-        return {Columns.EMBEDDINGS: features, Columns.ACTION_DIST_INPUTS: outputs}
+    def inherit(self, weights: dict[str, Tensor], steps: int) -> None:
+        """Takes up an earlier run's actor, whose normalisers one new batch must not recalibrate."""
+        unfitted = [torch.cat([scale.mean, scale.log_std]) for scale, _ in self._scales()]
+        self.actor.set_weights(weights)
+        for (scale, moments), before in zip(self._scales(), unfitted, strict=True):
+            if not torch.cat([scale.mean, scale.log_std]).equal(before):
+                moments.count.fill_(max(steps, _LEAST_INHERITED_SAMPLES))
+                moments.mean.copy_(scale.mean.flatten())
+                moments.variance.copy_(torch.exp(2 * scale.log_std.double()).flatten())
+
+    def _scales(self) -> list[tuple[Normaliser, Any]]:
+        return list(zip(self.actor.senses.normalisers, self.observed, strict=True))
+
+    def get_train_action_dist_cls(self) -> Family:
+        return self.actor.family
+
+    get_exploration_action_dist_cls = get_inference_action_dist_cls = get_train_action_dist_cls
+
+    def _forward(self, batch: dict[str, Tensor], **_: Any) -> dict[str, Any]:
+        steps = self._steps(batch)
+        seen = self.actor.senses(steps.observations)
+        thought = self.actor.network(seen, steps)
+        return {
+            Columns.EMBEDDINGS: padded(self.critic(seen, thought.recalled), steps.present),
+            Columns.ACTION_DIST_INPUTS: self._laid_out(thought.outputs, batch),
+        }
 
     def compute_values(self, batch: dict[str, Tensor], embeddings: Tensor | None = None) -> Tensor:
-        features = self.actor.normaliser(batch[Columns.OBS]) if embeddings is None else embeddings
-        values: Tensor = self.critic(features)
+        values: Tensor = self._forward(batch)[Columns.EMBEDDINGS] if embeddings is None else embeddings
         return values * batch[VALUE_GAIN] if VALUE_GAIN in batch else values
 
     def make_target_networks(self) -> None:
-        # The target shares the actor's normaliser, so the two agree at the start of every update.
-        self.target = make_target_network(self.actor.head)
+        # The target shares the actor's senses, so the two agree at the start of every update.
+        self.target = make_target_network(self.actor.network)
 
     def get_target_network_pairs(self) -> list[tuple[nn.Module, nn.Module]]:
-        return [(self.actor.head, self.target)]
+        return [(self.actor.network, self.target)]
 
     def forward_target(self, batch: dict[str, Tensor]) -> dict[str, Tensor]:
-        features = self.actor.normaliser(batch[Columns.OBS])
-        return {TARGET_NETWORK_ACTION_DIST_INPUTS: self.target(features, batch.get(ACTION_MASK))}
+        steps = self._steps(batch)
+        outputs = self.target(self.actor.senses(steps.observations), steps).outputs
+        return {TARGET_NETWORK_ACTION_DIST_INPUTS: self._laid_out(outputs, batch)}
+
+    def _steps(self, batch: dict[str, Tensor]) -> Steps:
+        assert self.slots is not None
+        present = batch.get(PRESENT)
+        slots = batch[Columns.OBS] if present is None else batch[Columns.OBS][present]
+        return Steps(self.slots.observations(slots), present, batch.get(MEMORY))
+
+    def _laid_out(self, outputs: Tensor, batch: dict[str, Tensor]) -> Tensor:
+        return self.actor.family.masked(padded(outputs, batch.get(PRESENT)), batch.get(ACTION_MASK))

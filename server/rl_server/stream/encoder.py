@@ -6,27 +6,25 @@ never add up.
 """
 
 import copy
-import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 import torch
-from torch import Tensor, nn
-from torch.distributions import Distribution, kl_divergence
+from torch import Tensor
 
+from rl_server.learning.distribution import Distribution
 from rl_server.learning.model import Actor
-from rl_server.settings import StreamSettings
+from rl_server.stream import sensitivity
 from rl_server.stream.factors import Factoriser
+from rl_server.stream.origin import as_tensors, words_of
 from rl_server.stream.rate_control import RateControl
-from rl_server.stream.sample import Sample
+from rl_server.stream.sample import Stretch, packed
+from rl_server.stream.sensitivity import Matrix
 from rl_shared import delta
-from rl_shared.replica import Replica, TensorSpec
+from rl_shared.replica import Replica
 
-_EXPONENT = 22
-"""Fixed-point weights span -512 to 512, in steps of 2.4e-7."""
-
-Weights = Mapping[str, Tensor]
+Weights = dict[str, Tensor]
 
 
 @dataclass(frozen=True)
@@ -40,33 +38,36 @@ class Encoded:
 
 
 class Encoder:
-    def __init__(self, actor: Actor, settings: StreamSettings, seed: bytes) -> None:
-        """`actor` gives the architecture and the scale of the first weights, and `seed` their values."""
+    def __init__(self, actor: Actor, replica: Replica, kl_fraction: float) -> None:
+        """`actor` gives the architecture, and `replica` is version 0."""
+        self.replica = replica
         self._actor = copy.deepcopy(actor).cpu()
-        self._layers = {name: m for name, m in self._actor.named_modules() if isinstance(m, nn.Linear)}
-        self._lossless = settings.mode == "lossless"
-        self._rate = RateControl(settings.kl_fraction)
-        specs = tuple(self._spec(name, tensor) for name, tensor in self._actor.state_dict().items())
-        self._index = {spec.name: index for index, spec in enumerate(specs)}
-        self.replica = Replica.seeded(specs, seed)
-        self._previous = as_tensors(self.replica)
+        self._rate = RateControl(kl_fraction)
+        self._index = {spec.name: index for index, spec in enumerate(replica.specs)}
+        self._matrices = list(_matrices(replica))
+        self._previous = as_tensors(replica)
 
-    def encode(self, weights: Weights, sample: Sample) -> Encoded:
+    def encode(self, weights: Weights, sample: Sequence[Stretch]) -> Encoded:
         """Moves the replica towards `weights`, in the directions that matter on `sample`."""
         weights = {name: tensor.detach().to("cpu", copy=True) for name, tensor in weights.items()}
         # Half the states choose the factors, and the other half measure the KL that is left.
-        fitting, held_out = sample[0::2], sample[1::2]
-        learner = self._policy(weights, held_out)
+        fitting, (held_out, masks) = sample[0::2], packed(sample[1::2] or sample)
+
+        @torch.no_grad()
+        def policy(each: Weights) -> Distribution:
+            self._actor.set_weights(each)
+            return self._actor.distribution(self._actor(held_out).outputs.double(), masks)
 
         def kl_to(other: Weights) -> float:
-            return float(kl_divergence(learner, self._policy(other, held_out)).mean())
+            return float(learner.kl(policy(other)).mean())
 
         def measure(edits: list[delta.Edit]) -> float:
             return kl_to(as_tensors(delta.apply(self.replica, edits)))
 
+        learner = policy(weights)
         update_kl = kl_to(self._previous)
         edits = exact = delta.between(self.replica, self._with_exact_tensors(weights))
-        if not self._lossless:
+        if self._matrices:
             low_rank = self._low_rank_coder(weights, fitting)
             edits = self._rate.choose(lambda coarseness: exact + low_rank(coarseness), measure, update_kl)
         replica = delta.apply(self.replica, edits)
@@ -74,66 +75,46 @@ class Encoder:
         self.replica, self._previous = replica, weights
         return encoded
 
-    def _spec(self, name: str, initial: Tensor) -> TensorSpec:
-        # Seeded values are uniform, and a uniform with this bound has the deviation that the model chose.
-        bound = math.sqrt(3 * float(initial.square().mean()))
-        # What belongs to no layer (normaliser, log-std) is small and of any magnitude, so it travels exactly.
-        exact = self._lossless or name.rpartition(".")[0] not in self._layers
-        return TensorSpec(name, tuple(initial.shape), _EXPONENT, round(bound * 2**_EXPONENT / 255), exact)
-
     def _with_exact_tensors(self, weights: Weights) -> Replica:
         words = (
-            weights[spec.name].numpy().ravel().view(np.int32) if spec.exact else old
+            words_of(weights[spec.name], spec) if spec.exact else old
             for spec, old in zip(self.replica.specs, self.replica.words, strict=True)
         )
         return Replica(self.replica.specs, tuple(words))
 
-    @torch.no_grad()
-    def _policy(self, weights: Weights, sample: Sample) -> Distribution:
-        outputs = torch.func.functional_call(self._actor, dict(weights), (sample.observations, sample.masks))
-        return self._actor.distribution(outputs.double())
-
-    def _low_rank_coder(self, weights: Weights, sample: Sample) -> Callable[[float], list[delta.Edit]]:
-        held = as_tensors(self.replica)
-        factorisers = {}
-        for layer, (inputs, gradients) in self._sensitivities(weights, sample).items():
-            # The bias is one more column of the matrix, whose input is always 1.
-            residual = torch.column_stack(
-                [weights[n] - held[n] for n in (f"{layer}.weight", f"{layer}.bias")]
-            )
-            factorisers[layer] = Factoriser(residual, nn.functional.pad(inputs, (0, 1), value=1.0), gradients)
+    def _low_rank_coder(
+        self, weights: Weights, sample: Sequence[Stretch]
+    ) -> Callable[[float], list[delta.Edit]]:
+        held, matrices, index = as_tensors(self.replica), self._matrices, self._index
+        self._actor.set_weights(weights)
+        factorisers = [
+            Factoriser(matrix.of(weights) - matrix.of(held), felt)
+            for matrix, felt in zip(matrices, sensitivity.measure(self._actor, matrices, sample), strict=True)
+        ]
 
         def edits(coarseness: float) -> list[delta.Edit]:
             return [
                 delta.LowRank(
-                    self._index[f"{layer}.weight"],
-                    self._index[f"{layer}.bias"],
+                    index[matrix.name],
+                    None if matrix.bias is None else index[matrix.bias],
                     *(np.stack(column).astype(np.int32) for column in zip(*terms, strict=True)),
                 )
-                for layer, factoriser in factorisers.items()
-                if (terms := factoriser.terms(coarseness, unit=2.0**-_EXPONENT))
+                for matrix, factoriser in zip(matrices, factorisers, strict=True)
+                if (terms := factoriser.terms(coarseness, self.replica.specs[index[matrix.name]].unit))
             ]
 
         return edits
 
-    def _sensitivities(self, weights: Weights, sample: Sample) -> dict[str, tuple[Tensor, Tensor]]:
-        """Each layer's inputs, and the gradients at its outputs of log pi(a), with a drawn from pi."""
-        seen: dict[nn.Module, tuple[Tensor, Tensor]] = {}
 
-        def record(layer: nn.Module, inputs: tuple[Tensor], output: Tensor) -> None:
-            seen[layer] = inputs[0].detach(), output
-
-        self._actor.load_state_dict(weights)
-        hooks = [layer.register_forward_hook(record) for layer in self._layers.values()]
-        try:
-            policy = self._actor.distribution(self._actor(sample.observations, sample.masks))
-        finally:
-            for hook in hooks:
-                hook.remove()
-        inputs, outputs = zip(*(seen[layer] for layer in self._layers.values()), strict=True)
-        gradients = torch.autograd.grad(policy.log_prob(policy.sample()).sum(), outputs)
-        return dict(zip(self._layers, zip(inputs, gradients, strict=True), strict=True))
-
-
-def as_tensors(replica: Replica) -> dict[str, Tensor]:
-    return {name: torch.from_numpy(values) for name, values in replica.floats().items()}
+def _matrices(replica: Replica) -> Iterator[Matrix]:
+    """Every fixed-point tensor, once. A vector that is no matrix's bias is a matrix of one row."""
+    specs = {spec.name: spec for spec in replica.specs if not spec.exact}
+    biases = {
+        name: bias.name
+        for name, spec in specs.items()
+        if name.endswith("weight") and len(spec.shape) > 1
+        if (bias := specs.get(name.removesuffix("weight") + "bias")) and bias.shape == (spec.rows,)
+    }
+    return (
+        Matrix(name, biases.get(name), s.rows) for name, s in specs.items() if name not in biases.values()
+    )

@@ -8,6 +8,8 @@ _Delta = TypeVar("_Delta")
 
 _MIN_UPDATE_KL = 1e-4
 """A learner that has all but stopped is not worth following more closely than one that moves this much."""
+_MAX_UPDATE_KL = 0.05
+"""After a leap, such as a warm start, a share of it would still leave the replica far off."""
 _SMOOTHING = 0.3
 _MAX_TRIALS = 8
 _CLOSE_ENOUGH = 1.12
@@ -24,6 +26,7 @@ class RateControl:
         self, quantise: Callable[[float], _Delta], measure: Callable[[_Delta], float], update_kl: float
     ) -> _Delta:
         """From the last delta's coarseness, doubles or halves to bracket the target, then bisects."""
+        update_kl = min(update_kl, _MAX_UPDATE_KL)
         usual = update_kl if self._update_kl is None else self._update_kl
         self._update_kl = usual + _SMOOTHING * (update_kl - usual)
         target = self._kl_fraction * max(self._update_kl, _MIN_UPDATE_KL)

@@ -1,0 +1,24 @@
+"""The user's own code, which settings name as `module:function`."""
+
+import pkgutil
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from rl_shared.errors import InputError
+
+
+def load(key: str, name: str | None) -> Callable[..., Any] | None:
+    if name is None:
+        return None
+    # A console script does not look in the working folder, where a user's own module is.
+    sys.path.append(str(Path.cwd()))
+    try:
+        found = pkgutil.resolve_name(name)
+    except Exception as error:
+        raise InputError(f"cannot load {key} = {name!r}: {type(error).__name__}: {error}") from error
+    if not callable(found):
+        raise InputError(f"{key} = {name!r} is a {type(found).__name__}, not a function or class")
+    function: Callable[..., Any] = found
+    return function

@@ -1,0 +1,1 @@
+"""What the server keeps on disk. docs/server.md lists the files."""

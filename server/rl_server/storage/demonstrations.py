@@ -1,0 +1,114 @@
+"""Recorded play, in an SQLite file. An upload is on the disk before it is acknowledged."""
+
+import contextlib
+import json
+import random
+import sqlite3
+from collections.abc import Iterator
+from pathlib import Path
+
+from rl_server.chains import rejoined
+from rl_shared import fragment
+from rl_shared.errors import Error, InputError
+from rl_shared.fragment import Fragment
+from rl_shared.layout import Spaces
+
+_FORMAT = 1
+_SCHEMA = f"""
+BEGIN;
+CREATE TABLE IF NOT EXISTS spaces (description TEXT PRIMARY KEY);
+CREATE TABLE IF NOT EXISTS uploads (
+    client BLOB NOT NULL,
+    sequence INTEGER NOT NULL,
+    steps INTEGER NOT NULL,
+    trained_steps INTEGER NOT NULL,
+    data BLOB NOT NULL,
+    PRIMARY KEY (client, sequence)
+);
+PRAGMA user_version = {_FORMAT};
+COMMIT;
+"""
+_BLOCK_STEPS = 64
+"""Uploads are drawn in unbroken blocks of at least this many steps, so that a memory has a past to use."""
+
+
+class StorageError(Error):
+    """Demonstrations could not be stored or read."""
+
+
+class Demonstrations:
+    """Each call has a connection of its own, so the event loop may add while the trainer draws."""
+
+    def __init__(self, path: Path, spaces: Spaces, trained_steps: int = 0) -> None:
+        self._path, self._spaces = path, spaces
+        self._description = json.dumps(spaces.descriptions)
+        self.steps = 0
+        self.newest_at = 0
+        """How many steps the policy had been trained on when the newest upload came."""
+        if path.exists():
+            self._open(trained_steps)
+
+    def add(self, client: bytes, sequence: int, steps: int, data: bytes, trained_steps: int) -> None:
+        """An upload that is sent again, even to a later run, is kept once."""
+        with self._connect() as database:
+            if not self.steps:
+                database.executescript(_SCHEMA)
+                database.execute("INSERT OR IGNORE INTO spaces VALUES (?)", (self._description,))
+            row = client, sequence % 2**63, steps, trained_steps, data
+            added = database.execute("INSERT OR IGNORE INTO uploads VALUES (?, ?, ?, ?, ?)", row).rowcount
+        if added:
+            self.steps, self.newest_at = self.steps + steps, trained_steps
+
+    def draw(self, steps: int, rng: random.Random) -> list[Fragment]:
+        """About `steps` random steps, or all that there are."""
+        with self._connect() as database:
+            blocks: list[list[tuple[int, int]]] = [[]]
+            for row in database.execute(
+                "SELECT rowid, steps FROM uploads ORDER BY client, sequence"
+            ).fetchall():
+                if sum(count for _, count in blocks[-1]) >= _BLOCK_STEPS:
+                    blocks.append([])
+                blocks[-1].append(row)
+            chosen = []
+            for index in rng.sample(range(len(blocks)), len(blocks)):
+                if steps > 0:
+                    chosen.append(index)
+                    steps -= sum(count for _, count in blocks[index])
+            drawn: list[tuple[bytes, Fragment]] = []
+            # In the order of play, so that neighbouring blocks join up again.
+            for rowid, _ in (row for index in sorted(chosen) for row in blocks[index]):
+                ((client, data),) = database.execute(
+                    "SELECT client, data FROM uploads WHERE rowid = ?", (rowid,)
+                )
+                drawn += [(client, each) for each in fragment.decode(data, self._spaces, memory_size=0)]
+        return rejoined(drawn)
+
+    def _open(self, trained_steps: int) -> None:
+        with self._connect() as database:
+            ((found,),) = database.execute("PRAGMA user_version")
+            if found > _FORMAT:
+                raise InputError(
+                    f"{self._path} has format {found}, and this release reads {_FORMAT}: upgrade"
+                )
+            if not found:
+                return
+            if database.execute(
+                "SELECT 1 FROM spaces WHERE description != ?", (self._description,)
+            ).fetchone():
+                raise InputError(f"{self._path} was recorded with other spaces; move it away")
+            # To a policy that has been started afresh, they are all new.
+            database.execute(
+                "UPDATE uploads SET trained_steps = ?1 WHERE trained_steps > ?1", (trained_steps,)
+            )
+            ((self.steps, self.newest_at),) = database.execute(
+                "SELECT coalesce(sum(steps), 0), coalesce(max(trained_steps), 0) FROM uploads"
+            )
+
+    @contextlib.contextmanager
+    def _connect(self) -> Iterator[sqlite3.Connection]:
+        try:
+            self._path.parent.mkdir(parents=True, exist_ok=True)
+            with contextlib.closing(sqlite3.connect(self._path)) as database, database:
+                yield database
+        except (OSError, sqlite3.Error) as error:
+            raise StorageError(f"cannot use the demonstrations in {self._path}: {error}") from error

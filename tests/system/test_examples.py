@@ -1,0 +1,43 @@
+import os
+import re
+from pathlib import Path
+
+from rl_shared.link import Link
+from tests.support.programs import run, started
+from tests.support.server import TOKEN, eventually
+
+ROOT = Path(__file__).parents[2]
+
+
+def example(name, server):
+    return "python", ROOT / "examples" / name, Link(server.url, TOKEN).with_secret()
+
+
+def test_connect_four_learns_to_beat_a_random_opponent(serve):
+    server = serve(small=False)
+    played = run(*example("connect_four.py", server))
+    assert (played.returncode, played.stderr) == (0, "")
+    assert float(re.findall(r"wins ([\d.]+)%", played.stdout)[-1]) > 85
+    assert server.policy("connect four")["evaluation_metrics"]["won"] > 0.75
+
+
+def test_the_lander_trains_and_is_evaluated(serve):
+    server = serve("stop.steps=1000")
+    assert "scores" in run(*example("lunar_lander.py", server)).stdout
+    assert eventually(lambda: server.policy("lander")["best"])["episodes"] == 10
+    assert set(server.policy("lander")["metrics"]) == {"burns", "crashed"}
+
+
+def test_the_pygame_game_trains(serve):
+    server = serve()
+    with started(*example("paddle.py", server), env=os.environ | {"SDL_VIDEODRIVER": "dummy"}):
+        eventually(lambda: server.get("/api/status")["policies"] and server.policy("paddle")["version"])
+    assert "caught" in server.policy("paddle")["metrics"]
+
+
+def test_the_readmes_snippet_trains(serve):
+    server = serve("stop.steps=300")
+    (snippet,) = re.findall(r"(?s)```python\n(.*?)```", (ROOT / "README.md").read_text())
+    link = Link(server.url, TOKEN).with_secret()
+    with started("python", "-c", snippet.replace("ws://TOKEN@127.0.0.1:8765", link)):
+        eventually(lambda: server.get("/api/status")["policies"] and server.policy()["version"])
