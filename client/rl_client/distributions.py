@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+from gymnasium.spaces import Discrete
 from numpy.random import Generator
 
 from rl_client.inputs import require
@@ -73,7 +74,7 @@ class _Choices:
     def __init__(self, leaf: Leaf) -> None:
         self._leaf = leaf
         self._start = np.asarray(getattr(leaf.space, "start", 0), leaf.space.dtype)
-        self._is_discrete = hasattr(leaf.space, "start") and not hasattr(leaf.space, "nvec")
+        self._is_discrete = isinstance(leaf.space, Discrete)
 
     def to_action(self, indices: Array) -> Any:
         values = np.asarray(indices.astype(self._start.dtype).reshape(self._leaf.shape) + self._start)

@@ -43,29 +43,13 @@ class Masks:
 
 def _flat(space: Space[Any], value: Any, name: str) -> Array:
     """`value` is flat, or nested like the space, with None for a part that is free."""
-    if isinstance(space, Dict | Tuple):
-        inside = list(children(space, name))
-        parts = [(part, inner) for _, part, inner in inside]
-        if isinstance(value, Mapping) and isinstance(space, Dict):
-            if unknown := [key for key in value if key not in space.spaces]:
-                raise InputError(f"{name} has the key {unknown[0]!r}, which is not in the action space")
-            value = [value.get(key) for key, _, _ in inside]
-            return _joined(parts, value)
-        nests = isinstance(space, Tuple)
-    elif nests := isinstance(space, MultiDiscrete) and space.nvec.ndim > 0:
-        branches = [MultiDiscrete(n) if np.ndim(n) else Discrete(int(n)) for n in getattr(space, "nvec")]  # noqa: B009
-        parts = [(branch, f"{name}[{i}]") for i, branch in enumerate(branches)]
+    if (parts := _parts(space, value, name)) is not None:
+        return np.concatenate(
+            [np.ones(0, bool), *(_flat(part, value, inner) for part, value, inner in parts)]
+        )
     size = _size(space)
     if value is None:
         return np.ones(size, bool)
-    if (
-        nests
-        and is_sequence(value)
-        and any(part is None or is_sequence(part) or isinstance(part, Mapping) for part in value)
-    ):
-        if len(value) != len(parts):
-            raise InputError(f"{name} has {len(value)} parts, but that part of the action has {len(parts)}")
-        return _joined(parts, value)
     given = numbers(name, value)
     if given.size != size:
         raise InputError(f"{name} has shape {given.shape}, but needs one entry for each choice: {(size,)}")
@@ -73,9 +57,23 @@ def _flat(space: Space[Any], value: Any, name: str) -> Array:
     return given.astype(bool).ravel()
 
 
-def _joined(parts: list[tuple[Space[Any], str]], values: Any) -> Array:
-    flat = (_flat(part, value, name) for (part, name), value in zip(parts, values, strict=True))
-    return np.concatenate([np.ones(0, bool), *flat])
+def _parts(space: Space[Any], value: Any, name: str) -> list[tuple[Space[Any], Any, str]] | None:
+    """The space, mask and name of each part of a nested mask. None for a flat one."""
+    if isinstance(space, Dict) and isinstance(value, Mapping):
+        if unknown := [key for key in value if key not in space.spaces]:
+            raise InputError(f"{name} has the key {unknown[0]!r}, which is not in the action space")
+        return [(part, value.get(key), inner) for key, part, inner in children(space, name)]
+    if not (is_sequence(value) and any(x is None or is_sequence(x) or isinstance(x, Mapping) for x in value)):
+        return None
+    if isinstance(space, MultiDiscrete) and space.nvec.ndim:
+        space = Tuple(
+            MultiDiscrete(counts) if np.ndim(counts) else Discrete(int(counts)) for counts in space.nvec
+        )
+    if not isinstance(space, Tuple):
+        return None
+    if len(value) != len(space):
+        raise InputError(f"{name} has {len(value)} parts, but that part of the action has {len(space)}")
+    return [(part, value[index], inner) for index, part, inner in children(space, name)]
 
 
 def _size(space: Space[Any]) -> int:

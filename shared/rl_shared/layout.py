@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
-from gymnasium.spaces import Box, Dict, MultiBinary, Space, Tuple
+from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, Space, Tuple
 
 from rl_shared.errors import InputError, ProtocolError
 from rl_shared.packing import Array
@@ -29,12 +29,18 @@ class Leaf:
         self.shape: tuple[int, ...] = space.shape
         self.size = math.prod(self.shape)
         self.is_box, self.is_binary = isinstance(space, Box), isinstance(space, MultiBinary)
-        counts = [] if self.is_box else 2 if self.is_binary else getattr(space, "nvec", None)
-        self.counts: Array = np.resize(space.n if counts is None else counts, 0 if self.is_box else self.size)
+        self.counts = _counts(space).astype(np.int64).ravel()
         """How many values each element can take. Empty for a Box."""
-        self.counts = self.counts.astype(np.int64)
         self.dtype = np.dtype(space.dtype if self.is_box else "u1" if (self.counts <= 256).all() else "i4")
         """As it is stored and sent: a Box in its own, and anything else as an index from 0."""
+
+
+def _counts(space: Any) -> Array:
+    if isinstance(space, Box):
+        return np.zeros(0)
+    if isinstance(space, MultiBinary):
+        return np.full(space.shape, 2)
+    return np.asarray(space.n if isinstance(space, Discrete) else space.nvec)
 
 
 def leaves(space: Space[Any], name: str, path: Path = ()) -> Iterator[Leaf]:

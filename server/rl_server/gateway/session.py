@@ -83,9 +83,8 @@ class Session:
         for outcome in message.outcomes:
             run.note_outcome(outcome)
         self._version = message.version
-        self._skipped = {
-            why[:_MAX_TEXT]: n for why, n in islice(message.skipped.items(), _MAX_REASONS)
-        } or self._skipped
+        if message.skipped:
+            self._skipped = {why[:_MAX_TEXT]: n for why, n in islice(message.skipped.items(), _MAX_REASONS)}
 
     def next_message(self) -> Message | None:
         if self._welcome is not None:
