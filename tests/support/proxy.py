@@ -1,15 +1,21 @@
-"""A TCP proxy on loopback that counts what crosses it, and can stall or cut the link."""
+"""A TCP proxy on loopback that counts what crosses it, and can slow, stall or cut the link."""
 
 import bisect
 import contextlib
 import itertools
+import math
 import socket
 import threading
 import time
 
+SEGMENT, HEADERS = 1448, 52
+
 
 class Proxy:
-    def __init__(self, target_port):
+    def __init__(self, target_port, down_bps=None):
+        self.down_bps = down_bps  # Shared by all connections, as a server's uplink is. It may be changed.
+        self._wire = threading.Lock()
+        self._free_at = 0.0
         self.up, self.down = [], []  # (time, bytes), towards the server and from it
         self._target_port = target_port
         self._flowing = threading.Event()
@@ -58,11 +64,18 @@ class Proxy:
     def _pump(self, source, sink, log):
         with contextlib.suppress(OSError):
             sink.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-            while data := source.recv(65536):
+            while data := source.recv(SEGMENT if log is self.down and self.down_bps else 65536):
                 self._flowing.wait()
+                if log is self.down and (bps := self.down_bps):
+                    self._queue_for(8 * (len(data) + HEADERS * math.ceil(len(data) / SEGMENT)) / bps)
                 log.append((time.monotonic(), len(data)))
                 sink.sendall(data)
         _shut(source, sink)
+
+    def _queue_for(self, seconds):
+        with self._wire:
+            self._free_at = done = max(self._free_at, time.monotonic()) + seconds
+        time.sleep(max(0, done - time.monotonic()))
 
 
 def _shut(*sockets):
