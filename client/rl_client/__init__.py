@@ -11,6 +11,7 @@ from rl_client.client import Client, Status
 from rl_client.episode import Episode
 from rl_client.errors import ClosedError, UnreachableError
 from rl_client.exported import ExportedPolicy
+from rl_client.shrink import Shrink
 from rl_shared.errors import Error, InputError, ProtocolError, RefusedError
 
 __all__ = [
@@ -22,6 +23,7 @@ __all__ = [
     "InputError",
     "ProtocolError",
     "RefusedError",
+    "Shrink",
     "Status",
     "UnreachableError",
 ]

@@ -1,52 +1,161 @@
-"""The last replica on disk, so that a restarted game downloads only the versions that it missed.
+"""The weight stream on disk, so that a restarted game, or another on this PC, downloads only what it lacks.
 
-The file is a msgpack array of two protocol messages: the run's `welcome` and a `keyframe`. It is only ever
-a saving: a missing, damaged or unwritable one costs a download and nothing else.
+It is an SQLite file of protocol messages, written as they arrive: a `welcome`, a keyframe, the deltas since,
+and the chunks of a keyframe that is still on its way. It is only ever a saving: a missing, damaged or
+unwritable one costs a download and nothing else.
 """
 
+import contextlib
 import hashlib
 import logging
-import uuid
+import sqlite3
+from collections.abc import Callable
 from pathlib import Path
+from typing import TypeVar
 
-import msgpack
-
-from rl_client.follower import Follower
+from rl_client.follower import Follower, Weights
 from rl_shared import wire
 from rl_shared.errors import Error
-from rl_shared.messages import PROTOCOL, Keyframe, Welcome
+from rl_shared.messages import PROTOCOL, Delta, Keyframe, Welcome
 
 _log = logging.getLogger(__name__)
+_Result = TypeVar("_Result")
+
+_MAX_DELTAS = 256
+"""Past this, or past twice the size of the weights, one keyframe takes their place."""
+_SCHEMA = """
+    PRAGMA auto_vacuum = FULL;
+    PRAGMA synchronous = OFF;
+    CREATE TABLE IF NOT EXISTS model (run BLOB, message BLOB);
+    CREATE TABLE IF NOT EXISTS stream (version INTEGER, message BLOB);
+    CREATE TABLE IF NOT EXISTS begun (version INTEGER, reach INTEGER, message BLOB);
+"""
 
 
 class Cache:
     def __init__(self, folder: Path, url: str, policy: str) -> None:
         key = hashlib.sha256(f"{url} {policy}".encode()).hexdigest()[:24]
-        self._path = folder / f"{key}.replica"
+        self.path = folder / f"{key}.v1.sqlite"
+        self._seen_run: bytes | None = None
+        self._complaint: str | None = None
 
-    def load(self) -> Follower | None:
+    def load(self, held: Follower | None = None) -> Follower | None:
+        """What is stored, if it is further on than `held`. Otherwise `held`."""
+
+        def read(db: sqlite3.Connection) -> Follower | None:
+            run = _run(db)
+            is_news, self._seen_run = run != self._seen_run, run
+            if held is None or (_progress(db) > _progress_of(held) if run == held.run else is_news):
+                return _follower(db)
+            return None
+
+        return self._transaction(read) or held
+
+    def progress(self) -> tuple[int, int] | None:
+        """It changes for as long as some game is downloading."""
+        return self._transaction(_progress)
+
+    def store(self, follower: Follower, message: Weights) -> None:
+        """`follower` has applied `message`. Another game may have stored it already."""
+
+        def write(db: sqlite3.Connection) -> None:
+            if _run(db) != follower.run:
+                _clear(db, "model", "stream", "begun")
+                welcome = Welcome(PROTOCOL, follower.run, 0, 0, 0, follower.model)
+                db.execute("INSERT INTO model VALUES (?, ?)", (follower.run, wire.encode(welcome)))
+            self._seen_run = follower.run
+            if isinstance(message, Keyframe):
+                _store_chunk(db, message)
+            if follower.shared is not None and follower.shared.version > _progress(db)[0]:
+                _advance(db, follower, message)
+
+        self._transaction(write)
+
+    def clear(self) -> None:
+        self._transaction(lambda db: _clear(db, "model", "stream", "begun"))
+
+    def _transaction(self, work: Callable[[sqlite3.Connection], _Result]) -> _Result | None:
         try:
-            match [wire.decode(message) for message in msgpack.unpackb(self._path.read_bytes())]:
-                case [Welcome(run=run, model=model), Keyframe() as keyframe] if model is not None:
-                    follower = Follower(run, model)
-                    follower.apply(keyframe)
-                    return follower
-        except FileNotFoundError:
-            pass
-        except (OSError, ValueError, TypeError, Error) as error:
-            _log.warning("Ignoring the cached policy in %s: %s", self._path, error)
+            self.path.parent.mkdir(parents=True, exist_ok=True)
+            with contextlib.closing(sqlite3.connect(self.path, isolation_level=None)) as db, db:
+                db.executescript(_SCHEMA + "BEGIN IMMEDIATE;")
+                return work(db)
+        except (OSError, TypeError, sqlite3.Error, Error) as error:
+            if self._complaint != str(error):
+                _log.warning("Doing without the cache in %s: %s", self.path, error)
+            self._complaint = str(error)
+            if not isinstance(
+                error, OSError | sqlite3.OperationalError
+            ):  # Damaged, and not just busy or full.
+                with contextlib.suppress(OSError):
+                    self.path.unlink()
+            return None
+
+
+def _run(db: sqlite3.Connection) -> bytes | None:
+    run: bytes | None = db.execute("SELECT max(run) FROM model").fetchone()[0]
+    return run
+
+
+def _progress(db: sqlite3.Connection) -> tuple[int, int]:
+    """The newest version, and the bytes of a keyframe that is on its way."""
+    (version,) = db.execute("SELECT coalesce(max(version), -1) FROM stream").fetchone()
+    return version, _reach(db)[1]
+
+
+def _progress_of(follower: Follower) -> tuple[int, int]:
+    begun = follower.holding.begun
+    return -1 if follower.shared is None else follower.shared.version, 0 if begun is None else begun.received
+
+
+def _reach(db: sqlite3.Connection) -> tuple[int | None, int]:
+    return db.execute("SELECT version, reach FROM begun ORDER BY rowid DESC LIMIT 1").fetchone() or (None, 0)
+
+
+def _clear(db: sqlite3.Connection, *tables: str) -> None:
+    for table in tables:
+        db.execute(f"DELETE FROM {table}")
+
+
+def _store_chunk(db: sqlite3.Connection, chunk: Keyframe) -> None:
+    if chunk.version <= _progress(db)[0]:
+        return
+    if not chunk.offset and _reach(db)[0] != chunk.version:
+        _clear(db, "begun")
+    elif _reach(db) != (chunk.version, chunk.offset):
+        return
+    reach = chunk.offset + len(chunk.data)
+    db.execute("INSERT INTO begun VALUES (?, ?, ?)", (chunk.version, reach, wire.encode(chunk)))
+    if reach == chunk.size:
+        _clear(db, "stream")
+        db.execute("INSERT INTO stream SELECT version, message FROM begun ORDER BY rowid")
+        _clear(db, "begun")
+
+
+def _advance(db: sqlite3.Connection, follower: Follower, message: Weights) -> None:
+    assert follower.shared is not None
+    version, replica = follower.shared
+    totals = "SELECT min(version), max(version), total(length(message)) FROM stream"
+    first, last, size = db.execute(totals).fetchone()
+    follows = isinstance(message, Delta) and last == version - 1
+    if not follows or version - first > _MAX_DELTAS or size > max(8 * replica.size, 1 << 20):
+        _clear(db, "stream")
+        message = follower.keyframe()
+    db.execute("INSERT INTO stream VALUES (?, ?)", (version, wire.encode(message)))
+    db.execute("DELETE FROM begun WHERE version <= ?", (version,))
+
+
+def _follower(db: sqlite3.Connection) -> Follower | None:
+    model, stream, begun = (
+        [wire.decode(message) for (message,) in db.execute(f"SELECT message FROM {table} ORDER BY rowid")]
+        for table in ("model", "stream", "begun")
+    )
+    if not (model and isinstance(welcome := model[0], Welcome) and welcome.model):
         return None
-
-    def save(self, follower: Follower) -> None:
-        welcome = Welcome(PROTOCOL, follower.run, follower.version, 0, 0, follower.model)
-        # Several games may share the folder, so each writes a file of its own and then renames it.
-        draft = self._path.with_suffix(f".{uuid.uuid4().hex}.draft")
-        try:
-            draft.parent.mkdir(parents=True, exist_ok=True)
-            try:
-                draft.write_bytes(msgpack.packb([wire.encode(welcome), wire.encode(follower.keyframe())]))
-                draft.replace(self._path)
-            finally:
-                draft.unlink(missing_ok=True)
-        except OSError as error:
-            _log.warning("Could not cache the policy in %s: %s", self._path.parent, error)
+    follower = Follower(welcome.run, welcome.model)
+    for chunk in stream + begun:
+        if isinstance(chunk, Keyframe):
+            follower.apply(chunk)
+    if deltas := [each for each in stream if isinstance(each, Delta)]:
+        follower.replay(deltas)
+    return follower

@@ -15,7 +15,7 @@ from importlib.metadata import version
 
 from rl_client.client import Client, Status
 from rl_client.exported import ExportedPolicy
-from rl_client.play import Env, Metronome, make_env, play
+from rl_client.play import Env, Metronome, make_env, play, shrunk
 from rl_shared.errors import Error, InputError
 from rl_shared.spaces import difference
 
@@ -38,7 +38,12 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _play(options: argparse.Namespace) -> None:
     with contextlib.closing(make_env(options.env)) as env:
-        (_play_online if options.file is None else _play_offline)(env, options)
+        seen = (
+            env
+            if (options.downscale, options.bits) == (1, 8)
+            else shrunk(env, options.downscale, options.bits)
+        )
+        (_play_online if options.file is None else _play_offline)(seen, options)
 
 
 def _play_online(env: Env, options: argparse.Namespace) -> None:
@@ -130,6 +135,8 @@ def _parser() -> argparse.ArgumentParser:
     add("--token", help="needed if the link has none (default: RL_TOKEN)")
     add("--max-upload", metavar="RATE", help="cap on what this client sends, such as 256kbit")
     add("--max-download", metavar="RATE", help="cap on what the server sends to this client")
+    add("--downscale", metavar="N", type=natural, default=1, help="divide the sides of images by this")
+    add("--bits", metavar="N", type=natural, default=8, help="keep this many bits of each pixel, 1 to 8")
     add("--fps", metavar="N", type=positive, help="play in real time (default: as fast as the learner takes)")
     add("--episodes", metavar="N", type=natural, help="stop after this many")
     add("--policy", default="default", help="which of the server's policies to train")

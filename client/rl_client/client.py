@@ -107,7 +107,7 @@ class Client:
         self._outbox = Outbox()
         self._session = Session(hello, self._outbox, upload_bps)
         cache = Cache(Path(folder).expanduser(), server.url, hello.policy)
-        self._connection = Connection(server.url, self._session, cache, upload_bps, patience_s)
+        self._connection = Connection(server.url, self._session, cache, patience_s)
         if timeout != 0:
             self._wait_for_policy(server.url, timeout)
         spaces = declared or self._session.spaces
@@ -153,6 +153,14 @@ class Client:
         answered = self._connection.wait_until(lambda: session.wants_steps or session.finished, timeout)
         self._require_open()
         return answered and not session.finished
+
+    def set_max_upload(self, rate: str | None) -> None:
+        """Changes the cap on what this client sends. None lifts it."""
+        self._session.uploader.max_bps = _cap("max_upload", rate)
+
+    def set_max_download(self, rate: str | None) -> None:
+        """Changes the cap on what the server sends to this client. None lifts it."""
+        self._session.max_download_bps = _cap("max_download", rate)
 
     def status(self) -> Status:
         policy, uploader, dropped = self._session.policy, self._session.uploader, self._outbox.dropped()

@@ -13,10 +13,12 @@ from websockets.asyncio.client import ClientConnection, connect
 from websockets.exceptions import WebSocketException
 
 from rl_client.cache import Cache
+from rl_client.follower import Weights
 from rl_client.session import Session
+from rl_client.turn import Turn
 from rl_shared import wire
-from rl_shared.errors import Error, RefusedError
-from rl_shared.messages import Message
+from rl_shared.errors import Error, ProtocolError, RefusedError
+from rl_shared.messages import Message, Upload
 from rl_shared.rates import HANDSHAKE_BYTES, MAX_FRAME_BYTES, Pacer
 from rl_shared.replica import MAX_WEIGHTS
 
@@ -25,15 +27,13 @@ _log = logging.getLogger(__name__)
 _POLL_S = 0.02
 """The outbox is polled, since waking this thread would make a game's call write to a socket."""
 _FIRST_RETRY_S, _LAST_RETRY_S = 0.1, 10.0
-_SAVE_S = 10.0
+_LAST_WRITE_S = 10.0
 _FINAL_REFUSALS = ("token", "version", "spaces", "policy")
 """Asking again cannot change these answers."""
 
 
 class Connection:
-    def __init__(
-        self, url: str, session: Session, cache: Cache, max_upload_bps: int | None, patience_s: float
-    ) -> None:
+    def __init__(self, url: str, session: Session, cache: Cache, patience_s: float) -> None:
         """A cached policy is used once a connection has failed, or been silent for `patience_s`."""
         self.bytes_sent = 0
         self.bytes_received = 0
@@ -45,7 +45,8 @@ class Connection:
         self._cache = cache
         self._patience_s = patience_s
         self._flush_s = 0.0
-        self._pacer = Pacer(max_upload_bps)
+        self._pacer = Pacer(None)
+        self._turn = Turn(cache, session.max_download_bps)
         self._loop = asyncio.new_event_loop()
         self._nudged = asyncio.Event()
         self._closing = asyncio.Event()
@@ -76,7 +77,7 @@ class Connection:
     def close(self, flush_s: float) -> None:
         self._flush_s = flush_s
         self._call(self._closing.set)
-        self._thread.join(flush_s + _SAVE_S)
+        self._thread.join(flush_s + _LAST_WRITE_S)
 
     def _call(self, function: Callable[[], object]) -> None:
         with contextlib.suppress(RuntimeError):  # The loop has already ended.
@@ -90,8 +91,6 @@ class Connection:
         try:
             self._session.follower = self._cache.load()
             self._loop.run_until_complete(self._live())
-            if self._session.follower is not None:
-                self._cache.save(self._session.follower)
         except Exception as error:
             self.problem = f"the link thread stopped: {error!r}"
             _log.exception("The link thread stopped")
@@ -117,10 +116,13 @@ class Connection:
         while True:
             started = time.monotonic()
             try:
+                await self._turn.take()
+                self._session.follower = self._cache.load(self._session.follower)
                 await self._converse()
             except Exception as error:
                 self._report(error)
             finally:
+                self._turn.give_up()
                 self._session.disconnect()
             done = self._closing.is_set() and not self._session.uploader.owes_demonstrations
             if done or self.refusal is not None:
@@ -144,7 +146,7 @@ class Connection:
         self.problem = problem
 
     async def _converse(self) -> None:
-        await asyncio.sleep(self._pacer.reserve(HANDSHAKE_BYTES, time.monotonic()))
+        await asyncio.sleep(self._capped().reserve(HANDSHAKE_BYTES, time.monotonic()))
         # Deflate is wasted on zstd, and a ping would wait behind data on a slow link and be taken for dead.
         socket = await connect(
             self._url,
@@ -173,10 +175,23 @@ class Connection:
             frame = await socket.recv()
             self.bytes_received += len(frame)
             if (message := reader.read(frame)) is not None:
-                self._session.receive(message)
+                self._accept(message)
                 self.problem = None
                 self._nudged.set()
                 self._announce()
+
+    def _accept(self, message: Message) -> None:
+        session = self._session
+        try:
+            session.receive(message, time.monotonic())
+        except ProtocolError:
+            if session.follower is None:  # It has given up its weights, and must not get them back from disk.
+                self._cache.clear()
+            raise
+        if isinstance(message, Weights) and session.follower is not None:
+            self._cache.store(session.follower, message)
+        if session.caught_up:
+            self._turn.give_up()
 
     async def _send(self, socket: ClientConnection) -> None:
         with contextlib.suppress(WebSocketException):
@@ -184,10 +199,11 @@ class Connection:
             while True:
                 self._nudged.clear()
                 flush = self._closing.is_set()
-                if upload := self._session.next_upload(time.monotonic(), flush=flush):
+                if message := self._session.next_message(time.monotonic(), flush=flush):
                     self._announce()
-                    await self._transmit(socket, upload)
-                    self._session.uploader.transmitted(upload)
+                    await self._transmit(socket, message)
+                    if isinstance(message, Upload):
+                        self._session.uploader.transmitted(message)
                 elif flush and self._session.uploader.drained:
                     return await socket.close()
                 else:
@@ -196,10 +212,14 @@ class Connection:
                     poll.cancel()
 
     async def _transmit(self, socket: ClientConnection, message: Message) -> None:
-        for frame in wire.frames(message, self._pacer.frame_bytes):
-            await asyncio.sleep(self._pacer.reserve(len(frame), time.monotonic()))
+        for frame in wire.frames(wire.encode(message), lambda: self._capped().frame_bytes()):
+            await asyncio.sleep(self._capped().reserve(len(frame), time.monotonic()))
             await socket.send(frame)
             self.bytes_sent += len(frame)
+
+    def _capped(self) -> Pacer:
+        self._pacer.bps = self._session.uploader.max_bps
+        return self._pacer
 
 
 async def _cancel(*tasks: "asyncio.Task[Any]") -> None:

@@ -111,7 +111,8 @@ class Episode:
             self._complete(self._open.observation, terminated=True)
         policy, self._policy = self._policy, None
         if self._outbox is not None and (policy is not None or self._kind == DEMONSTRATION):
-            version = policy.version if policy and self._kind == EVALUATION and not self._guessed else None
+            judged = self._kind == EVALUATION and not self._guessed
+            version = policy.version if judged and policy and policy.shared else None
             outcome = Outcome(self.total_reward, self._steps, self._kind, version, named)
             self._outbox.put_outcome(policy.run if policy and self._kind != DEMONSTRATION else None, outcome)
         self._over = "this episode has ended; start another with episode()"

@@ -1,14 +1,26 @@
 """Follows one run's weight stream, and proves by checksum that it holds what the server thinks it holds."""
 
+import dataclasses
+from collections.abc import Sequence
+from typing import NamedTuple
+
 from rl_client.policy import Policy, load_runtime
-from rl_shared import delta
+from rl_shared import delta, edits
 from rl_shared.errors import ProtocolError
 from rl_shared.layout import Spaces
-from rl_shared.messages import Delta, Holding, Keyframe, Model
+from rl_shared.messages import Begun, Delta, Detour, Holding, Keyframe, Model
 from rl_shared.packing import decompress
 from rl_shared.replica import Replica
 
 _MAX_GRAPH_BYTES = 16 << 20
+_MAX_KEYFRAME_BYTES_PER_WEIGHT, _KEYFRAME_SLACK_BYTES = 8, 1 << 16
+
+Weights = Delta | Keyframe | Detour
+
+
+class Held(NamedTuple):
+    version: int
+    replica: Replica
 
 
 class Follower:
@@ -16,33 +28,87 @@ class Follower:
         self.run = run
         self.model = model
         self.spaces = Spaces.described(model.observation_space, model.action_space)
-        self.version = 0
-        self.replica = self._origin()
+        self.shared: Held | None = None
+        """From the stream that all clients follow."""
+        self.detour: Held | None = None
+        """A stand-in for a later version, made for this client alone."""
+        self._begun: Keyframe | None = None
+        self._chunks = bytearray()
         self._runtime = load_runtime(decompress(model.graph, _MAX_GRAPH_BYTES))
 
     @property
-    def holding(self) -> Holding:
-        return Holding(self.run, self.version, self.replica.checksum)
+    def version(self) -> int | None:
+        newest = self.detour or self.shared
+        return None if newest is None else newest.version
 
-    def apply(self, message: Delta | Keyframe) -> None:
-        """Moves to the message's version, or raises and stays where it was."""
-        if isinstance(message, Delta) and message.version != self.version + 1:
-            raise ProtocolError(f"delta {message.version} does not follow version {self.version}")
-        base = self.replica if isinstance(message, Delta) else self._origin()
-        replica = delta.apply(base, delta.decode(message.data, base.specs))
-        if replica.checksum != message.checksum:
-            raise ProtocolError(f"the weights of version {message.version} do not match their checksum")
-        self.version, self.replica = message.version, replica
+    @property
+    def holding(self) -> Holding:
+        begun = None if self._begun is None else Begun(self._begun.version, len(self._chunks))
+        if self.shared is None:
+            return Holding(self.run, begun=begun)
+        return Holding(self.run, self.shared.version, self.shared.replica.checksum, begun)
+
+    def apply(self, message: Weights) -> None:
+        """Moves on by this message, or raises and keeps the weights that it had."""
+        if isinstance(message, Delta):
+            self.replay([message])
+        elif isinstance(message, Detour):
+            self.detour = _edited(self.shared if message.fork else self.detour, [message])
+        elif (whole := self._assemble(message)) is not None:
+            seeded = Replica.seeded(self.model.tensors, self.model.seed)
+            self._arrive(_edited(Held(0, seeded), [whole]))
+
+    def replay(self, deltas: Sequence[Delta]) -> None:
+        """Faster than one by one, since only the last checksum is computed."""
+        for count, each in enumerate(deltas, 1):
+            if self.shared is None or each.version != self.shared.version + count:
+                raise ProtocolError(f"delta {each.version} does not follow the version that this client has")
+        self._arrive(_edited(self.shared, deltas))
 
     def keyframe(self) -> Keyframe:
-        edits = delta.between(self._origin(), self.replica)
-        return Keyframe(self.version, self.replica.checksum, delta.encode(edits))
+        assert self.shared is not None
+        version, replica = self.shared
+        changes = edits.between(Replica.seeded(replica.specs, self.model.seed), replica)
+        data = delta.encode(changes, replica.specs)
+        return Keyframe(version, replica.checksum, len(data), data)
 
     def policy(self) -> Policy:
-        return Policy(self.run, self.version, self._runtime, self.replica.floats(), self.model.memory)
+        newest = self.detour or self.shared
+        assert newest is not None
+        weights = newest.replica.floats()
+        return Policy(self.run, newest.version, self._runtime, weights, self.model.memory, not self.detour)
 
-    def _origin(self) -> Replica:
-        seeded = Replica.seeded(self.model.tensors, self.model.seed)
-        return (
-            delta.apply(seeded, delta.decode(self.model.edits, seeded.specs)) if self.model.edits else seeded
-        )
+    def _arrive(self, shared: Held) -> None:
+        self.shared = shared
+        if self.detour is not None and self.detour.version <= shared.version:
+            self.detour = None
+
+    def _assemble(self, chunk: Keyframe) -> Keyframe | None:
+        heading = dataclasses.replace(chunk, data=b"", offset=0)
+        if not chunk.offset:
+            self._begun, self._chunks = heading, bytearray()
+        weights = sum(spec.size for spec in self.model.tensors)
+        most = min(chunk.size, _MAX_KEYFRAME_BYTES_PER_WEIGHT * weights + _KEYFRAME_SLACK_BYTES)
+        if (heading, chunk.offset) != (self._begun, len(self._chunks)) or chunk.offset + len(
+            chunk.data
+        ) > most:
+            raise ProtocolError(f"a chunk of keyframe {chunk.version} does not fit those before it")
+        self._chunks += chunk.data
+        if len(self._chunks) < chunk.size:
+            return None
+        whole = dataclasses.replace(heading, data=bytes(self._chunks))
+        self._begun, self._chunks = None, bytearray()
+        return whole
+
+
+def _edited(base: Held | None, messages: Sequence[Weights]) -> Held:
+    last = messages[-1]
+    if base is None:
+        raise ProtocolError(f"version {last.version} builds on weights that this client does not have")
+    specs = base.replica.specs
+    replica = edits.apply(
+        base.replica, (edit for each in messages for edit in delta.decode(each.data, specs))
+    )
+    if replica.checksum != last.checksum:
+        raise ProtocolError(f"the weights of version {last.version} do not match their checksum")
+    return Held(last.version, replica)

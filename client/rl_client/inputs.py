@@ -27,7 +27,7 @@ class Inputs:
         """One record. It is a copy, since games reuse their buffers."""
         parts = zip(
             self._spaces.observations.leaves,
-            _split(self._spaces.observation, value, "observation"),
+            split(self._spaces.observation, value, "observation"),
             strict=True,
         )
         return b"".join(
@@ -36,13 +36,13 @@ class Inputs:
 
     def action(self, value: object) -> list[Array]:
         """Each leaf, flat: a Box's numbers, or indices from 0."""
-        parts = zip(self._spaces.actions.leaves, _split(self._spaces.action, value, "action"), strict=True)
+        parts = zip(self._spaces.actions.leaves, split(self._spaces.action, value, "action"), strict=True)
         return [
             (self._box(leaf, part) if leaf.is_box else _indices(leaf, part)).ravel() for leaf, part in parts
         ]
 
     def _box(self, leaf: Leaf, value: object) -> Array:
-        given = _shaped(leaf, value)
+        given = shaped(leaf, value)
         require(representable(given), leaf.name, given, "but must be a finite float32")
         with np.errstate(all="ignore"):
             copy = given.astype(leaf.dtype)
@@ -97,7 +97,7 @@ def is_sequence(value: object) -> bool:
     return isinstance(value, list | tuple) or (isinstance(value, np.ndarray) and value.ndim > 0)
 
 
-def _split(space: Space[Any], value: Any, name: str) -> Iterator[object]:
+def split(space: Space[Any], value: Any, name: str) -> Iterator[object]:
     """The value of each leaf, in order."""
     if isinstance(space, Dict):
         if not isinstance(value, Mapping):
@@ -113,10 +113,10 @@ def _split(space: Space[Any], value: Any, name: str) -> Iterator[object]:
     else:
         yield value
     for key, part, inner in children(space, name):
-        yield from _split(part, value[key], inner)
+        yield from split(part, value[key], inner)
 
 
-def _shaped(leaf: Leaf, value: object) -> Array:
+def shaped(leaf: Leaf, value: object) -> Array:
     given = numbers(leaf.name, value)
     if given.shape != leaf.shape and not given.size == leaf.size <= 1:
         raise InputError(f"{leaf.name} has shape {given.shape}, but its space has {leaf.shape}")
@@ -124,7 +124,7 @@ def _shaped(leaf: Leaf, value: object) -> Array:
 
 
 def _indices(leaf: Leaf, value: object) -> Array:
-    given = _shaped(leaf, value)
+    given = shaped(leaf, value)
     with np.errstate(all="ignore"):
         whole = given.astype(np.int64)
         index = whole - np.asarray(getattr(leaf.space, "start", 0)).astype(np.int64)

@@ -10,6 +10,7 @@ from typing import Any
 import gymnasium
 
 from rl_client.episode import Episode
+from rl_client.shrink import Shrink
 from rl_shared.errors import InputError
 
 Env = gymnasium.Env[Any, Any]
@@ -41,6 +42,26 @@ def _from_factory(name: str, factory: object) -> Env:
     ):
         raise InputError(f"{name} returned a {type(env).__name__}, not a Gymnasium environment")
     return env
+
+
+def shrunk(env: Env, downscale: int, bits: int) -> Env:
+    return _Shrunk(env, Shrink(env.observation_space, downscale=downscale, bits=bits))
+
+
+class _Shrunk(Env):
+    """Not one of Gymnasium's wrappers, which would refuse a game that only looks like an environment."""
+
+    def __init__(self, env: Env, shrink: Shrink) -> None:
+        self._env, self._shrink = env, shrink
+        self.observation_space, self.action_space = shrink.space, env.action_space
+
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> Any:
+        observation, info = self._env.reset(seed=seed)
+        return self._shrink(observation), info
+
+    def step(self, action: Any) -> Any:
+        observation, *rest = self._env.step(action)
+        return self._shrink(observation), *rest
 
 
 def play(

@@ -19,6 +19,8 @@ class Policy:
     runtime: Any
     weights: dict[str, Floats]
     memory_size: int
+    shared: bool = True
+    """False for a detour's stand-in, whose score says little about the version."""
 
     def __call__(self, observation: Floats, memory: Floats) -> tuple[Floats, Floats]:
         """observation [1, width], memory [size] -> the action distribution's parameters, the next memory"""

@@ -37,7 +37,7 @@ class Step(NamedTuple):
     terminated: bool
 
 
-def to_fragments(steps: Iterable[Step], spaces: Spaces) -> list[Fragment]:
+def to_fragments(steps: Iterable[Step], spaces: Spaces, memory_grid: float = 0.0) -> list[Fragment]:
     """Sorts interleaved steps into unbroken runs of one episode and one version."""
     runs: list[list[Step]] = []
     latest: dict[int, list[Step]] = {}
@@ -47,15 +47,18 @@ def to_fragments(steps: Iterable[Step], spaces: Spaces) -> list[Fragment]:
             run = latest[step.episode] = []
             runs.append(run)
         run.append(step)
-    return [_fragment(run, spaces) for run in runs]
+    return [_fragment(run, spaces, memory_grid) for run in runs]
 
 
-def _fragment(steps: list[Step], spaces: Spaces) -> Fragment:
+def _fragment(steps: list[Step], spaces: Spaces, memory_grid: float) -> Fragment:
     choices = [step.choice for step in steps]
     masks = None
     if any(choice.mask is not None for choice in choices):
         free = np.ones(spaces.actions.choices, bool)
         masks = np.array([free if c.mask is None else c.mask for c in choices])
+    memory = choices[0].memory
+    if memory_grid:  # Adding zero turns -0.0 into 0.0, which compresses better.
+        memory = np.rint(memory / memory_grid) * np.float32(memory_grid) + np.float32(0)
     records = b"".join([*(c.observation for c in choices), steps[-1].next_observation])
     return Fragment(
         episode=steps[0].episode,
@@ -67,5 +70,5 @@ def _fragment(steps: list[Step], spaces: Spaces) -> Fragment:
         rewards=np.array([c.reward for c in choices], np.float32),
         log_probs=np.array([c.log_prob for c in choices], np.float32),
         masks=masks,
-        memory=choices[0].memory,
+        memory=memory,
     )

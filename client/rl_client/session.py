@@ -6,13 +6,15 @@ One session spans all of a client's connections, and only the link thread change
 
 import dataclasses
 
-from rl_client.follower import Follower
+from rl_client.follower import Follower, Weights
 from rl_client.outbox import Outbox
 from rl_client.policy import Policy
 from rl_client.uploader import Uploader
 from rl_shared.errors import ProtocolError, RefusedError
 from rl_shared.layout import Spaces
-from rl_shared.messages import Delta, Grant, Hello, Keyframe, Message, Refusal, Upload, Welcome
+from rl_shared.messages import Grant, Hello, Limit, Message, Receipt, Refusal, Upload, Welcome
+
+_MAX_UNCONFIRMED = 64
 
 
 class Session:
@@ -23,17 +25,23 @@ class Session:
         self.uploader = Uploader(outbox, max_upload_bps)
         self.finished = False
         """Whether the server has stopped training. It says so only after the last version."""
+        self.max_download_bps = hello.max_download_bps
+        """Any thread may change it."""
         self._hello = hello
+        self._arrivals_ms: list[int] = []
+        self._receipt_due = self._receipt_next = False
         self._run: bytes | None = None
         self._welcome: Welcome | None = None
 
     def hello(self) -> Hello:
-        return dataclasses.replace(self._hello, holding=self.follower.holding if self.follower else None)
+        self._hello = dataclasses.replace(self._hello, max_download_bps=self.max_download_bps)
+        holding = self.follower.holding if self.follower else None
+        return dataclasses.replace(self._hello, holding=holding, receipts=True, detours=True)
 
     def fall_back(self) -> None:
         """Acts with the cached policy, if the server has not answered and the cache is for this game."""
         follower, hello = self.follower, self._hello
-        if follower is None or self._run is not None:
+        if follower is None or follower.version is None or self._run is not None:
             return
         cached = follower.spaces.descriptions
         if (hello.observation_space or cached[0], hello.action_space or cached[1]) == cached:
@@ -41,12 +49,18 @@ class Session:
             self.policy = follower.policy()
 
     def disconnect(self) -> None:
-        self._welcome = None
+        self._welcome, self._arrivals_ms, self._receipt_due = None, [], False
         self.uploader.disconnect()
 
     @property
     def connected(self) -> bool:
         return self._welcome is not None
+
+    @property
+    def caught_up(self) -> bool:
+        """Whether this connection has brought the version that was the newest when it began."""
+        welcome, version = self._welcome, self.follower.version if self.follower else None
+        return welcome is not None and version is not None and version >= welcome.version
 
     @property
     def wants_steps(self) -> bool:
@@ -56,27 +70,41 @@ class Session:
             return False
         return policy.version >= grant.min_version and self.uploader.has_room
 
-    def receive(self, message: Message) -> None:
+    def receive(self, message: Message, now: float) -> None:
+        self._arrivals_ms.append(round(1000 * now))
+        self._receipt_due |= isinstance(message, Weights) or len(self._arrivals_ms) >= _MAX_UNCONFIRMED
         match message, self._welcome, self.follower:
             case Refusal(code, reason), _, _:
                 raise RefusedError(code, reason)
             case Welcome() as welcome, None, _:
                 self._join(welcome)
-            case (Delta() | Keyframe()) as weights, Welcome() as welcome, Follower() as follower:
-                self._follow(follower, weights, welcome)
+            case _, Welcome(), Follower() as follower if isinstance(message, Weights):
+                self._follow(follower, message)
             case Grant() as grant, Welcome() as welcome, _:
                 self.uploader.accept(grant, welcome.run)
                 self.finished = grant.finished
             case _:
                 raise ProtocolError(f"unexpected {type(message).__name__.lower()} message")
 
-    def next_upload(self, now: float, *, flush: bool = False) -> Upload | None:
+    def next_message(self, now: float, *, flush: bool = False) -> Receipt | Limit | Upload | None:
         """What to send next, if anything. Ask only when the link is free, so that the steps are fresh."""
         if self._welcome is None:
             return None
-        return self.uploader.next(
-            self._welcome, self.follower.version if self.follower else 0, now, flush=flush
-        )
+        if (bps := self.max_download_bps) != self._hello.max_download_bps:
+            self._hello = dataclasses.replace(self._hello, max_download_bps=bps)
+            return Limit(bps)
+        version = self.follower.version if self.follower else None
+        # The two take turns, so that on a slow link neither starves the other.
+        if not (self._receipt_due and self._receipt_next) and (
+            upload := self.uploader.next(self._welcome, version or 0, now, flush=flush)
+        ):
+            self._receipt_next = True
+            return upload
+        if not self._receipt_due:
+            return None
+        arrivals_ms, self._arrivals_ms = tuple(self._arrivals_ms), []
+        self._receipt_due = self._receipt_next = False
+        return Receipt(arrivals_ms)
 
     def _join(self, welcome: Welcome) -> None:
         if welcome.model is not None:
@@ -87,7 +115,7 @@ class Session:
         if self._run != welcome.run:
             self._adopt(follower)
         self._welcome = welcome
-        self._publish(follower, welcome)
+        self._publish(follower)
 
     def _adopt(self, follower: Follower) -> None:
         self._run, self.spaces = follower.run, follower.spaces
@@ -96,16 +124,17 @@ class Session:
         observation, action = follower.spaces.descriptions
         self._hello = dataclasses.replace(self._hello, observation_space=observation, action_space=action)
 
-    def _follow(self, follower: Follower, weights: Delta | Keyframe, welcome: Welcome) -> None:
+    def _follow(self, follower: Follower, weights: Weights) -> None:
         try:
             follower.apply(weights)
         except ProtocolError:
-            # The game keeps its policy, and the next connection starts again from version 0.
+            # The game keeps its policy, and the next connection starts again from a keyframe.
             self.follower = None
             raise
-        self._publish(follower, welcome)
+        self._publish(follower)
 
-    def _publish(self, follower: Follower, welcome: Welcome) -> None:
+    def _publish(self, follower: Follower) -> None:
         # The versions that a late joiner passes through on its way are not worth playing.
-        if follower.version >= welcome.version:
+        played, held = self.policy, (follower.run, follower.version, follower.detour is None)
+        if self.caught_up and (played is None or (played.run, played.version, played.shared) != held):
             self.policy = follower.policy()

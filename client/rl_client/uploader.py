@@ -15,7 +15,7 @@ from rl_shared.messages import Grant, Upload, Welcome
 
 _MAX_UNACKNOWLEDGED = 64
 _MAX_OUTCOMES_PER_UPLOAD = 256
-_UPLOAD_BYTES = 1 << 20
+_UPLOAD_BYTES = 8 << 20
 _UPLOAD_S = 0.25
 """Under a cap an upload holds about this much of the link. In a longer one, steps would go stale."""
 _MIN_UPLOAD_BYTES = 256
@@ -38,7 +38,8 @@ class Uploader:
         self.demonstrations_leaving = 0
         """Taken from the outbox, and not yet acknowledged."""
         self._outbox = outbox
-        self._budget_bytes = max(_UPLOAD_S * (max_bps or math.inf) / 8, _MIN_UPLOAD_BYTES)
+        self.max_bps = max_bps
+        """Any thread may change it."""
         self._spaces: Spaces | None = None
         self._most_steps = 1
         self._bytes_per_step = 1.0
@@ -100,7 +101,8 @@ class Uploader:
             return self._resend.popleft()
         if self.grant is None or len(self._unacknowledged) >= _MAX_UNACKNOWLEDGED:
             return None
-        outbox, affordable = self._outbox, max(1, self._budget_bytes / self._bytes_per_step)
+        budget_bytes = max(_UPLOAD_S * (self.max_bps or math.inf) / 8, _MIN_UPLOAD_BYTES)
+        outbox, affordable = self._outbox, max(1, budget_bytes / self._bytes_per_step)
         full = int(min(welcome.fragment_steps, self._most_steps, affordable))
         steps, shown = min(full, self._credit, len(outbox)), min(full, outbox.demonstrations)
         if not (steps or shown or outbox.has_outcomes):
@@ -110,9 +112,9 @@ class Uploader:
             self._waiting_since = now
         due = flush or now - self._waiting_since >= welcome.fragment_s
         if shown == full or (shown and due):
-            return self._upload(version, shown, demonstrations=True)
+            return self._upload(welcome, version, shown, demonstrations=True)
         if due or 0 < steps == min(full, self._credit):
-            return self._upload(version, steps, demonstrations=False)
+            return self._upload(welcome, version, steps, demonstrations=False)
         return None
 
     def transmitted(self, upload: Upload) -> None:
@@ -126,7 +128,7 @@ class Uploader:
             self.steps_leaving -= pending.steps
             self.steps_sent += pending.steps
 
-    def _upload(self, version: int, count: int, *, demonstrations: bool) -> Upload:
+    def _upload(self, welcome: Welcome, version: int, count: int, *, demonstrations: bool) -> Upload:
         assert self._spaces is not None
         taken = self._outbox.take(count, demonstrations=demonstrations)
         steps, shown = (0, len(taken)) if demonstrations else (len(taken), 0)
@@ -134,7 +136,7 @@ class Uploader:
         self.demonstrations_leaving += shown
         self._credit -= steps
         self._sequence += 1
-        data = fragment.encode(to_fragments(taken, self._spaces), self._spaces)
+        data = fragment.encode(to_fragments(taken, self._spaces, welcome.memory_grid), self._spaces)
         if taken:
             self._bytes_per_step = len(data) / len(taken)
         if demonstrations:

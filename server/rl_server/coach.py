@@ -35,7 +35,9 @@ class Lesson:
 class Trains(Protocol):
     start: Start
 
-    def train(self, fragments: Sequence[Fragment], lesson: Lesson | None = None, /) -> Update: ...
+    def train(
+        self, fragments: Sequence[Fragment], lesson: Lesson | None, budget_bytes: float, /
+    ) -> Update: ...
 
     def interrupt(self) -> None: ...
 
@@ -100,14 +102,15 @@ class Coach:
         weight = imitation.weight * (1 - faded) if store.steps else 0.0
         wanted = _LESSON_STEPS if new_steps else max(run.settings.train.batch_size, _LEAST_LESSON_STEPS)
         wanted = min(wanted, _LESSON_BYTES // run.start.spaces.observations.dtype.itemsize)
+        budget_bytes = run.audience.budget_bytes()
 
         def train() -> Update:
             lesson = Lesson(store.draw(wanted, self._rng), new_steps, weight) if new_steps or weight else None
-            return self._trainer.train(batch, lesson)
+            return self._trainer.train(batch, lesson, budget_bytes)
 
         update = await self._attempt("the last update failed and was undone", train)
         if isinstance(update, Update):
-            run.publish(update)
+            run.publish(update, time.monotonic())
             return True
         run.inbox.finish(succeeded=False)
         return False

@@ -18,6 +18,7 @@ from rl_server.storage import policy_file
 from rl_server.storage.data_folder import DataFolder
 from rl_server.storage.demonstrations import Demonstrations
 from rl_server.storage.policy_file import SavedPolicy
+from rl_server.stream.history import Encoded
 from rl_shared.errors import Error, InputError, RefusedError
 from rl_shared.layout import Spaces
 from rl_shared.messages import Hello
@@ -47,6 +48,7 @@ class Hub:
         self._folder = DataFolder(settings.data_dir)
         # One thread for all policies: neither the ONNX exporter nor RLlib's shuffling can be shared by two.
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="trainer")
+        self._side_thread = ThreadPoolExecutor(1, thread_name_prefix="detours")
         self._creating = asyncio.Lock()
         self._staff: dict[Run, tuple[Coach, Keeper]] = {}
         self._coaching: list[asyncio.Task[None]] = []
@@ -62,7 +64,8 @@ class Hub:
     async def close(self) -> None:
         for task in self._coaching:
             task.cancel()
-        self._thread.shutdown(wait=False, cancel_futures=True)
+        for thread in (self._thread, self._side_thread):
+            thread.shutdown(wait=False, cancel_futures=True)
         for _, keeper in self._staff.values():
             keeper.close()
         await asyncio.gather(*self._keeping)
@@ -74,6 +77,10 @@ class Hub:
                 if hello.policy not in self.runs:
                     await self._create(hello.policy, self._first_spaces(hello))
         return self.runs[hello.policy]
+
+    async def aside(self, encode: Callable[[], Encoded]) -> Encoded:
+        """Slow clients queue for one thread, so that however many there are, training does not wait."""
+        return await asyncio.wrap_future(self._side_thread.submit(encode))
 
     def upload_arrived(self, run: Run) -> None:
         coach, keeper = self._staff[run]

@@ -27,7 +27,8 @@ class Keeper:
         """Set it after a new version or an evaluation."""
         self._run, self._files = run, files
         self._inherited = inherited
-        self._saved_version: int | None = None
+        # A resumed run's version 0 is the stored policy, rounded. The stored one is the better to keep.
+        self._saved_version = 0 if files.latest.exists() else None
         self._best_replica: Replica | None = None
         self._closing = asyncio.Event()
 
@@ -73,7 +74,7 @@ class Keeper:
             return
         replica = self._best_replica
         if replica is None or leader.version != kept:
-            replica = await asyncio.to_thread(run.history.rewinder(leader.version))
+            replica = await asyncio.to_thread(run.history.rebuilder(leader.version))
         await self._write(self._files.best, replica, leader.version, leader.return_mean)
         run.best, self._best_replica = leader, replica
 

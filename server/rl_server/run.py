@@ -9,10 +9,10 @@ from rl_server.inbox import Inbox
 from rl_server.scores import WINDOW, Ranking, Scores, Standing
 from rl_server.settings import Settings
 from rl_server.storage.demonstrations import Demonstrations
-from rl_server.stream.history import History
-from rl_shared import wire
+from rl_server.stream.audience import Audience
+from rl_server.stream.history import Encoded, History
 from rl_shared.layout import Spaces
-from rl_shared.messages import DEMONSTRATION, EVALUATION, TRAINING, Model, Outcome
+from rl_shared.messages import DEMONSTRATION, EVALUATION, TRAINING, Keyframe, Model, Outcome
 from rl_shared.replica import Replica
 
 _REMEMBERED_CLIENTS = 65_536
@@ -25,6 +25,7 @@ class Start:
     spaces: Spaces
     model: Model
     replica: Replica
+    keyframe: Keyframe
     parameters: int
     device: str
 
@@ -33,8 +34,7 @@ class Start:
 class Update:
     """What a trainer makes of one batch."""
 
-    data: bytes
-    replica: Replica
+    encoded: Encoded
     metrics: dict[str, float]
 
 
@@ -52,7 +52,8 @@ class Run:
         self.start = start
         self.settings = settings
         self.inbox = Inbox(settings.train.batch_size, settings.train.max_lag)
-        self.history = History(start.replica)
+        self.history = History(start.replica, start.model.seed, start.keyframe)
+        self.audience = Audience()
         self.demonstrations = demonstrations
         self.scores = {kind: Scores() for kind in (TRAINING, EVALUATION, DEMONSTRATION)}
         self.ranking = Ranking(settings.evaluation.episodes)
@@ -94,9 +95,10 @@ class Run:
         ):
             self.ranking.add(outcome.version, outcome.total)
 
-    def publish(self, update: Update) -> None:
+    def publish(self, update: Update, now: float) -> None:
         self.inbox.finish(succeeded=True)
-        self._update_bytes = len(wire.encode(self.history.append(update.data, update.replica)))
+        self._update_bytes = self.history.append(update.encoded)
+        self.audience.note(now, self._update_bytes)
         self._all_update_bytes += self._update_bytes
         self._metrics = update.metrics
         self._check_stop()

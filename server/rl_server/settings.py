@@ -142,7 +142,7 @@ class StopSettings(Section):
 class StreamSettings(Section):
     mode: Annotated[Literal["low_rank", "lossless"], AnyCase] = "low_rank"
     """`lossless` sends the learner's exact float32 weights, as a baseline to compare with."""
-    kl_fraction: float = Field(default=0.12, gt=0, le=1)
+    kl_fraction: float = Field(default=0.15, gt=0, le=1)
     """The KL left between learner and replica, as a share of one update's KL. Less costs more bytes."""
 
 

@@ -1,6 +1,7 @@
 """Joins one policy's learner to its encoder. Every call here blocks, and runs on the training thread."""
 
 import hashlib
+import math
 import secrets
 import time
 from collections.abc import Sequence
@@ -17,9 +18,9 @@ from rl_server.learning.slots import Slots
 from rl_server.run import Start, Update
 from rl_server.settings import Settings
 from rl_server.storage.policy_file import SavedPolicy
-from rl_server.stream import sample
 from rl_server.stream.encoder import Encoder
-from rl_server.stream.origin import as_tensors, origin
+from rl_server.stream.origin import origin
+from rl_server.stream.sample import Pool
 from rl_shared.errors import Error
 from rl_shared.fragment import Fragment
 from rl_shared.layout import Spaces
@@ -58,24 +59,26 @@ class Trainer:
             # A custom model's first weights may be pretrained, or chosen with care.
             return saved is None and not (factory and name.startswith("network.body."))
 
-        replica, edits = origin(
+        first = origin(
             actor.weights(), weights_seed, seeded=seeded, lossless=settings.stream.mode == "lossless"
         )
-        self.learner.start_from(as_tensors(replica))
+        self.learner.start_from(first.weights)
         graph = compress(export_graph(actor))
         self.start = Start(
             spaces,
-            Model(*spaces.descriptions, graph, replica.specs, weights_seed, edits, actor.memory_size),
-            replica,
+            Model(*spaces.descriptions, graph, first.replica.specs, weights_seed, actor.memory_size),
+            first.replica,
+            first.keyframe,
             parameters=sum(parameter.numel() for parameter in actor.parameters()),
             device=str(self.learner.device),
         )
-        self._encoder = Encoder(actor, replica, settings.stream.kl_fraction)
-        self._row_steps = settings.model.memory_steps
+        self._encoder = Encoder(actor, first, settings.stream.kl_fraction)
+        self._pool = Pool(actor, settings.model.memory_steps)
         self._steps = steps
-        self._sample: list[sample.Stretch] = []
 
-    def train(self, fragments: Sequence[Fragment], lesson: Lesson | None = None) -> Update:
+    def train(
+        self, fragments: Sequence[Fragment], lesson: Lesson | None = None, budget_bytes: float = math.inf
+    ) -> Update:
         """Trains on play, demonstrations or both, and encodes. If that raises, the learner is as it was."""
         learner, spaces, actor = self.learner, self.start.spaces, self.learner.module.actor
         started, before = time.perf_counter(), learner.snapshot()
@@ -91,20 +94,19 @@ class Trainer:
                 slots = Slots(fragments, spaces, learner.device)
                 figures |= learner.update(slots, steps, shown, lesson.weight if lesson else 0.0)
             assert slots is not None
+            assert learner.rows is not None
             trained = time.perf_counter()
-            states = sample.draw(slots, actor, self._row_steps, self._sample)
-            encoded = self._encoder.encode(actor.weights(), states)
+            samples = self._pool.renew(slots, learner.rows)
+            encoded, found = self._encoder.encode(actor.weights(), *samples, budget_bytes)
         except Exception:
             learner.restore(before)
             raise
-        self._sample = states
         figures |= {
-            "update_kl": encoded.update_kl,
-            "replica_kl": encoded.replica_kl,
+            **found._asdict(),
             "train_s": trained - started,
             "encode_s": time.perf_counter() - trained,
         }
-        return Update(encoded.data, encoded.replica, figures)
+        return Update(encoded, figures)
 
     def interrupt(self) -> None:
         """From any thread: ends the running update, which may have minutes to go, and every later one."""

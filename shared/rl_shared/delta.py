@@ -1,137 +1,96 @@
-"""Edits to a replica, and their bytes.
-
-All arithmetic is on 32-bit integers and wraps. That makes it exact in any order on any platform, and keeps
-it out of BLAS, whose threads would compete with the game.
-"""
+"""Edits to bytes and back: a string of bits, then one zstd frame if any edit is too bulky for that."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
 
 import numpy as np
 
+from rl_shared import bits
+from rl_shared.edits import Dense, Edit, LowRank, Round
 from rl_shared.errors import ProtocolError
 from rl_shared.packing import PlaneReader, compress, decompress, to_planes
-from rl_shared.replica import Replica, TensorSpec, Words
+from rl_shared.replica import TensorSpec, Words
 
-_DENSE, _LOW_RANK = 0, 1
-MAX_RANK = 64
-
-
-@dataclass(frozen=True, eq=False)
-class Dense:
-    """Adds `values` [size] to a tensor's words."""
-
-    tensor: int
-    values: Words
+_END, _LOW_RANK, _DENSE, _BULK, _ROUND = range(5)
+_KIND_BITS, _RANK_BITS, _SHIFT_BITS = 3, 6, 5
+_BULK_FROM = 8192
+"""Elements. On many numbers that are not zero, zstd is as tight as the bit code and far faster."""
+_MAX_EDITS_PER_TENSOR = 4
 
 
-@dataclass(frozen=True, eq=False)
-class LowRank:
-    """Adds the sum over k of `multipliers[k] * outer(left[k], right[k])` to a layer.
+def encode(edits: Sequence[Edit], specs: Sequence[TensorSpec]) -> bytes:
+    writer, index_bits, bulk = bits.Writer(), len(specs).bit_length(), []
 
-    multipliers is [rank], left [rank, rows] and right [rank, columns]. Where the layer has a `bias` tensor,
-    right has one more column, which goes there.
-    """
+    def begin(kind: int, tensor: int) -> None:
+        writer.number(kind, _KIND_BITS)
+        writer.number(tensor, index_bits)
 
-    tensor: int
-    bias: int | None
-    multipliers: Words
-    left: Words
-    right: Words
-
-
-Edit = Dense | LowRank
-
-
-def apply(replica: Replica, edits: Sequence[Edit]) -> Replica:
-    words = list(replica.words)
     for edit in edits:
-        if isinstance(edit, Dense):
-            words[edit.tensor] = words[edit.tensor] + edit.values
-            continue
-        change = np.einsum("kr,kc->rc", edit.left * edit.multipliers[:, None], edit.right)
-        if edit.bias is not None:
-            words[edit.bias] = words[edit.bias] + change[:, -1]
-            change = change[:, :-1]
-        words[edit.tensor] = words[edit.tensor] + change.ravel()
-    return Replica(replica.specs, tuple(words))
-
-
-def undo(replica: Replica, edits: Sequence[Edit]) -> Replica:
-    """The replica that `edits` were applied to. Wrapping arithmetic loses nothing, so this is exact."""
-    opposites: list[Edit] = [
-        replace(e, values=-e.values) if isinstance(e, Dense) else replace(e, multipliers=-e.multipliers)
-        for e in edits
-    ]
-    return apply(replica, opposites)
-
-
-def between(old: Replica, new: Replica) -> list[Edit]:
-    """The dense edits that turn `old` into exactly `new`."""
-    changes = (after - before for before, after in zip(old.words, new.words, strict=True))
-    return [Dense(tensor, change) for tensor, change in enumerate(changes) if change.any()]
-
-
-def encode(edits: Sequence[Edit]) -> bytes:
-    pieces = [np.array([], np.int32)]
-    for edit in edits:
-        if isinstance(edit, Dense):
-            pieces += [np.array([_DENSE, edit.tensor], np.int32), edit.values]
+        if isinstance(edit, Round):
+            begin(_ROUND, edit.tensor)
+            writer.number(edit.shift, _SHIFT_BITS)
+        elif isinstance(edit, LowRank):
+            begin(_LOW_RANK, edit.tensor)
+            writer.number(0 if edit.bias is None else edit.bias + 1, index_bits)
+            writer.number(len(edit.multipliers) - 1, _RANK_BITS)
+            writer.integers(edit.multipliers)
+            sizes = _sides(specs[edit.tensor], edit.bias is not None)
+            for size, used, factors in zip(
+                sizes, (edit.rows, edit.columns), (edit.left, edit.right), strict=True
+            ):
+                writer.subset(np.bincount(used, minlength=size) > 0)
+                writer.integers(factors)
+        elif edit.values.size < _BULK_FROM:
+            begin(_DENSE, edit.tensor)
+            writer.integers(edit.values)
         else:
-            header = [_LOW_RANK, edit.tensor, -1 if edit.bias is None else edit.bias, len(edit.multipliers)]
-            pieces += [np.array(header, np.int32), edit.multipliers, edit.left.ravel(), edit.right.ravel()]
-    numbers = np.concatenate(pieces)
-    # Zigzag: small numbers of either sign leave the three high planes at zero.
-    return compress(to_planes([(numbers << 1) ^ (numbers >> 31)]))
+            begin(_BULK, edit.tensor)
+            writer.number(shift := bits.common_shift(edit.values), _SHIFT_BITS)
+            # Zigzag: small numbers of either sign leave the three high planes at zero.
+            bulk.append(((edit.values >> shift) << 1) ^ (edit.values >> 31))
+    writer.number(_END, _KIND_BITS)
+    return writer.finish() + (compress(to_planes(bulk)) if bulk else b"")
 
 
 def decode(data: bytes, specs: Sequence[TensorSpec]) -> list[Edit]:
-    planes = decompress(data, max_bytes=sum(16 * spec.size + 4096 for spec in specs))
-    reader = PlaneReader(planes)
-    zigzag = reader.take(np.uint32, len(planes) // 4)
-    reader.finish()
-    numbers = _Numbers(((zigzag >> 1) ^ -(zigzag & 1)).view(np.int32))
+    reader, index_bits = bits.Reader(data), len(specs).bit_length()
     edits: list[Edit] = []
-    while numbers.rest.size:
-        if len(edits) == 2 * len(specs):
-            raise ProtocolError("a delta may have at most two edits for each tensor of the model")
-        edits.append(_read_edit(numbers, specs))
+    bulk: list[tuple[Words, int]] = []
+    counts = [0] * len(specs)
+    while (kind := reader.number(_KIND_BITS)) != _END:
+        tensor = reader.number(index_bits)
+        if kind > _ROUND or tensor >= len(specs):
+            raise ProtocolError(f"there is no edit of kind {kind} for tensor {tensor}")
+        counts[tensor] += 1
+        if counts[tensor] > _MAX_EDITS_PER_TENSOR:
+            raise ProtocolError(f"a tensor may have at most {_MAX_EDITS_PER_TENSOR} edits at once")
+        if kind == _ROUND:
+            edits.append(Round(tensor, reader.number(_SHIFT_BITS)))
+        elif kind == _LOW_RANK:
+            edits.append(_read_low_rank(reader, specs, tensor, reader.number(index_bits) - 1))
+        elif kind == _DENSE:
+            edits.append(Dense(tensor, reader.integers(specs[tensor].size)))
+        else:
+            bulk.append((np.empty(specs[tensor].size, np.int32), reader.number(_SHIFT_BITS)))
+            edits.append(Dense(tensor, bulk[-1][0]))
+    rest = reader.rest()
+    planes = PlaneReader(decompress(rest, sum(values.nbytes for values, _ in bulk)) if rest else b"")
+    for values, shift in bulk:
+        zigzag = planes.take(np.uint32, values.size)
+        values[:] = ((zigzag >> 1) ^ -(zigzag & 1)).view(np.int32) << shift
     return edits
 
 
-@dataclass
-class _Numbers:
-    rest: Words
-
-    def take(self, count: int) -> Words:
-        if count > self.rest.size:
-            raise ProtocolError("the delta ends in the middle of an edit")
-        taken, self.rest = self.rest[:count], self.rest[count:]
-        return taken
-
-    def one(self, name: str, low: int, high: int) -> int:
-        value = int(self.take(1)[0])
-        if not low <= value <= high:
-            raise ProtocolError(f"an edit's {name} is {value}, outside {low} to {high}")
-        return value
+def _sides(spec: TensorSpec, has_bias: bool) -> tuple[int, int]:
+    return spec.rows, spec.size // spec.rows + has_bias
 
 
-def _read_edit(numbers: _Numbers, specs: Sequence[TensorSpec]) -> Edit:
-    kind = numbers.one("kind", _DENSE, _LOW_RANK)
-    tensor = numbers.one("tensor", 0, len(specs) - 1)
+def _read_low_rank(reader: bits.Reader, specs: Sequence[TensorSpec], tensor: int, bias: int) -> LowRank:
     spec = specs[tensor]
-    if kind == _DENSE:
-        return Dense(tensor, numbers.take(spec.size))
-    bias = numbers.one("bias", -1, len(specs) - 1)
-    rank = numbers.one("rank", 1, MAX_RANK)
-    rows = spec.rows
-    if not spec.size or (bias >= 0 and specs[bias].shape != (rows,)):
+    if not spec.size or bias >= len(specs) or (bias >= 0 and specs[bias].shape != (spec.rows,)):
         raise ProtocolError("a low-rank edit needs a matrix, and a bias with one element for each row")
-    columns = spec.size // rows + (bias >= 0)
-    return LowRank(
-        tensor,
-        bias if bias >= 0 else None,
-        multipliers=numbers.take(rank),
-        left=numbers.take(rank * rows).reshape(rank, rows),
-        right=numbers.take(rank * columns).reshape(rank, columns),
-    )
+    rank = reader.number(_RANK_BITS) + 1
+    multipliers, sides = reader.integers(rank), []
+    for size in _sides(spec, bias >= 0):
+        used = reader.subset(size)
+        sides.append((used, reader.integers(rank * len(used)).reshape(rank, len(used))))
+    return LowRank(tensor, bias if bias >= 0 else None, multipliers, *sides[0], *sides[1])

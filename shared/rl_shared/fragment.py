@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from rl_shared import images
 from rl_shared.errors import ProtocolError
 from rl_shared.layout import Spaces
 from rl_shared.packing import Array, PlaneReader, compress, decompress, to_planes
@@ -55,10 +56,11 @@ def encode(fragments: Sequence[Fragment], spaces: Spaces) -> bytes:
     headers = [(f.episode, f.start, f.steps, f.version, f.terminated, f.masks is not None) for f in fragments]
     observations = np.concatenate([f.observations for f in fragments])
     choices, numbers = np.hsplit(np.concatenate([f.actions for f in fragments]), [spaces.actions.branches])
+    fields = zip(spaces.observations.leaves, spaces.observations.fields, strict=True)
     columns = [
         np.array([len(fragments)], np.uint32),
         np.array(headers, np.uint32),
-        *(observations[name] for name in spaces.observations.fields),
+        *(part for leaf, name in fields for part in images.pack(observations[name], leaf)),
         choices.astype(np.int32),
         numbers,
         np.concatenate([f.rewards for f in fragments]),
@@ -80,13 +82,15 @@ def decode(data: bytes, spaces: Spaces, memory_size: int) -> list[Fragment]:
     if not 1 <= steps <= MAX_STEPS or not lengths.all():
         raise ProtocolError(f"an upload holds 1 to {MAX_STEPS} steps, and each fragment at least one")
     seen, done = spaces.observations, spaces.actions
+    if (steps + count) * seen.dtype.itemsize > MAX_BYTES:
+        raise ProtocolError(f"the observations of an upload may take {MAX_BYTES:,} bytes once unpacked")
     if masked.any() and not done.choices:
         raise ProtocolError("Box actions have no masks")
 
     def split(column: Array, rows: Array) -> list[Array]:
         return np.split(column, np.cumsum(rows)[:-1])
 
-    fields = [reader.take(leaf.dtype, steps + count, leaf.size).view(np.uint8) for leaf in seen.leaves]
+    fields = [images.unpack(reader, steps + count, leaf).view(np.uint8) for leaf in seen.leaves]
     observations = split(np.hstack(fields).view(seen.dtype)[:, 0], lengths + 1)
     samples = reader.take(np.int32, steps, done.branches), reader.take(np.float32, steps, done.numbers)
     actions = split(np.hstack(samples).astype(np.float32), lengths)

@@ -9,12 +9,21 @@ PROTOCOL = 1
 
 
 @dataclass(frozen=True)
+class Begun:
+    """A keyframe of which a client has the first `received` bytes."""
+
+    version: int
+    received: int
+
+
+@dataclass(frozen=True)
 class Holding:
-    """The replica that a returning client already has."""
+    """What a returning client already has: a run's model, and perhaps some of its weights."""
 
     run: bytes
-    version: int
-    checksum: bytes
+    version: int | None = None
+    checksum: bytes = b""
+    begun: Begun | None = None
 
 
 @dataclass(frozen=True)
@@ -28,19 +37,19 @@ class Hello:
     action_space: Description | None = None
     max_download_bps: int | None = None
     holding: Holding | None = None
+    receipts: bool = False
+    detours: bool = False
 
 
 @dataclass(frozen=True)
 class Model:
-    """All that a client needs to act with version 0."""
+    """All that a client needs to act, but for the weights."""
 
     observation_space: Description
     action_space: Description
     graph: bytes
     tensors: tuple[TensorSpec, ...]
     seed: bytes
-    edits: bytes = b""
-    """What version 0 holds beyond the seed's values."""
     memory: int = 0
 
 
@@ -52,6 +61,7 @@ class Welcome:
     fragment_steps: int
     fragment_s: float
     model: Model | None = None
+    memory_grid: float = 0.0
 
 
 @dataclass(frozen=True)
@@ -65,11 +75,26 @@ class Delta:
 
 @dataclass(frozen=True)
 class Keyframe:
-    """Edits that turn version 0 into this one."""
+    """Edits that turn the seed's words into this version: `size` bytes, of which `data` is a chunk."""
+
+    version: int
+    checksum: bytes
+    size: int
+    data: bytes
+    offset: int = 0
+
+
+@dataclass(frozen=True)
+class Detour:
+    """Edits for one slow client, which make a coarser stand-in for this version.
+
+    They apply to its last detour or, if `fork`, to the last version that it has of the shared stream.
+    """
 
     version: int
     checksum: bytes
     data: bytes
+    fork: bool = False
 
 
 @dataclass(frozen=True)
@@ -110,6 +135,20 @@ class Upload:
 
 
 @dataclass(frozen=True)
+class Receipt:
+    """When each of the server's next messages arrived, by the client's own clock."""
+
+    arrivals_ms: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Limit:
+    """Replaces the cap that `hello` gave."""
+
+    max_download_bps: int | None = None
+
+
+@dataclass(frozen=True)
 class Refusal:
     code: str
     reason: str
@@ -123,4 +162,4 @@ class Part:
     last: bool
 
 
-Message = Hello | Welcome | Delta | Keyframe | Grant | Upload | Refusal | Part
+Message = Hello | Welcome | Delta | Keyframe | Detour | Grant | Upload | Receipt | Limit | Refusal | Part

@@ -50,10 +50,14 @@ class Pacer:
     """Spaces frames out so that they, with their WebSocket and TCP/IP headers, keep under a cap."""
 
     def __init__(self, bps: int | None) -> None:
-        self._bytes_per_s = math.inf if bps is None else bps / 8
+        self.bps = bps
+        """It may be changed at any time."""
         self._paid_until = -math.inf
 
     @property
+    def _bytes_per_s(self) -> float:
+        return math.inf if self.bps is None else self.bps / 8
+
     def frame_bytes(self) -> int:
         """The longest frame that keeps the flow smooth at this rate."""
         return int(min(max(self._bytes_per_s * _FRAME_S, 64), MAX_FRAME_BYTES))

@@ -44,6 +44,9 @@ class TensorSpec:
     def unit(self) -> float:
         return 2.0**-self.exponent
 
+    def floats(self, words: Words) -> Floats:
+        return (words.view(np.float32) if self.exact else _scaled(words, self)).reshape(self.shape)
+
 
 @dataclass(frozen=True, eq=False)
 class Replica:
@@ -71,14 +74,12 @@ class Replica:
 
     def floats(self) -> dict[str, Floats]:
         """The weights by name, in their own shapes."""
-        return {
-            spec.name: (words.view(np.float32) if spec.exact else _scaled(words, spec)).reshape(spec.shape)
-            for spec, words in zip(self.specs, self.words, strict=True)
-        }
+        return {spec.name: spec.floats(words) for spec, words in zip(self.specs, self.words, strict=True)}
 
 
 def _scaled(units: Words, spec: TensorSpec) -> Floats:
-    return units.astype(np.float32) * np.float32(spec.unit)
+    scaled: Floats = np.multiply(units, np.float32(spec.unit), dtype=np.float32)
+    return scaled
 
 
 def _seeded_words(spec: TensorSpec, seed: bytes) -> Words:

@@ -5,7 +5,7 @@ ignored, and every other surprise is a `ProtocolError` that names the field.
 """
 
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import cache
 from types import UnionType
 from typing import Any, get_args, get_origin, get_type_hints
@@ -42,15 +42,15 @@ def decode(data: bytes) -> Message:
     return message
 
 
-def frames(message: Message, max_bytes: int) -> Iterator[bytes]:
-    """The WebSocket messages that carry `message`, none longer than `max_bytes`."""
-    data = encode(message)
-    if len(data) <= max_bytes:
+def frames(data: bytes, max_bytes: Callable[[], int]) -> Iterator[bytes]:
+    """The WebSocket messages that carry an encoded one. The limit is asked for each, as caps change."""
+    if len(data) <= max_bytes():
         yield data
         return
-    step = max_bytes - _PART_OVERHEAD_BYTES
-    for start in range(0, len(data), step):
-        yield encode(Part(data[start : start + step], last=start + step >= len(data)))
+    end = 0
+    while end < len(data):
+        start, end = end, end + max_bytes() - _PART_OVERHEAD_BYTES
+        yield encode(Part(data[start:end], last=end >= len(data)))
 
 
 class Reader:

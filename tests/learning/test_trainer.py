@@ -68,7 +68,9 @@ def test_client_and_learner_agree_on_log_probabilities(algo, spaces, memory, mon
         loop.outbox.want(b"run", loop.policy.version)
         fragments = loop.take()
         expected = np.concatenate([each.log_probs for each in fragments])
-        found = log_probs_in_rllibs_loss(loop, fragments, as_tensors(loop.follower.replica), monkeypatch)
+        found = log_probs_in_rllibs_loss(
+            loop, fragments, as_tensors(loop.follower.shared.replica), monkeypatch
+        )
         assert expected.std() > 0.05
         assert found == pytest.approx(expected, abs=1e-4)
     assert all(each.memory.any() for each in fragments) == (memory != "none")

@@ -59,14 +59,14 @@ def send(pacer, plan):
 @given(st.integers(2000, 500_000), st.lists(st.tuples(st.sampled_from([0, 0, 0.1, 60]), st.floats(0, 1))))
 def test_no_ten_seconds_exceed_the_cap_whatever_was_saved_up(bps, plan):
     pacer = Pacer(bps)
-    frames = [(pause_s, int(share * pacer.frame_bytes)) for pause_s, share in plan]
-    assert busiest(send(pacer, frames + [(0, pacer.frame_bytes)] * 100)) <= 1.1 * bps
+    frames = [(pause_s, int(share * pacer.frame_bytes())) for pause_s, share in plan]
+    assert busiest(send(pacer, frames + [(0, pacer.frame_bytes())] * 100)) <= 1.1 * bps
 
 
 @pytest.mark.parametrize("bps", [16_000, 64_000, 2_000_000])
 def test_a_busy_sender_gets_its_cap(bps):
     pacer = Pacer(bps)
-    assert busiest(send(pacer, [(0, pacer.frame_bytes)] * 500)) >= 0.95 * bps
+    assert busiest(send(pacer, [(0, pacer.frame_bytes())] * 500)) >= 0.95 * bps
 
 
 def test_without_a_cap_nothing_waits():

@@ -27,21 +27,26 @@ def tuples(item):
 
 
 spec = st.builds(TensorSpec, st.text(), tuples(count), count, count, st.booleans())
-model = st.builds(m.Model, description, description, blob, tuples(spec), blob, blob, count)
+model = st.builds(m.Model, description, description, blob, tuples(spec), blob, count)
 outcome = st.builds(
     m.Outcome, number, count, st.text(), st.none() | count, st.dictionaries(st.text(), number)
 )
+begun = st.builds(m.Begun, count, count)
 protocol = st.just(m.PROTOCOL)
 MESSAGES = {
     m.Hello: st.builds(
         m.Hello,
         *(protocol, st.text(), blob, st.text(), st.text()),
         *(st.none() | description, st.none() | description, st.none() | count),
-        st.none() | st.builds(m.Holding, blob, count, blob),
+        st.none() | st.builds(m.Holding, blob, st.none() | count, blob, st.none() | begun),
+        *(st.booleans(), st.booleans()),
     ),
-    m.Welcome: st.builds(m.Welcome, protocol, blob, count, count, number, st.none() | model),
+    m.Welcome: st.builds(m.Welcome, protocol, blob, count, count, number, st.none() | model, number),
     m.Delta: st.builds(m.Delta, count, blob, blob),
-    m.Keyframe: st.builds(m.Keyframe, count, blob, blob),
+    m.Keyframe: st.builds(m.Keyframe, count, blob, count, blob, count),
+    m.Detour: st.builds(m.Detour, count, blob, blob, st.booleans()),
+    m.Receipt: st.builds(m.Receipt, tuples(count)),
+    m.Limit: st.builds(m.Limit, st.none() | count),
     m.Grant: st.builds(m.Grant, count, count, count, st.booleans()),
     m.Upload: st.builds(
         m.Upload, count, count, blob, blob, tuples(outcome), st.dictionaries(st.text(), count)
@@ -61,7 +66,7 @@ def test_every_message_survives_a_round_trip(kind, data):
 
 @given(whole_messages, st.integers(64, 400))
 def test_a_long_message_travels_in_parts_that_fit(message, limit):
-    reader, frames = wire.Reader(1 << 20), list(wire.frames(message, limit))
+    reader, frames = wire.Reader(1 << 20), list(wire.frames(wire.encode(message), lambda: limit))
     assert max(map(len, frames)) <= limit
     assert [reader.read(frame) for frame in frames] == [None] * (len(frames) - 1) + [message]
 

@@ -12,8 +12,9 @@ from rl_server.chains import rejoined
 from rl_server.learning.devices import limit_threads
 from rl_server.learning.learner import Learner
 from rl_server.learning.slots import Slots
+from rl_server.stream.history import History
 from rl_server.trainer import Trainer
-from rl_shared import fragment
+from rl_shared import fragment, wire
 from rl_shared.messages import Delta
 from tests.support.games import DISCRETE
 
@@ -34,9 +35,9 @@ def update(learner, fragments, steps_before=0, spaces=DISCRETE):
 
 
 @functools.cache
-def small_start():
+def small_start(hidden=4):
     """A real exported model, for tests that only need one to exist."""
-    return Trainer(settings("model.hidden=4"), CPU, None, DISCRETE).start
+    return Trainer(settings(f"model.hidden={hidden}"), CPU, None, DISCRETE).start
 
 
 class Loop:
@@ -45,8 +46,11 @@ class Loop:
     def __init__(self, spaces, *assignments, device="cpu", factory=None):
         self.trainer = Trainer(settings(*assignments), torch.device(device), factory, spaces)
         self.follower = Follower(b"run", self.trainer.start.model)
+        self.follower.apply(self.trainer.start.keyframe)
         self.policy = self.follower.policy()
         self.spaces, self.rng, self.outbox, self.sizes = spaces, np.random.default_rng(0), Outbox(), []
+        start = self.trainer.start
+        self.history = History(start.replica, start.model.seed, start.keyframe)
         self.outbox.want(b"run", 0)
         self._rules, self._episodes = Rules(spaces, self.rng), 0
 
@@ -59,16 +63,26 @@ class Loop:
     def take(self, demonstrations=False):
         sent = to_fragments(self.outbox.take(10**6, demonstrations=demonstrations), self.spaces)
         memory = 0 if demonstrations else self.policy.memory_size
-        received = fragment.decode(fragment.encode(sent, self.spaces), self.spaces, memory)
+        uploads = (fragment.encode([each], self.spaces) for each in sent)
+        received = [each for data in uploads for each in fragment.decode(data, self.spaces, memory)]
         assert [fragment.flaw(each, self.spaces) for each in received] == [None] * len(sent)
         return rejoined([(b"", each) for each in received])
 
     def train(self, fragments=None, lesson=None):
         made = self.trainer.train(self.take() if fragments is None else fragments, lesson)
-        self.follower.apply(Delta(self.follower.version + 1, made.replica.checksum, made.data))
+        self.last = Delta(self.follower.version + 1, made.encoded.replica.checksum, made.encoded.data)
+        self.follower.apply(self.last)
+        self.history.append(made.encoded)
         self.policy = self.follower.policy()
-        self.sizes.append(len(made.data))
+        self.sizes.append(len(self.last.data))
         return made.metrics
+
+    def join_bytes(self):
+        """Of the messages that would bring a new client up to date, with the keyframe in one piece."""
+        messages = [self.history.after(None)]
+        while messages[-1].version < self.history.version:
+            messages.append(self.history.after(messages[-1].version))
+        return sum(len(wire.encode(each)) for each in messages) + len(self.trainer.start.model.graph)
 
     def learn(self, game, updates, steps=256):
         """`game(episode, rng)` plays one episode."""

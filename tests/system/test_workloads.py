@@ -23,7 +23,7 @@ def assert_trained(server, client, versions):
     eventually(lambda: server.policy()["error"] or client.status().version >= versions, 240)
     policy = server.policy()
     assert (policy["error"], policy["steps_dropped"]) == (None, {})
-    assert policy["last_update"]["replica_kl"] < 0.5 * policy["last_update"]["update_kl"]
+    assert policy["last_update"]["fitted_kl"] < 0.5 * policy["last_update"]["update_kl"]
     return policy
 
 

@@ -11,6 +11,14 @@ from rl_server.gateway.auth import Auth
 from rl_server.gateway.connection import MAX_MESSAGE_BYTES, Connection
 from rl_server.gateway.pacing import Uplink
 from rl_server.hub import Hub
+from rl_server.settings import Rate, Section
+
+
+class Limits(Section):
+    """A rate sets a cap, null lifts it, and a key that is left out stays as it is."""
+
+    max_upload: Rate | None = None
+    max_upload_per_client: Rate | None = None
 
 
 def build_app(hub: Hub, auth: Auth, uplink: Uplink) -> FastAPI:
@@ -28,6 +36,9 @@ def build_app(hub: Hub, auth: Auth, uplink: Uplink) -> FastAPI:
                 401, "send the header 'Authorization: Bearer TOKEN'", {"WWW-Authenticate": "Bearer"}
             )
 
+    def limits() -> dict[str, int | None]:
+        return {"max_upload_bps": uplink.pacer.bps, "max_upload_per_client_bps": uplink.per_client_bps}
+
     app = FastAPI(lifespan=lifespan, openapi_url=None)
 
     # Every route is async, which keeps it on the event loop that owns the state.
@@ -40,7 +51,16 @@ def build_app(hub: Hub, auth: Auth, uplink: Uplink) -> FastAPI:
         return {
             "policies": {name: run.status() for name, run in hub.runs.items()},
             "clients": [connection.status() for connection in present.values()],
+            "limits": limits(),
         }
+
+    @app.patch("/api/limits", dependencies=[Depends(admin)])
+    async def change_limits(wanted: Limits) -> dict[str, int | None]:
+        if "max_upload" in wanted.model_fields_set:
+            uplink.pacer.bps = wanted.max_upload
+        if "max_upload_per_client" in wanted.model_fields_set:
+            uplink.per_client_bps = wanted.max_upload_per_client
+        return limits()
 
     @app.websocket("/")
     async def play(socket: WebSocket) -> None:

@@ -3,18 +3,20 @@
 import asyncio
 import contextlib
 import logging
+import time
 from typing import Any
 
 from fastapi import WebSocket, WebSocketDisconnect
 
 from rl_server.gateway.auth import Auth
-from rl_server.gateway.pacing import Uplink
+from rl_server.gateway.feed import Errand
+from rl_server.gateway.pacing import Lane, Uplink
 from rl_server.gateway.session import Session
 from rl_server.hub import Hub
 from rl_server.storage.demonstrations import StorageError
 from rl_shared import fragment, wire
 from rl_shared.errors import ProtocolError, RefusedError
-from rl_shared.messages import Hello, Message, Refusal
+from rl_shared.messages import Hello, Message, Refusal, Upload
 from rl_shared.rates import HANDSHAKE_BYTES
 
 _log = logging.getLogger(__name__)
@@ -33,9 +35,8 @@ class Connection:
         self._socket = socket
         self._hub = hub
         self._auth = auth
-        self._uplink = uplink
         self._present = present
-        self._lane = uplink.lane()
+        self._lane = Lane(uplink)
         self._reader = wire.Reader(MAX_MESSAGE_BYTES)
         self._session: Session | None = None
         self._news = asyncio.Event()
@@ -80,7 +81,7 @@ class Connection:
             raise RefusedError("token", "the token is wrong; use the link that the server printed")
         if len(hello.client) != 16:
             raise ProtocolError("hello.client must be 16 bytes")
-        self._lane = self._uplink.lane(hello.max_download_bps)
+        self._lane.asked_bps = hello.max_download_bps
         self._session = Session(hello, await self._hub.run_for(hello))
         return self._session
 
@@ -102,9 +103,9 @@ class Connection:
             done.pop().result()
         finally:
             del self._hub.watchers[self._news]
-            if self._present.get(session.client) is self:
+            session.close(replaced=self._replaced.is_set())
+            if not self._replaced.is_set():
                 del self._present[session.client]
-                session.close()
                 _log.info("%r left", session.name)
             for task in tasks:
                 task.cancel()
@@ -112,8 +113,10 @@ class Connection:
 
     async def _receive(self, session: Session) -> None:
         while True:
-            session.receive(await self._next())
-            self._hub.upload_arrived(session.run)
+            session.receive(message := await self._next())
+            self._lane.asked_bps = session.asked_bps
+            if isinstance(message, Upload):
+                self._hub.upload_arrived(session.run)
             self._news.set()
 
     async def _send(self, session: Session) -> None:
@@ -122,7 +125,9 @@ class Connection:
             while True:
                 self._news.clear()
                 while (message := session.next_message()) is not None:
-                    await self._transmit(message)
+                    if isinstance(message, Errand):
+                        message = session.feed.detour(message, await self._hub.aside(message.encode))
+                    await self._transmit(session, message)
                 await self._news.wait()
         await asyncio.sleep(_GOODBYE_S)
 
@@ -136,12 +141,15 @@ class Connection:
             if (message := self._reader.read(frame)) is not None:
                 return message
 
-    async def _transmit(self, message: Message) -> None:
-        for frame in wire.frames(message, self._lane.frame_bytes):
-            await self._write(frame)
+    async def _transmit(self, session: Session, message: Message) -> None:
+        data, catching_up = wire.encode(message), session.is_catching_up(message)
+        session.sending(message, len(data), time.monotonic())
+        for frame in wire.frames(data, self._lane.frame_bytes):
+            await self._write(frame, catching_up=catching_up)
+        session.sent(time.monotonic())
 
-    async def _write(self, frame: bytes) -> None:
-        await self._lane.wait_to_send(len(frame))
+    async def _write(self, frame: bytes, *, catching_up: bool = False) -> None:
+        await self._lane.wait_to_send(len(frame), catching_up=catching_up)
         try:
             await self._socket.send_bytes(frame)
         except RuntimeError as error:  # How Starlette and uvicorn report a send after the close.

@@ -1,33 +1,44 @@
 """Shares the server's upload between its clients."""
 
 import asyncio
+import contextlib
 import time
 
 from rl_shared.rates import MIN_BPS, Pacer
 
 
 class Uplink:
+    """Both caps may be changed at any time."""
+
     def __init__(self, total_bps: int | None, per_client_bps: int | None) -> None:
         self.pacer = Pacer(total_bps)
+        self.per_client_bps = per_client_bps
         # asyncio's lock is first come, first served, so busy clients take turns, a frame each.
         self.turn = asyncio.Lock()
-        self._per_client_bps = per_client_bps
-
-    def lane(self, asked_bps: int | None = None) -> "Lane":
-        """One client's share, under the lower of the server's cap for it and its own."""
-        caps = [max(bps, MIN_BPS) for bps in (self._per_client_bps, asked_bps) if bps]
-        return Lane(self, Pacer(min(caps, default=None)))
+        self.catching_up = asyncio.Lock()
+        """All who are catching up share one place in that queue, so that they cannot crowd out new deltas."""
 
 
 class Lane:
-    def __init__(self, uplink: Uplink, pacer: Pacer) -> None:
-        self._uplink = uplink
-        self._pacer = pacer
-        self.frame_bytes = min(pacer.frame_bytes, uplink.pacer.frame_bytes)
+    """One client's share, under the lower of the server's cap for it and its own."""
 
-    async def wait_to_send(self, size: int) -> None:
+    def __init__(self, uplink: Uplink) -> None:
+        self.asked_bps: int | None = None
+        self._uplink = uplink
+        self._pacer = Pacer(None)
+
+    def frame_bytes(self) -> int:
+        return min(self._own_pacer().frame_bytes(), self._uplink.pacer.frame_bytes())
+
+    async def wait_to_send(self, size: int, *, catching_up: bool = False) -> None:
+        uplink = self._uplink
         # The client's own cap comes first, so that it never holds the shared turn while waiting for it.
-        await asyncio.sleep(self._pacer.reserve(size, time.monotonic()))
-        async with self._uplink.turn:
-            if delay_s := self._uplink.pacer.reserve(size, time.monotonic()):
+        await asyncio.sleep(self._own_pacer().reserve(size, time.monotonic()))
+        async with uplink.catching_up if catching_up else contextlib.nullcontext(), uplink.turn:
+            if delay_s := uplink.pacer.reserve(size, time.monotonic()):
                 await asyncio.sleep(delay_s)
+
+    def _own_pacer(self) -> Pacer:
+        caps = [max(bps, MIN_BPS) for bps in (self._uplink.per_client_bps, self.asked_bps) if bps]
+        self._pacer.bps = min(caps, default=None)
+        return self._pacer

@@ -8,6 +8,8 @@ import logging
 from itertools import islice
 from typing import Any
 
+from rl_server.gateway.feed import Errand, Feed
+from rl_server.gateway.meter import Meter
 from rl_server.run import Run
 from rl_shared import fragment
 from rl_shared.errors import ProtocolError, RefusedError
@@ -16,10 +18,15 @@ from rl_shared.messages import (
     MAX_METRICS,
     MAX_TOTAL,
     PROTOCOL,
+    Delta,
+    Detour,
     Grant,
     Hello,
+    Keyframe,
+    Limit,
     Message,
     Outcome,
+    Receipt,
     Upload,
     Welcome,
 )
@@ -31,6 +38,7 @@ _ACK_EVERY = 32
 """Acknowledgements ride on grants. One is sent for its own sake only after this many uploads."""
 _MAX_TEXT = 64
 _MAX_REASONS = 16
+_MEMORY_GRID = 2**-7
 
 
 class Session:
@@ -47,21 +55,84 @@ class Session:
             run.settings.train.fragment_steps,
             run.settings.train.fragment_s,
             model=None if holding else run.start.model,
+            memory_grid=0 if run.settings.stream.mode == "lossless" else _MEMORY_GRID,
         )
-        self._sent_version = 0 if holding is None else holding.version if run.history.knows(holding) else None
+        self.asked_bps = hello.max_download_bps
+        self._meter, self._receipts = Meter(), hello.receipts
+        self.feed = Feed(run, holding, self._meter, detours=hello.detours)
         self._granted_for: tuple[int, int, bool] | None = None
         self._credit = 0
         self._weights_next = False
         self._unacknowledged = 0
-        self._version = self._sent_version
+        self._version = self.feed.version
         self._steps_received = 0
         self._steps_invalid = 0
         self._skipped: dict[str, int] = {}
         run.inbox.expect(self.client)
 
     def receive(self, message: Message) -> None:
-        if not isinstance(message, Upload):
+        if isinstance(message, Upload):
+            self._accept(message)
+        elif isinstance(message, Receipt) and self._receipts:
+            for at_ms in message.arrivals_ms:
+                self._arrived(at_ms / 1000)
+        elif isinstance(message, Limit):
+            self.asked_bps = message.max_download_bps
+        else:
             raise ProtocolError(f"unexpected {type(message).__name__.lower()} message")
+
+    def next_message(self) -> Message | Errand | None:
+        """Call `sending` and `sent` around the writing of each message."""
+        if self._welcome is not None:
+            welcome, self._welcome = self._welcome, None
+            return welcome
+        if self._meter.overdue:
+            return None
+        # A grant goes before weights, so that a client stuck behind a download stops uploading stale steps.
+        # Then the two take turns: on a slow link another grant is always due, and would starve the weights.
+        behind = self.feed.has_news
+        if not (behind and self._weights_next) and (grant := self._due_grant()) is not None:
+            self._weights_next = behind
+            return grant
+        self._weights_next = False
+        return self.feed.next() if behind else None
+
+    def sending(self, message: Message, size: int, now: float) -> None:
+        self._meter.sent(now, size if isinstance(message, Delta | Keyframe | Detour) else 0)
+
+    def sent(self, now: float) -> None:
+        if not self._receipts:  # Then the caps are all that can be measured.
+            self._arrived(now)
+
+    def is_catching_up(self, message: Message) -> bool:
+        return isinstance(message, Keyframe) or (
+            isinstance(message, Delta) and message.version < self.run.history.version
+        )
+
+    def close(self, *, replaced: bool = False) -> None:
+        self.run.audience.forget(self.feed)
+        if not replaced:
+            self.run.inbox.forget(self.client)
+
+    def status(self) -> dict[str, Any]:
+        rate = self._meter.rate
+        return {
+            "name": self.name,
+            "policy": self.run.name,
+            "version": self._version,
+            "stream": "detour" if self.feed.on_detour else "shared",
+            "link_bps": None if rate is None else round(8 * rate),
+            "steps_received": self._steps_received,
+            "steps_invalid": self._steps_invalid,
+            "steps_skipped": self._skipped,
+        }
+
+    def _arrived(self, at: float) -> None:
+        self._meter.arrived(at)
+        if (rate := self._meter.rate) is not None:
+            self.run.audience.rates[self.feed] = rate
+
+    def _accept(self, message: Upload) -> None:
         run = self.run
         self._unacknowledged += 1
         if message.sequence <= run.last_sequence(self.client):
@@ -85,35 +156,6 @@ class Session:
         self._version = message.version
         if message.skipped:
             self._skipped = {why[:_MAX_TEXT]: n for why, n in islice(message.skipped.items(), _MAX_REASONS)}
-
-    def next_message(self) -> Message | None:
-        if self._welcome is not None:
-            welcome, self._welcome = self._welcome, None
-            return welcome
-        # A grant goes before weights, so that a client stuck behind a download stops uploading stale steps.
-        # Then the two take turns: on a slow link another grant is always due, and would starve the weights.
-        behind = self._sent_version != self.run.history.version
-        if not (behind and self._weights_next) and (grant := self._due_grant()) is not None:
-            self._weights_next = behind
-            return grant
-        if not behind:
-            return None
-        weights = self.run.history.after(self._sent_version)
-        self._sent_version, self._weights_next = weights.version, False
-        return weights
-
-    def close(self) -> None:
-        self.run.inbox.forget(self.client)
-
-    def status(self) -> dict[str, Any]:
-        return {
-            "name": self.name,
-            "policy": self.run.name,
-            "version": self._version,
-            "steps_received": self._steps_received,
-            "steps_invalid": self._steps_invalid,
-            "steps_skipped": self._skipped,
-        }
 
     def _store(self, upload: Upload) -> None:
         run, steps = self.run, 0
@@ -142,7 +184,7 @@ class Session:
     def _due_grant(self) -> Grant | None:
         inbox = self.run.inbox
         # The end is announced only after the last version, so that a game which leaves then has it.
-        finished = inbox.closed and self._sent_version == inbox.version
+        finished = inbox.closed and self.feed.version == inbox.version
         terms = inbox.round, inbox.min_version, finished
         if terms != self._granted_for or (self._credit <= 0 and inbox.room):
             self._granted_for, self._credit = terms, inbox.share()

@@ -15,7 +15,7 @@ from rl_server.learning.bodies import Factory
 from rl_server.learning.imitation import Imitation
 from rl_server.learning.learners import build_learner_group
 from rl_server.learning.module import ActorCritic
-from rl_server.learning.slots import Slots
+from rl_server.learning.slots import Rows, Slots
 from rl_server.learning.survey import survey
 from rl_server.settings import Settings
 from rl_shared.errors import Error
@@ -39,6 +39,8 @@ class Learner:
         (result,) = self._group.foreach_learner(lambda learner: learner)
         self.rllib = result.get()
         self.module: ActorCritic = self.rllib.module[DEFAULT_MODULE_ID]
+        self.rows: Rows | None = None
+        """Of the last batch, each with the memory that it began from."""
 
     @property
     def device(self) -> torch.device:
@@ -56,6 +58,7 @@ class Learner:
         imitation = Imitation(demonstrations, self.module.actor, self._settings.model.memory_steps)
         imitation.warm_start(new_steps, self._settings.imitation, self._settings.train.grad_clip)
         self._align_target()
+        self.rows = survey(demonstrations, self.module.actor, None, self._settings.model.memory_steps).rows
         return self._checked({"imitation_loss": imitation.last_loss})
 
     def update(
@@ -104,6 +107,7 @@ class Learner:
         settings, train, critic = self._settings, self._settings.train, self.module.critic
         row_steps = settings.model.memory_steps if settings.algo == "ppo" else train.vtrace_steps
         found = survey(slots, self.module.actor, critic, row_steps)
+        self.rows = found.rows
         returns = batches.lambda_returns(slots, found.values, train.gamma, train.gae_lambda)
         if train.normalise_returns:
             critic.rescale(returns[slots.real])

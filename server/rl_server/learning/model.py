@@ -30,6 +30,8 @@ class Steps(NamedTuple):
 class Thought(NamedTuple):
     outputs: Tensor
     """[n, outputs]: the parameters of the action distribution, before any mask."""
+    features: Tensor
+    """[n, width]: what the last layer read."""
     recalled: list[Tensor]
     """What the memory gave, [n, size], if there is one."""
     memory: Tensor | None
@@ -64,10 +66,11 @@ class Network(nn.Module):
             rows, memory = self.memory(padded(features, steps.present), steps.memory)
             recalled = [rows[steps.present]]
         # The present skips the memory, so that what needs none is learned as fast as without one.
-        outputs = self.last(torch.cat([features, *recalled], dim=1))
+        features = torch.cat([features, *recalled], dim=1)
+        outputs = self.last(features)
         if self.log_std is not None:
             outputs = torch.cat([outputs, self.log_std.expand(len(outputs), -1)], dim=1)
-        return Thought(outputs, recalled, memory)
+        return Thought(outputs, features, recalled, memory)
 
     @torch.no_grad()
     def keep_in_range(self) -> None:

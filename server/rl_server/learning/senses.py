@@ -10,12 +10,9 @@ from torch import Tensor, nn
 
 from rl_server.learning.moments import Moments
 from rl_server.settings import ModelSettings
+from rl_shared import images
 from rl_shared.layout import Leaf, ObservationLayout
 from rl_shared.packing import Array
-
-_SMALLEST_SIDE = 5
-_SMALLEST_GREY_SIDE = 16
-"""A smaller matrix is more often a table of features than a picture."""
 
 
 class Seen(NamedTuple):
@@ -96,7 +93,7 @@ class Senses(nn.Module):
         self.choices: list[tuple[Leaf, int]] = []
         start = 0
         for leaf in layout.leaves:
-            if (channels_last := _channels_last(leaf, settings.images)) is not None:
+            if (channels_last := images.channels_last(leaf, settings.images)) is not None:
                 self.images.append(Image(leaf, start, channels_last))
             else:
                 (self.numbers if leaf.is_box or leaf.is_binary else self.choices).append((leaf, start))
@@ -140,26 +137,6 @@ def _columns(observations: Tensor, leaves: Sequence[tuple[Leaf, int]]) -> Tensor
         else:
             spans.append([start, start + leaf.size])
     return torch.cat([observations[:, a:b] for a, b in spans if a < b] or [observations[:, :0]], dim=1)
-
-
-def _channels_last(leaf: Leaf, setting: str) -> bool | None:
-    """None for a leaf that is not an image."""
-    shape = leaf.shape
-    if (
-        setting == "none"
-        or not (leaf.is_box or leaf.is_binary)
-        or len(shape) not in (2, 3, 4)
-        or not leaf.size
-    ):
-        return None
-    if len(shape) == 2:
-        return False if min(shape) >= _SMALLEST_GREY_SIDE else None
-    first, middle, last = shape[-3:]
-    if setting != "auto":
-        return setting == "channels_last"
-    # The two sides of a square are never its channels. Otherwise, the shorter end is.
-    channels_last = first == middle or (middle != last and last <= first)
-    return channels_last if min(middle, first if channels_last else last) >= _SMALLEST_SIDE else None
 
 
 def _range(leaf: Leaf) -> tuple[float, float]:

@@ -5,116 +5,75 @@ the residual between it and the learner. What one delta leaves out competes agai
 never add up.
 """
 
-import copy
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+import math
+import threading
+from functools import partial
+from typing import NamedTuple
 
-import numpy as np
-import torch
-from torch import Tensor
-
-from rl_server.learning.distribution import Distribution
 from rl_server.learning.model import Actor
-from rl_server.stream import sensitivity
-from rl_server.stream.factors import Factoriser
-from rl_server.stream.origin import as_tensors, words_of
-from rl_server.stream.rate_control import RateControl
-from rl_server.stream.sample import Stretch, packed
-from rl_server.stream.sensitivity import Matrix
-from rl_shared import delta
+from rl_server.stream import keyframes
+from rl_server.stream.coder import Aim, Coder, Weights
+from rl_server.stream.history import Approach, Encoded
+from rl_server.stream.origin import Origin, as_tensors
+from rl_server.stream.rate_control import RateControl, squeezed
+from rl_server.stream.sample import Sample
+from rl_shared import edits
 from rl_shared.replica import Replica
 
-Weights = dict[str, Tensor]
 
-
-@dataclass(frozen=True)
-class Encoded:
-    data: bytes
-    replica: Replica
+class Divergences(NamedTuple):
     update_kl: float
-    """KL(learner, the learner one update ago)"""
+    """KL(learner, the learner one update ago), on states of the new batch."""
     replica_kl: float
-    """KL(learner, replica)"""
+    """KL(the learner one update ago, its replica), on the same. It was fitted before they were seen."""
+    fitted_kl: float
+    """KL(learner, the new replica), on the states that it was fitted to."""
 
 
 class Encoder:
-    def __init__(self, actor: Actor, replica: Replica, kl_fraction: float) -> None:
-        """`actor` gives the architecture, and `replica` is version 0."""
-        self.replica = replica
-        self._actor = copy.deepcopy(actor).cpu()
+    def __init__(self, actor: Actor, origin: Origin, kl_fraction: float) -> None:
+        """`actor` has the learner's first weights."""
+        self.replica = origin.replica
+        self._version = 0
+        self._coder = Coder(actor, self.replica.specs)
         self._rate = RateControl(kl_fraction)
-        self._index = {spec.name: index for index, spec in enumerate(replica.specs)}
-        self._matrices = list(_matrices(replica))
-        self._previous = as_tensors(replica)
+        self._keyframer, self._keyframe_due = origin.keyframer, False
+        self._previous = {
+            name: tensor.detach().to("cpu", copy=True) for name, tensor in actor.weights().items()
+        }
+        self._detour_coder, self._detour_lock = Coder(actor, self.replica.specs), threading.Lock()
 
-    def encode(self, weights: Weights, sample: Sequence[Stretch]) -> Encoded:
+    def encode(
+        self, weights: Weights, fresh: Sample, sample: Sample, budget_bytes: float = math.inf
+    ) -> tuple[Encoded, Divergences]:
         """Moves the replica towards `weights`, in the directions that matter on `sample`."""
-        weights = {name: tensor.detach().to("cpu", copy=True) for name, tensor in weights.items()}
-        # Half the states choose the factors, and the other half measure the KL that is left.
-        fitting, (held_out, masks) = sample[0::2], packed(sample[1::2] or sample)
-
-        @torch.no_grad()
-        def policy(each: Weights) -> Distribution:
-            self._actor.set_weights(each)
-            return self._actor.distribution(self._actor(held_out).outputs.double(), masks)
-
-        def kl_to(other: Weights) -> float:
-            return float(learner.kl(policy(other)).mean())
-
-        def measure(edits: list[delta.Edit]) -> float:
-            return kl_to(as_tensors(delta.apply(self.replica, edits)))
-
-        learner = policy(weights)
-        update_kl = kl_to(self._previous)
-        edits = exact = delta.between(self.replica, self._with_exact_tensors(weights))
-        if self._matrices:
-            low_rank = self._low_rank_coder(weights, fitting)
-            edits = self._rate.choose(lambda coarseness: exact + low_rank(coarseness), measure, update_kl)
-        replica = delta.apply(self.replica, edits)
-        encoded = Encoded(delta.encode(edits), replica, update_kl, kl_to(as_tensors(replica)))
-        self.replica, self._previous = replica, weights
-        return encoded
-
-    def _with_exact_tensors(self, weights: Weights) -> Replica:
-        words = (
-            words_of(weights[spec.name], spec) if spec.exact else old
-            for spec, old in zip(self.replica.specs, self.replica.words, strict=True)
+        coder, rate = self._coder, self._rate
+        aim = coder.aim(weights, sample)
+        now, before, held = (
+            coder.think(each, fresh).outputs
+            for each in (aim.weights, self._previous, as_tensors(self.replica))
         )
-        return Replica(self.replica.specs, tuple(words))
+        update_kl, replica_kl = coder.kl(now, before, fresh.masks), coder.kl(before, held, fresh.masks)
+        rate.observe(update_kl, replica_kl)
 
-    def _low_rank_coder(
-        self, weights: Weights, sample: Sequence[Stretch]
-    ) -> Callable[[float], list[delta.Edit]]:
-        held, matrices, index = as_tensors(self.replica), self._matrices, self._index
-        self._actor.set_weights(weights)
-        factorisers = [
-            Factoriser(matrix.of(weights) - matrix.of(held), felt)
-            for matrix, felt in zip(matrices, sensitivity.measure(self._actor, matrices, sample), strict=True)
-        ]
+        rounds = keyframes.roundings(self.replica) if self._keyframe_due else []
+        drafts = coder.drafts(aim, self.replica, rate.caution, rounds)
+        draft = rate.choose(drafts, budget_bytes) if aim.felt else drafts(rate.coarseness)
 
-        def edits(coarseness: float) -> list[delta.Edit]:
-            return [
-                delta.LowRank(
-                    index[matrix.name],
-                    None if matrix.bias is None else index[matrix.bias],
-                    *(np.stack(column).astype(np.int32) for column in zip(*terms, strict=True)),
-                )
-                for matrix, factoriser in zip(matrices, factorisers, strict=True)
-                if (terms := factoriser.terms(coarseness, self.replica.specs[index[matrix.name]].unit))
-            ]
+        keyframe = None
+        if self._keyframe_due:
+            base, rest = edits.apply(self.replica, rounds), draft.edits[len(rounds) :]
+            keyframe = self._keyframer.make(self._version + 1, base, rounds, rest, draft.replica.checksum)
+        self._keyframe_due = self._keyframer.due(len(draft.data))
+        self.replica, self._previous, self._version = draft.replica, aim.weights, self._version + 1
+        approach: Approach = partial(self._approach, aim, rate.caution, rate.coarseness)
+        encoded = Encoded(draft.data, draft.replica, keyframe, approach if aim.felt else None)
+        return encoded, Divergences(update_kl, replica_kl, draft.kl)
 
-        return edits
-
-
-def _matrices(replica: Replica) -> Iterator[Matrix]:
-    """Every fixed-point tensor, once. A vector that is no matrix's bias is a matrix of one row."""
-    specs = {spec.name: spec for spec in replica.specs if not spec.exact}
-    biases = {
-        name: bias.name
-        for name, spec in specs.items()
-        if name.endswith("weight") and len(spec.shape) > 1
-        if (bias := specs.get(name.removesuffix("weight") + "bias")) and bias.shape == (spec.rows,)
-    }
-    return (
-        Matrix(name, biases.get(name), s.rows) for name, s in specs.items() if name not in biases.values()
-    )
+    def _approach(
+        self, aim: Aim, caution: float, coarseness: float, replica: Replica, budget_bytes: float
+    ) -> Encoded:
+        with self._detour_lock:
+            drafts = self._detour_coder.drafts(aim, replica, caution)
+            draft, _ = squeezed(drafts, drafts(2 * coarseness), 2 * coarseness, budget_bytes, math.inf)
+        return Encoded(draft.data, draft.replica)

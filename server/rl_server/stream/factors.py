@@ -1,28 +1,28 @@
-"""One matrix's residual as a few integer rank-one terms, chosen where they lower the KL most.
+"""One matrix's residual as a few sparse integer rank-one terms, chosen where they lower the KL most.
 
 For a residual R [rows, columns], the KL between the two policies is about power * tr(G R A R') / 2. G and A
 say which directions of the rows and of the columns the policy feels. Both are far from round, so a handful of
 directions carry nearly all the KL, however large R is in plain norm.
 
-G and A are only ever applied, through their samples, so the cost grows with R's size and no faster.
+G and A are formed only for the few hundred rows and columns that matter most, so a wide layer costs little.
 """
 
 import math
 from typing import NamedTuple
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
-_MAX_RANK = 32
-_SPARE_RANK = 8
-_ITERATIONS = 3
-_DAMPING = 0.03
-"""Added to A and G as a share of their mean diagonal, for the states that the sample missed."""
-_WORTH = 0.02
-"""A term is sent only if it removes this much error, in units of coarseness squared, for each integer."""
-_ROUND_UP_FROM = 0.6
-"""A slight dead zone: zeros are the cheapest integers."""
-_MAX_INTEGER = 2**15
+from rl_server.stream.pursuit import bits_of, pursue
+from rl_shared.replica import Words
+
+P = dict(cand=1024, last=0.6, ridge=2, rank=24)
+_SPARE_DIRECTIONS, _ITERATIONS = 4, 2
+_PRICE = 0.07
+"""Of a bit, in squared steps."""
+_TERM_BITS = 16
 _TINY = 1e-30
 
 
@@ -37,61 +37,106 @@ class Sensitivity(NamedTuple):
     """The mean Fisher information of one element."""
 
 
+class Terms(NamedTuple):
+    """The fields of a `LowRank` edit."""
+
+    multipliers: Words
+    rows: NDArray[np.intp]
+    left: Words
+    columns: NDArray[np.intp]
+    right: Words
+
+
 class _Metric:
-    def __init__(self, samples: Tensor) -> None:
+    def __init__(self, samples: Tensor, damping: float) -> None:
         # By the largest first, so that a nearly deterministic policy does not underflow float32.
         samples = samples / (samples.abs().max() + _TINY)
-        self._samples = samples / math.sqrt(len(samples) * float(samples.square().mean()) + _TINY)
+        self._samples = samples.mul_(math.sqrt(samples.shape[1]) / (float(samples.norm()) + _TINY))
+        self._damping = damping
 
     def __call__(self, vectors: Tensor) -> Tensor:
-        return self._samples.T @ (self._samples @ vectors) + _DAMPING * vectors
+        return self._samples.T @ (self._samples @ vectors) + self._damping * vectors
+
+    def narrowed(self, pulls: Tensor) -> "_Side":
+        """Keeps the elements that can do most for `pulls` [size, rank]."""
+        worth = pulls.square().sum(dim=1) / (self._samples.norm(dim=0).square() + self._damping)
+        kept = worth.topk(min(P["cand"], len(worth))).indices.sort().values
+        samples = self._samples[:, kept]
+        gram = samples.T @ samples + self._damping * torch.eye(len(kept))
+        return _Side(kept.numpy(), gram, pulls[kept])
+
+
+class _Side(NamedTuple):
+    kept: NDArray[np.intp]
+    gram: Tensor
+    pulls: Tensor
+
+    def pursue(self, pull: Tensor) -> Tensor:
+        return torch.from_numpy(pursue(self.gram.numpy(), pull.numpy(), _PRICE))
 
 
 class Factoriser:
     """Finds the directions once, so that trying several coarsenesses is cheap."""
 
-    def __init__(self, residual: Tensor, sensitivity: Sensitivity) -> None:
-        self._residual = residual
+    def __init__(
+        self, residual: Tensor, sensitivity: Sensitivity, row_damping: float, column_damping: float
+    ) -> None:
+        """Damping is the weight of the directions that the samples do not show."""
         self._power = sensitivity.power + _TINY
-        self._g, a = _Metric(sensitivity.rows), _Metric(sensitivity.columns)
+        g, a = _Metric(sensitivity.rows, row_damping), _Metric(sensitivity.columns, column_damping)
 
         # Subspace iteration towards the top eigenvectors of R A R' G, which are the best left factors.
-        basis = residual @ a(torch.randn(residual.shape[1], min(_MAX_RANK + _SPARE_RANK, *residual.shape)))
+        probes = residual.shape[1], min(P["rank"] + _SPARE_DIRECTIONS, *residual.shape)
+        basis = residual @ a(torch.randn(probes, generator=torch.Generator()))
         for _ in range(_ITERATIONS):
-            basis = residual @ a(residual.T @ self._g(torch.linalg.qr(basis).Q))
+            basis = residual @ a(residual.T @ g(torch.linalg.qr(basis).Q))
         basis = torch.linalg.qr(basis).Q
-        lower = torch.linalg.cholesky(basis.T @ self._g(basis))
-        basis = torch.linalg.solve_triangular(lower, basis.T, upper=False).T
-        rights = residual.T @ self._g(basis)
-        energies, mixes = torch.linalg.eigh((rights.T @ a(rights)).double())
-        self._energies: list[float] = energies.flip(0)[:_MAX_RANK].tolist()
-        self._lefts = (basis @ mixes.flip(1)[:, :_MAX_RANK].float()).T
+        left_pulls = g(basis)
+        lower = torch.linalg.cholesky(basis.T @ left_pulls)
+        left_pulls = torch.linalg.solve_triangular(lower, left_pulls.T, upper=False).T
+        rights = residual.T @ left_pulls
+        right_pulls = a(rights)
+        energies, mixes = torch.linalg.eigh((rights.T @ right_pulls).double())
+        self._sizes = energies.flip(0).clamp(min=_TINY).sqrt().float()
+        mixes = mixes.flip(1).float()
+        # G R A is now rows.pulls @ diag(1 / sizes) @ columns.pulls'.
+        self._rows = g.narrowed(left_pulls @ mixes * self._sizes)
+        self._columns = a.narrowed(right_pulls @ mixes)
 
-    def terms(self, coarseness: float, unit: float) -> list[tuple[int, Tensor, Tensor]]:
-        """(multiplier, left [rows], right [columns]) such that R ~ unit * sum(multiplier * left right').
-
-        Steps are set so that rounding any one integer, in any tensor, costs the same KL: coarseness^2 / 24.
-        """
-        step = coarseness / math.sqrt(self._power)
-        rest = self._residual.clone()
-        terms = []
-        for energy, direction in zip(self._energies, self._lefts, strict=True):
-            if energy <= _WORTH * step**2 * sum(rest.shape):
-                break
-            left = _rounded(direction * (math.sqrt(energy) / step))
+    def terms(self, coarseness: float, unit: float) -> Terms | None:
+        """Steps are set so that a bit buys the same KL in every tensor. `unit` is that of the multipliers."""
+        step, rows, columns = coarseness / math.sqrt(self._power), self._rows, self._columns
+        whole = (rows.pulls / self._sizes) @ columns.pulls.T
+        rest, found = whole.clone(), []
+        for pull in rows.pulls.T[: P["rank"]]:
+            left = rows.pursue(pull / step)
             if not left.any():
                 break
-            # The right factor is fitted to the rounded left one, and so absorbs part of its rounding error.
-            weighted = self._g(left)
-            norm = float(left @ weighted)
-            multiplier = min(max(round(step / math.sqrt(norm) / unit), 1), 2**30)
-            right = _rounded(weighted @ rest / (norm * multiplier * unit))
-            if not right.any():
+            # The right factor is fitted to the rounded left one, and so absorbs part of its error.
+            felt_left = rows.gram @ left
+            length = math.sqrt(float(left @ felt_left))
+            right_pull = left @ rest / (length * step)
+            right = columns.pursue(right_pull)
+            felt_right = columns.gram @ right
+            bits = _TERM_BITS + sum(bits_of(n) for side in (left, right) for n in side[side != 0].tolist())
+            if float(right @ (2 * right_pull - felt_right)) <= _PRICE * bits:
                 break
-            rest.addr_(left, right, alpha=-multiplier * unit)
-            terms.append((multiplier, left, right))
-        return terms
+            rest.addr_(felt_left, felt_right, alpha=-step / length)
+            found.append((left, right))
+        if not found:
+            return None
+        left, right = map(torch.stack, zip(*found, strict=True))
+        overlaps = (left @ rows.gram @ left.T).double() * (right @ columns.gram @ right.T)
+        best = torch.linalg.lstsq(overlaps, ((left @ whole) * right).sum(1, keepdim=True).double()).solution
+        return Terms(_short(best[:, 0].numpy() / unit), *_used(rows, left), *_used(columns, right))
 
 
-def _rounded(values: Tensor) -> Tensor:
-    return values.sign() * (values.abs() + (1 - _ROUND_UP_FROM)).floor().clamp(max=_MAX_INTEGER)
+def _short(multipliers: NDArray[np.float64]) -> Words:
+    """Rounded to the few leading bits that matter."""
+    grid = 2.0 ** max(0, int(np.frexp(np.abs(multipliers).min())[1]) - 5)
+    return (np.rint(multipliers / grid) * grid).clip(-(2**30), 2**30).astype(np.int32)
+
+
+def _used(side: _Side, factors: Tensor) -> tuple[NDArray[np.intp], Words]:
+    used = factors.any(dim=0).numpy()
+    return side.kept[used], factors.numpy()[:, used].astype(np.int32)

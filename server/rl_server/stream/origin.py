@@ -1,13 +1,16 @@
-"""Version 0 of a stream: what can come from a seed does, and the rest is sent as it is."""
+"""Version 0 of a stream: what can come from a seed does, and the rest is rounded as for any keyframe."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Container
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from rl_shared import delta
+from rl_server.stream.keyframes import Keyframer, roundings
+from rl_shared import edits
+from rl_shared.messages import Keyframe
 from rl_shared.replica import Replica, TensorSpec
 
 _EXPONENT = 22
@@ -15,22 +18,26 @@ _EXPONENT = 22
 _LARGEST_FIXED_POINT = 64
 
 
+class Origin(NamedTuple):
+    weights: dict[str, Tensor]
+    """For the learner: not rounded."""
+    replica: Replica
+    keyframe: Keyframe
+    keyframer: Keyframer
+
+
 def origin(
     weights: dict[str, Tensor], seed: bytes, *, seeded: Callable[[str], bool], lossless: bool
-) -> tuple[Replica, bytes]:
-    """The replica, and the edits that make it from the seed's values.
-
-    A `seeded` tensor is mere noise, and is replaced by the seed's noise of the same deviation.
-    """
+) -> Origin:
+    """A `seeded` tensor is mere noise, and is replaced by the seed's noise of the same deviation."""
     specs = tuple(_spec(name, tensor, seeded(name), lossless) for name, tensor in weights.items())
-    from_seed = Replica.seeded(specs, seed)
-    words = (
-        drawn if spec.spread else words_of(weights[spec.name], spec)
-        for spec, drawn in zip(specs, from_seed.words, strict=True)
+    pairs = zip(specs, Replica.seeded(specs, seed).words, strict=True)
+    whole = Replica(specs, tuple(drawn if s.spread else words_of(weights[s.name], s) for s, drawn in pairs))
+    rounds = [each for each in roundings(whole) if not specs[each.tensor].spread and each.shift]
+    replica, keyframer = edits.apply(whole, rounds), Keyframer(seed)
+    return Origin(
+        as_tensors(whole), replica, keyframer.make(0, replica, rounds, (), replica.checksum), keyframer
     )
-    replica = Replica(specs, tuple(words))
-    edits = delta.between(from_seed, replica)
-    return replica, delta.encode(edits) if edits else b""
 
 
 def words_of(tensor: Tensor, spec: TensorSpec) -> np.typing.NDArray[np.int32]:
@@ -38,8 +45,9 @@ def words_of(tensor: Tensor, spec: TensorSpec) -> np.typing.NDArray[np.int32]:
     return values.view(np.int32) if spec.exact else np.rint(values / spec.unit).astype(np.int32)
 
 
-def as_tensors(replica: Replica) -> dict[str, Tensor]:
-    return {name: torch.from_numpy(values) for name, values in replica.floats().items()}
+def as_tensors(replica: Replica, only: Container[str] | None = None) -> dict[str, Tensor]:
+    pairs = zip(replica.specs, replica.words, strict=True)
+    return {s.name: torch.from_numpy(s.floats(words)) for s, words in pairs if only is None or s.name in only}
 
 
 def _spec(name: str, tensor: Tensor, seeded: bool, lossless: bool) -> TensorSpec:

@@ -1,48 +1,93 @@
-"""Finds the coarsest quantiser, and so the fewest bytes, that keeps the replica close to the learner."""
+"""Chooses each delta's coarseness: the fewest bytes that keep the replica close to the learner.
+
+What counts is the KL on states that a delta was not fitted to, and those come only with the next batch. So
+this is a feedback loop that runs one update late, and nearly every delta takes a single draft.
+"""
 
 import math
 from collections.abc import Callable
-from typing import TypeVar
-
-_Delta = TypeVar("_Delta")
+from typing import Protocol, TypeVar
 
 _MIN_UPDATE_KL = 1e-4
 """A learner that has all but stopped is not worth following more closely than one that moves this much."""
 _MAX_UPDATE_KL = 0.05
 """After a leap, such as a warm start, a share of it would still leave the replica far off."""
-_SMOOTHING = 0.3
-_MAX_TRIALS = 8
-_CLOSE_ENOUGH = 1.12
+_SMOOTHING = 0.2
+_GAIN = 0.2
+_MAX_REDRAFTS = 5
 _FINEST, _COARSEST = 1e-5, 1.0
+_MIN_CAUTION, _MAX_CAUTION = 0.3, 10.0
+P = dict(gap=3.0, caution=None)
+
+
+class _Drafted(Protocol):
+    @property
+    def data(self) -> bytes: ...
+    @property
+    def kl(self) -> float: ...
+
+
+_Draft = TypeVar("_Draft", bound=_Drafted)
 
 
 class RateControl:
     def __init__(self, kl_fraction: float) -> None:
+        self.coarseness = 0.01
+        self.caution = 1.0
+        """How far the coder should distrust its sample. It rises while deltas do much worse on new states."""
         self._kl_fraction = kl_fraction
         self._update_kl: float | None = None
-        self._coarseness = 0.005
+        self._fitted_kl: float | None = None
+        self._starved = False
 
-    def choose(
-        self, quantise: Callable[[float], _Delta], measure: Callable[[_Delta], float], update_kl: float
-    ) -> _Delta:
-        """From the last delta's coarseness, doubles or halves to bracket the target, then bisects."""
+    @property
+    def target(self) -> float:
+        return self._kl_fraction * max(self._update_kl or 0.0, _MIN_UPDATE_KL)
+
+    def observe(self, update_kl: float, unseen_kl: float) -> None:
+        """The KL of the new update, and the KL that the last delta has turned out to leave."""
+        if self._fitted_kl is not None and not self._starved:
+            slack = max(1 - unseen_kl / self.target, -3)
+            # Finer steps cannot mend what the sample does not show. They would only fit it more closely.
+            if slack > 0 or self._fitted_kl > 0.05 * self.target:
+                self.coarseness = _within(self.coarseness * math.exp(_GAIN * slack), _FINEST, _COARSEST)
+            if unseen_kl > 0.1 * self.target:
+                excess = min(unseen_kl / (P["gap"] * self._fitted_kl + 1e-12) - 1, 2)
+                self.caution = _within(self.caution * math.exp(_GAIN * excess), _MIN_CAUTION, _MAX_CAUTION)
+        self.caution = P["caution"] or self.caution
         update_kl = min(update_kl, _MAX_UPDATE_KL)
         usual = update_kl if self._update_kl is None else self._update_kl
         self._update_kl = usual + _SMOOTHING * (update_kl - usual)
-        target = self._kl_fraction * max(self._update_kl, _MIN_UPDATE_KL)
 
-        trials: list[tuple[float, float, _Delta]] = []
-        fine, coarse, coarseness = 0.0, math.inf, self._coarseness
-        while len(trials) < _MAX_TRIALS and coarse > _CLOSE_ENOUGH * fine:
-            candidate = quantise(coarseness)
-            kl = measure(candidate)
-            trials.append((coarseness, kl, candidate))
-            fine, coarse = (coarseness, coarse) if kl <= target else (fine, coarseness)
-            step = coarse / 2 if not fine else 2 * fine if coarse == math.inf else math.sqrt(fine * coarse)
-            coarseness = min(max(step, _FINEST), _COARSEST)
+    def choose(self, draft: Callable[[float], _Draft], budget_bytes: float) -> _Draft:
+        best = draft(self.coarseness)
+        for _ in range(_MAX_REDRAFTS):
+            if best.kl <= 1.5 * self.target or len(best.data) >= budget_bytes:
+                break
+            coarseness = max(self.coarseness * max(self.target / best.kl, 0.25), _FINEST)
+            if (finer := draft(coarseness)).kl > 0.95 * best.kl and len(finer.data) > 1.5 * len(best.data):
+                break
+            self.coarseness, best = coarseness, finer
+        self._starved = len(best.data) > budget_bytes
+        # A replica that is more than an update away would be worse than one that comes an update late.
+        best, _ = squeezed(draft, best, self.coarseness, budget_bytes, self.target / self._kl_fraction)
+        self._fitted_kl = best.kl
+        return best
 
-        # Where the target is out of reach, finer steps only buy bytes: settle for nearly the best KL seen.
-        best = min(kl for _, kl, _ in trials)
-        enough = target if best <= target else 1.25 * best
-        self._coarseness, _, chosen = max((t for t in trials if t[1] <= enough), key=lambda t: t[0])
-        return chosen
+
+def squeezed(
+    draft: Callable[[float], _Draft], best: _Draft, coarseness: float, budget_bytes: float, most_kl: float
+) -> tuple[_Draft, float]:
+    """Coarsens `best` until it fits the budget, or the next step would pass `most_kl`."""
+    for _ in range(_MAX_REDRAFTS):
+        if len(best.data) <= budget_bytes:
+            break
+        step = _within(len(best.data) / budget_bytes, 1.3, 2.0 if most_kl < math.inf else 4.0)
+        if (coarser := draft(coarseness * step)).kl > most_kl:
+            break
+        best, coarseness = coarser, coarseness * step
+    return best, coarseness
+
+
+def _within(value: float, least: float, most: float) -> float:
+    return min(max(value, least), most)

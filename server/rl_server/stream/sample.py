@@ -1,19 +1,24 @@
-"""The recent states on which two policies are compared."""
+"""The recent states on which two policies are compared.
+
+One batch is a poor guide to the next: a delta that is fitted to it alone is far off on what comes. So only a
+third of the sample is renewed at each update.
+"""
 
 from collections.abc import Sequence
-from itertools import chain
+from itertools import chain, groupby
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from rl_server.learning.model import Actor, Steps
-from rl_server.learning.slots import Slots
-from rl_server.learning.survey import survey
+from rl_server.learning.slots import Rows, Slots
 
 _SAMPLE_STEPS = 1024
 _SAMPLE_FLOATS = 1 << 25
-_UNRELATED_STEPS = 4
+_RENEWED = 1 / 3
+_SHORT_STEPS = 4
+_GROUPS = 8
 
 
 class Stretch(NamedTuple):
@@ -24,39 +29,65 @@ class Stretch(NamedTuple):
     memory: Tensor
 
 
-def draw(slots: Slots, actor: Actor, row_steps: int, earlier: Sequence[Stretch]) -> list[Stretch]:
-    """A small batch is topped up from `earlier`. From a few states, the metric would miss most directions."""
-    wanted = max(2 * row_steps, min(_SAMPLE_STEPS, _SAMPLE_FLOATS // actor.observation_width))
-    if actor.memory_size:
-        rows = survey(slots, actor, None, row_steps).rows
-        rows = rows.pick(torch.randperm(len(rows.starts)))
-        spans = [
-            torch.arange(s, s + n) for s, n in zip(rows.starts.tolist(), rows.lengths.tolist(), strict=True)
-        ]
-        memories = rows.memory.cpu()
-    else:
-        real = slots.real.nonzero()[:, 0].cpu()
-        spans = list(real[torch.randperm(len(real))].split(_UNRELATED_STEPS))
-        memories = torch.zeros(len(spans), 0)
+class Sample(NamedTuple):
+    groups: list[Steps]
+    masks: Tensor
+    """For the steps of all groups, end to end."""
 
-    def stretch(where: Tensor, memory: Tensor) -> Stretch:
+    @classmethod
+    def of(cls, stretches: Sequence[Stretch]) -> "Sample":
+        """Short stretches and long ones go in separate groups, since a memory pads a group to its longest."""
+        size, groups = -(-len(stretches) // _GROUPS), []
+        for is_long, alike in groupby(stretches, key=lambda each: len(each.observations) > _SHORT_STEPS):
+            same = list(alike)
+            groups += [same] if is_long else [same[at : at + size] for at in range(0, len(same), size)]
+        return cls([_packed(group) for group in groups], torch.cat([each.masks for each in stretches]))
+
+
+class Pool:
+    def __init__(self, actor: Actor, row_steps: int) -> None:
+        self._choices, self._remembers = actor.family.choices, bool(actor.memory_size)
+        steps = max(_SHORT_STEPS, min(_SAMPLE_STEPS, _SAMPLE_FLOATS // actor.observation_width))
+        # Short stretches cover more kinds of state. Long ones show what an error in the memory grows into.
+        long = max(2, steps // (4 * row_steps)) if self._remembers else 0
+        self._wanted = {_SHORT_STEPS: max(2, (steps - long * row_steps) // _SHORT_STEPS)}
+        if long:
+            self._wanted[max(row_steps, _SHORT_STEPS + 1)] = long
+        self._held: dict[int, list[Stretch]] = {length: [] for length in self._wanted}
+
+    def renew(self, slots: Slots, rows: Rows) -> tuple[Sample, Sample]:
+        """Some states of this batch alone, and the whole sample."""
+        fresh: list[Stretch] = []
+        for length, wanted in self._wanted.items():
+            held, renewed = self._held[length], max(1, round(_RENEWED * wanted))
+            new = self._draw(slots, rows, length, max(renewed, wanted - len(held)))
+            self._held[length] = (new + [held[at] for at in torch.randperm(len(held))])[:wanted]
+            fresh += new[:renewed]
+        return Sample.of(_by_length(fresh)), Sample.of(_by_length([*chain(*self._held.values())]))
+
+    def _draw(self, slots: Slots, rows: Rows, length: int, count: int) -> list[Stretch]:
+        if self._remembers:
+            rows = rows.pick(torch.randperm(len(rows.starts))[:count])
+            ends = zip(rows.starts.tolist(), rows.lengths.clamp(max=length).tolist(), strict=True)
+            spans, memories = [torch.arange(start, start + n) for start, n in ends], rows.memory.cpu()
+        else:
+            real = slots.real.nonzero()[:, 0].cpu()
+            spans = list(real[torch.randperm(len(real))][: count * length].split(length))
+            memories = torch.zeros(len(spans), 0)
+        where, sizes = torch.cat(spans), [len(span) for span in spans]
         masks = slots.masks(where.to(slots.device))
-        legal = (
-            torch.ones(len(where), actor.family.choices, dtype=torch.bool) if masks is None else masks.cpu()
-        )
-        return Stretch(slots.observations(where).cpu(), legal, memory.clone())
-
-    sample: list[Stretch] = []
-    for each in chain(map(stretch, spans, memories), earlier):
-        sample.append(each)
-        if (wanted := wanted - len(each.observations)) <= 0:
-            break
-    return sample
+        legal = torch.ones(len(where), self._choices, dtype=torch.bool) if masks is None else masks.cpu()
+        columns = slots.observations(where).cpu().split(sizes), legal.split(sizes), memories
+        # Copies, or one surviving stretch would keep its whole draw alive.
+        return [Stretch(*(part.clone() for part in parts)) for parts in zip(*columns, strict=True)]
 
 
-def packed(stretches: Sequence[Stretch]) -> tuple[Steps, Tensor]:
-    """The steps and their masks."""
-    observations, masks, memories = zip(*stretches, strict=True)
+def _by_length(stretches: list[Stretch]) -> list[Stretch]:
+    return sorted(stretches, key=lambda each: len(each.observations))
+
+
+def _packed(stretches: Sequence[Stretch]) -> Steps:
+    observations, _, memories = zip(*stretches, strict=True)
     lengths = torch.tensor([len(each) for each in observations])
     present = torch.arange(int(lengths.max())) < lengths[:, None]
-    return Steps(torch.cat(observations), present, torch.stack(memories)), torch.cat(masks)
+    return Steps(torch.cat(observations), present, torch.stack(memories))

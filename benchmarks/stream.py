@@ -1,0 +1,124 @@
+"""What an update costs while a policy really learns, beside three plainer ways to send the same weights.
+
+The real trainer and the real client run in one process, joined by their bytes. Each version is judged on the
+batch that it then plays, which neither the learner nor the encoder has seen.
+"""
+
+import argparse
+import itertools
+import statistics
+import time
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+import torch
+import zstandard
+
+from benchmarks import results
+from benchmarks.games import GAMES
+from rl_client.play import play
+from rl_server import config, plugins
+from rl_server.learning.slots import Slots
+from rl_server.stream.coder import Coder
+from rl_server.stream.origin import as_tensors
+from rl_server.stream.sample import Sample
+from rl_shared import wire
+from rl_shared.layout import Spaces
+from rl_shared.packing import to_planes
+from tests.support.learners import CPU, Loop
+
+_JUDGED_STEPS = 512
+_BASELINES_EVERY = 10
+_OWN_DEFAULTS = "model.hidden=256,256", f"train.epochs={config.declared()['train.epochs'].default}"
+
+
+class Update(NamedTuple):
+    message_bytes: int
+    update_kl: float
+    replica_kl: float
+    train_s: float
+    encode_s: float
+    mean_return: float | None
+    join_bytes: int
+    baselines: dict[str, int] | None
+
+
+def baselines(before: dict[str, torch.Tensor], after: dict[str, torch.Tensor]) -> dict[str, int]:
+    def bfloat16(weights: dict[str, torch.Tensor]) -> np.ndarray:
+        return torch.cat([each.flatten() for each in weights.values()]).bfloat16().view(torch.int16).numpy()
+
+    count = sum(each.numel() for each in after.values())
+    changed = zstandard.compress(to_planes([bfloat16(before) ^ bfloat16(after)]), 3)
+    return {"float32": 4 * count, "int8": count + 4 * len(after), "bfloat16 XOR + zstd": len(changed)}
+
+
+def unseen_states(fragments: list, spaces: Spaces, remembers: bool) -> Sample:
+    """Whole fragments for a model with memory, so that errors have the time to build up."""
+    slots = Slots(fragments, spaces, CPU)
+    rows = slots.fragments._replace(lengths=slots.fragments.lengths - 1)
+    if not remembers:
+        real = slots.real.nonzero()[:, 0]
+        starts = real[torch.randperm(len(real), generator=torch.Generator())[:_JUDGED_STEPS]]
+        rows = rows._make((starts, torch.ones_like(starts), torch.zeros(len(starts), 0)))
+    else:
+        rows = rows._replace(lengths=rows.lengths.clamp(max=_JUDGED_STEPS // len(rows.starts) + 1))
+    steps, where = slots.steps(rows)
+    return Sample([steps], torch.ones(len(where), spaces.actions.choices, dtype=torch.bool))
+
+
+def updates(name: str, seed: int, assignments: list[str]) -> Iterator[Update]:
+    game = GAMES[name]
+    assignments = [*_OWN_DEFAULTS, f"seed={seed}", *game.settings, *assignments]
+    settings, envs = config.load(assignments=assignments), [game.make() for _ in range(game.players)]
+    spaces = Spaces(envs[0].observation_space, envs[0].action_space)
+    loop = Loop(spaces, *assignments, factory=plugins.load("model.custom", settings.model.custom))
+    actor = loop.trainer.learner.module.actor
+    judge, batch_size = Coder(actor, loop.trainer.start.replica.specs), settings.train.batch_size
+    players = [play(env, loop.episode, lambda: True, 100 * seed + n) for n, env in enumerate(envs)]
+    steps, older, figures, newer = itertools.cycle(players), None, None, None
+    for version in itertools.count():
+        returns = []
+        while len(loop.outbox) < batch_size:
+            returns += [total for total in [next(next(steps))] if total is not None]
+        fragments = loop.take()
+        older, newer = newer, {key: each.detach().clone() for key, each in actor.weights().items()}
+        if figures is not None:
+            states = unseen_states(fragments, spaces, bool(actor.memory_size))
+            replica = as_tensors(loop.follower.shared.replica)
+            now, before, held = (judge.think(each, states).outputs for each in (newer, older, replica))
+            yield Update(
+                len(wire.encode(loop.last)),
+                *(judge.kl(now, other, states.masks) for other in (before, held)),
+                *(figures[key] for key in ("train_s", "encode_s")),
+                statistics.fmean(returns) if returns else None,
+                loop.join_bytes(),
+                baselines(older, newer) if version % _BASELINES_EVERY == 1 else None,
+            )
+        if version * batch_size >= game.steps:
+            return
+        figures = loop.train(fragments)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--games", nargs="+", choices=GAMES, default=list(GAMES))
+    parser.add_argument("--seed", type=int, default=1)
+    parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE", dest="assignments")
+    options = parser.parse_args()
+    for name in options.games:
+        started, done = time.monotonic(), []
+        for update in updates(name, options.seed, options.assignments):
+            done.append(update._asdict())
+            print(
+                name, len(done), f"{time.monotonic() - started:.0f} s", *map(_short, update[:-1]), flush=True
+            )
+        results.save(f"stream-{name}", done)
+
+
+def _short(value: float | None) -> str:
+    return f"{value:.3g}" if isinstance(value, float) else str(value)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,101 @@
+"""Which weights one client gets next: the shared stream's, or a detour's while its link is too slow."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import NamedTuple
+
+from rl_server.gateway.meter import Meter
+from rl_server.run import Run
+from rl_server.stream.history import Encoded
+from rl_shared.messages import Delta, Detour, Holding, Keyframe
+from rl_shared.replica import Replica
+
+CHUNK_BYTES = 4096
+_RETURN_MARGIN = 1.5
+"""How much faster than the stream a link must be to leave a detour, since it also has to catch up."""
+_DETOUR_WEIGHTS = 1 << 28
+"""For all of a policy's detours together. Each holds a replica of its own."""
+
+
+class Errand(NamedTuple):
+    """A detour to encode, away from the event loop. Hand the result to `Feed.detour`."""
+
+    version: int
+    encode: Callable[[], Encoded]
+
+
+class _Off(NamedTuple):
+    version: int
+    replica: Replica
+
+
+class Feed:
+    def __init__(self, run: Run, holding: Holding | None, meter: Meter, *, detours: bool) -> None:
+        self._run, self._meter, self._detours = run, meter, detours
+        self._joined_at = run.history.version
+        self.version = holding.version if holding and run.history.knows(holding) else None
+        """The last version of the shared stream that has been sent whole."""
+        self._off: _Off | None = None
+        self._begun: tuple[Keyframe, int] | None = None
+        if holding and holding.begun and (keyframe := run.history.keyframe(holding.begun.version)):
+            self._begun = (
+                (keyframe, holding.begun.received) if holding.begun.received < keyframe.size else None
+            )
+
+    @property
+    def on_detour(self) -> bool:
+        return self._off is not None
+
+    @property
+    def has_news(self) -> bool:
+        newest = self._run.history.version
+        if self._should_detour():
+            # Made only when the link is free, so that it is for the newest version.
+            return not self._meter.in_flight_bytes and (self._off is None or self._off.version < newest)
+        return self.version != newest and self._meter.has_room
+
+    def next(self) -> Delta | Keyframe | Errand:
+        """Only when there is news."""
+        history = self._run.history
+        if self._should_detour():
+            return self._errand()
+        weights = history.after(self.version, self._begun)
+        if isinstance(weights, Keyframe):
+            offset = self._begun[1] if self._begun and self._begun[0] is weights else 0
+            chunk = dataclasses.replace(
+                weights, data=weights.data[offset : offset + CHUNK_BYTES], offset=offset
+            )
+            if offset + CHUNK_BYTES < weights.size:
+                self._begun = weights, offset + CHUNK_BYTES
+                return chunk
+            weights = chunk
+        self.version, self._begun = weights.version, None
+        if self._off is None or self._off.version <= self.version:
+            self._off = None
+            self._run.audience.detours.discard(self)
+        return weights
+
+    def detour(self, errand: Errand, encoded: Encoded) -> Detour:
+        fork, self._off = self._off is None, _Off(errand.version, encoded.replica)
+        return Detour(errand.version, encoded.replica.checksum, encoded.data, fork)
+
+    def _should_detour(self) -> bool:
+        history, audience, rate = self._run.history, self._run.audience, self._meter.rate
+        # When training is over there is time for the real thing.
+        if not self._detours or rate is None or history.approach is None or self._run.finished:
+            return False
+        if self._off is not None:
+            return rate < _RETURN_MARGIN * audience.stream_rate
+        joined = self.version is not None and max(self._joined_at, history.oldest) <= self.version
+        behind = joined and self.version is not None and history.version - self.version >= 2
+        has_place = (len(audience.detours) + 1) * history.replica.size <= _DETOUR_WEIGHTS
+        return behind and rate < audience.stream_rate and has_place
+
+    def _errand(self) -> Errand:
+        history, audience, off = self._run.history, self._run.audience, self._off
+        approach, budget_bytes = history.approach, audience.budget_bytes(self._meter.rate)
+        assert approach is not None
+        assert self.version is not None
+        base = history.rebuilder(self.version) if off is None else lambda: off.replica
+        audience.detours.add(self)
+        return Errand(history.version, lambda: approach(base(), budget_bytes))

@@ -1,0 +1,139 @@
+"""Both ends of the protocol, joined in memory under a fake clock."""
+
+from collections import deque
+from pathlib import Path
+
+import numpy as np
+
+from rl_client.outbox import Outbox
+from rl_client.recorder import Choice, Step
+from rl_client.session import Session as ClientSession
+from rl_server.gateway.feed import Errand
+from rl_server.gateway.session import Session as ServerSession
+from rl_server.run import Run, Update
+from rl_server.settings import Settings, TrainSettings
+from rl_server.storage.demonstrations import Demonstrations
+from rl_server.stream.history import Encoded
+from rl_server.stream.keyframes import Keyframer
+from rl_shared import delta, edits, wire
+from rl_shared.messages import PROTOCOL, Grant, Hello, Outcome, Upload
+from tests.support.edits import random_edits
+from tests.support.games import DISCRETE
+from tests.support.learners import small_start
+
+STEP = bytes(16), np.zeros(0, np.float32), None, np.zeros(1, np.float32), -1.0
+
+
+class Pair:
+    def __init__(self, max_upload_bps=None, folder=Path("never written"), hidden=4):
+        self.start = small_start(hidden)
+        self.store, self.shown = Demonstrations(folder / "shown.sqlite", DISCRETE), 0
+        self.outbox = Outbox()
+        self.client = ClientSession(Hello(PROTOCOL, "token", bytes(16)), self.outbox, max_upload_bps)
+        self.now, self.made, self.ended, self.seeds = 0.0, 0, 0, iter(range(10**6))
+        self.delivered, self.weights, self.detours, self.seconds_per_byte = [], {}, [], 0.0
+        self.restart()
+
+    def restart(self):
+        train = TrainSettings(batch_size=20, fragment_steps=8, fragment_s=1)
+        self.run = Run("default", self.start, Settings(train=train), self.store)
+        self.sent_before = self.client.uploader.steps_sent
+        self.weights[self.run.id, 0] = self.run.history.replica
+        self.reconnect()
+
+    def reconnect(self):
+        """Whatever was on its way is lost."""
+        self.up, self.down = deque(), deque()
+        self.client.disconnect()
+        self.server = ServerSession(wire.decode(wire.encode(self.client.hello())), self.run)
+
+    def play(self, steps=5):
+        for _ in range(steps if self.client.policy else 0):
+            choice = Choice(self.client.policy.run, self.client.policy.version, *STEP)
+            self.outbox.put(Step(0, self.made, choice, bytes(16), terminated=False))
+            self.made += 1
+
+    def demonstrate(self):
+        for _ in range(3):
+            self.outbox.put(Step(1, self.shown, Choice(None, 0, *STEP, demonstrated=True), bytes(16), False))
+            self.shown += 1
+
+    def end_episode(self):
+        if self.client.policy:
+            self.outbox.put_outcome(self.client.policy.run, Outcome(1.0))
+            self.ended += 1
+
+    def tick(self):
+        self.now += 0.6
+
+    def publish(self, keyframe=False):
+        """A new version, from whatever steps there are."""
+        self.run.inbox.take()
+        run, version = self.run, self.run.history.version + 1
+
+        def edited(replica, _budget_bytes=None):
+            made = random_edits(replica.specs, next(self.seeds))
+            return Encoded(delta.encode(made, replica.specs), edits.apply(replica, made))
+
+        def approach(replica, budget_bytes):
+            detour = edited(replica)
+            self.detours.append((detour.replica, budget_bytes))
+            return detour
+
+        new = edited(run.history.replica)
+        whole = Keyframer(run.start.model.seed).make(version, new.replica, (), (), new.replica.checksum)
+        run.publish(
+            Update(Encoded(new.data, new.replica, whole if keyframe else None, approach), {}), self.now
+        )
+        self.weights[run.id, version] = new.replica
+
+    def publish_keyframe(self):
+        self.publish(keyframe=True)
+
+    def slow_link(self):
+        self.seconds_per_byte = 10.0
+
+    def fast_link(self):
+        self.seconds_per_byte = 0.0
+
+    def client_sends(self):
+        if message := self.client.next_message(self.now):
+            self.up.append(wire.encode(message))
+            if isinstance(message, Upload):
+                self.client.uploader.transmitted(message)
+
+    def server_sends(self):
+        if isinstance(message := self.server.next_message(), Errand):
+            message = self.server.feed.detour(message, message.encode())
+        if message:
+            data = wire.encode(message)
+            self.server.sending(message, len(data), self.now)
+            self.down.append((data, self.now + len(data) * self.seconds_per_byte))
+
+    def server_reads(self):
+        if self.up:
+            self.server.receive(wire.decode(self.up.popleft()))
+
+    def client_reads(self):
+        if self.down:
+            data, arrival = self.down.popleft()
+            self.delivered.append(wire.decode(data))
+            self.client.receive(self.delivered[-1], arrival)
+
+    def exchange(self):
+        while True:
+            self.client_sends()
+            self.server_sends()
+            if not (self.up or self.down):
+                return
+            self.server_reads()
+            self.client_reads()
+
+    def settle(self):
+        for _ in range(6):
+            self.exchange()
+            self.tick()
+
+    def kinds_delivered(self):
+        kinds, self.delivered = [type(m) for m in self.delivered if not isinstance(m, Grant)], []
+        return kinds
