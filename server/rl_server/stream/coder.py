@@ -16,7 +16,7 @@ from torch.nn import functional
 
 from rl_server.learning.model import Actor, Thought
 from rl_server.stream import sensitivity
-from rl_server.stream.factors import Factoriser, P, Sensitivity
+from rl_server.stream.factors import Factoriser, Sensitivity
 from rl_server.stream.origin import as_tensors, words_of
 from rl_server.stream.sample import Sample
 from rl_server.stream.sensitivity import Matrix
@@ -28,6 +28,8 @@ Weights = dict[str, Tensor]
 
 _LAST = "network.last.weight"
 _LAST_CAUTION = 0.3
+_LAST_COARSENING = 0.6
+"""The last layer fits a sample most easily, so its steps grow with the caution, by this power."""
 _RIDGE = 0.01
 _WEIGHT_FLOOR = 0.3
 
@@ -104,7 +106,7 @@ class Coder:
             outputs, features = self.think(as_tensors(result), aim.sample)
             for matrix in aim.felt.keys() - hidden.keys():
                 refit = _refit(matrix, aim, held, features, caution)
-                last = self._edit(matrix, refit, coarseness * max(caution, 1) ** P["last"])
+                last = self._edit(matrix, refit, coarseness * max(caution, 1) ** _LAST_COARSENING)
                 made, result = made + last, edits.apply(result, last)
                 layer = matrix.of(as_tensors(result, only=matrix.names))
                 outputs[:, : matrix.rows] = torch.addmm(layer[:, -1], features, layer[:, :-1].T)
@@ -127,7 +129,7 @@ def _refit(last: Matrix, aim: Aim, held: Weights, features: Tensor, caution: flo
     doubt = felt.rows.square().sum(1, keepdim=True)
     weight = (doubt / (doubt.mean() + 1e-30) + _WEIGHT_FLOOR).sqrt()
     x, missed = x * weight, (aim.outputs[:, : last.rows] - x @ own.T) * weight
-    ridge = _RIDGE * max(caution, 1) ** P["ridge"] * x.square().mean() * len(x)
+    ridge = _RIDGE * max(caution, 1) ** 2 * x.square().mean() * len(x)
     if len(x) < x.shape[1]:
         mended = x.T @ torch.linalg.solve(x @ x.T + ridge * torch.eye(len(x)), missed)
     else:

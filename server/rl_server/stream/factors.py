@@ -4,7 +4,7 @@ For a residual R [rows, columns], the KL between the two policies is about power
 say which directions of the rows and of the columns the policy feels. Both are far from round, so a handful of
 directions carry nearly all the KL, however large R is in plain norm.
 
-G and A are formed only for the few hundred rows and columns that matter most, so a wide layer costs little.
+G and A are formed only for the thousand rows and columns that matter most, so a wide layer costs little.
 """
 
 import math
@@ -18,7 +18,8 @@ from torch import Tensor
 from rl_server.stream.pursuit import bits_of, pursue
 from rl_shared.replica import Words
 
-P = dict(cand=1024, last=0.6, ridge=2, rank=24)
+_MAX_RANK = 48
+_CANDIDATES = 1024
 _SPARE_DIRECTIONS, _ITERATIONS = 4, 2
 _PRICE = 0.07
 """Of a bit, in squared steps."""
@@ -60,7 +61,7 @@ class _Metric:
     def narrowed(self, pulls: Tensor) -> "_Side":
         """Keeps the elements that can do most for `pulls` [size, rank]."""
         worth = pulls.square().sum(dim=1) / (self._samples.norm(dim=0).square() + self._damping)
-        kept = worth.topk(min(P["cand"], len(worth))).indices.sort().values
+        kept = worth.topk(min(_CANDIDATES, len(worth))).indices.sort().values
         samples = self._samples[:, kept]
         gram = samples.T @ samples + self._damping * torch.eye(len(kept))
         return _Side(kept.numpy(), gram, pulls[kept])
@@ -86,7 +87,7 @@ class Factoriser:
         g, a = _Metric(sensitivity.rows, row_damping), _Metric(sensitivity.columns, column_damping)
 
         # Subspace iteration towards the top eigenvectors of R A R' G, which are the best left factors.
-        probes = residual.shape[1], min(P["rank"] + _SPARE_DIRECTIONS, *residual.shape)
+        probes = residual.shape[1], min(_MAX_RANK + _SPARE_DIRECTIONS, *residual.shape)
         basis = residual @ a(torch.randn(probes, generator=torch.Generator()))
         for _ in range(_ITERATIONS):
             basis = residual @ a(residual.T @ g(torch.linalg.qr(basis).Q))
@@ -108,7 +109,7 @@ class Factoriser:
         step, rows, columns = coarseness / math.sqrt(self._power), self._rows, self._columns
         whole = (rows.pulls / self._sizes) @ columns.pulls.T
         rest, found = whole.clone(), []
-        for pull in rows.pulls.T[: P["rank"]]:
+        for pull in rows.pulls.T[:_MAX_RANK]:
             left = rows.pursue(pull / step)
             if not left.any():
                 break

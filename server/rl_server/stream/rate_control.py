@@ -17,7 +17,8 @@ _GAIN = 0.2
 _MAX_REDRAFTS = 5
 _FINEST, _COARSEST = 1e-5, 1.0
 _MIN_CAUTION, _MAX_CAUTION = 0.3, 10.0
-P = dict(gap=3.0, caution=None)
+_USUAL_GAP = 3.0
+"""Of the KL on new states to the KL on the sample."""
 
 
 class _Drafted(Protocol):
@@ -52,9 +53,8 @@ class RateControl:
             if slack > 0 or self._fitted_kl > 0.05 * self.target:
                 self.coarseness = _within(self.coarseness * math.exp(_GAIN * slack), _FINEST, _COARSEST)
             if unseen_kl > 0.1 * self.target:
-                excess = min(unseen_kl / (P["gap"] * self._fitted_kl + 1e-12) - 1, 2)
+                excess = min(unseen_kl / (_USUAL_GAP * self._fitted_kl + 1e-12) - 1, 2)
                 self.caution = _within(self.caution * math.exp(_GAIN * excess), _MIN_CAUTION, _MAX_CAUTION)
-        self.caution = P["caution"] or self.caution
         update_kl = min(update_kl, _MAX_UPDATE_KL)
         usual = update_kl if self._update_kl is None else self._update_kl
         self._update_kl = usual + _SMOOTHING * (update_kl - usual)
