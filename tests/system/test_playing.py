@@ -182,11 +182,11 @@ def test_a_restarted_game_downloads_only_what_it_missed(serve, join, tmp_path, c
     assert again.status().version == 3
     assert again.status().bytes_received < 200
 
-    (file,) = (tmp_path / "é a").iterdir()
-    file.write_bytes(file.read_bytes()[:-9])
+    (file,) = (tmp_path / "é a").glob("*.sqlite")
+    file.write_bytes(file.read_bytes()[:5000])
     fresh = join(server, cache_dir=tmp_path / "é a").status()
     assert (fresh.version, fresh.bytes_received > 1000) == (3, True)
-    assert "Ignoring the cached policy" in caplog.text
+    assert "Doing without the cache" in caplog.text
 
 
 @pytest.mark.parametrize("outage", ["refusing", "silent"])
