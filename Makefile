@@ -20,9 +20,10 @@ lint: .venv/dev-ready
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
 
-bench: .venv/dev-ready
-	$(BIN)/python -m benchmarks.client
-	$(BIN)/python -m benchmarks.learning $(ARGS)
+# Some hours in all. Tables and plots go to benchmarks/results. One alone: make bench BENCHMARKS=peers
+BENCHMARKS ?= peers client uploads fleet stream learning
+bench: .venv/bench-ready
+	set -e; for name in $(BENCHMARKS); do $(BIN)/python -m benchmarks.$$name $(ARGS); done
 
 .venv/server-ready: pyproject.toml constraints.txt
 	@echo "Installing into .venv; the first time takes a few minutes."
@@ -33,4 +34,8 @@ bench: .venv/dev-ready
 
 .venv/dev-ready: .venv/server-ready
 	$(PIP) --editable ".[server,dev]"
+	@touch $@
+
+.venv/bench-ready: .venv/server-ready
+	$(PIP) --editable ".[server,bench]"
 	@touch $@

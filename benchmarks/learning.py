@@ -1,7 +1,7 @@
 """How many steps and bytes the default settings need to solve a game, through real processes and sockets.
 
 Each run is one server and two `rl-client play` processes. One client's link goes through a proxy that
-counts its bytes. Prints a line for each run, then a Markdown table.
+counts its bytes.
 """
 
 import argparse
@@ -9,10 +9,18 @@ import statistics
 import time
 from dataclasses import dataclass
 
+from benchmarks import results
+from benchmarks.games import GAMES
 from rl_server.demo.processes import Processes
 from tests.support.proxy import Proxy, total
 
-GOALS = {"CartPole-v1": 450, "Pendulum-v1": -300, "LunarLander-v3": 200}
+GOALS = {"CartPole-v1": 450, "Pendulum-v1": -300, "LunarLander-v3": 200, "minatar": 5}
+_OWN_GAMES = {"minatar": ("benchmarks.games:minatar", GAMES["minatar"].settings)}
+_PLAN = (
+    *((game, algo, "low_rank") for game in list(GOALS)[:3] for algo in ("ppo", "appo")),
+    ("CartPole-v1", "ppo", "lossless"),
+    *(("minatar", "ppo", stream) for stream in ("low_rank", "lossless")),
+)
 
 
 @dataclass(frozen=True)
@@ -32,11 +40,12 @@ class Result:
 
 def run(game: str, algo: str, seed: int, max_steps: int, assignments: list[str]) -> Result:
     with Processes() as processes:
-        extra = [word for assignment in assignments for word in ("--set", assignment)]
+        env, settings = _OWN_GAMES.get(game, (game, ()))
+        extra = [f"--set={each}" for each in (*settings, *assignments)]
         processes.start_server("--algo", algo, "--seed", str(seed), *extra)
         proxy = processes.enter_context(Proxy(processes.port))
-        processes.start_client(game, "--seed", str(2 * seed), port=proxy.port)
-        processes.start_client(game, "--seed", str(2 * seed + 1))
+        processes.start_client(env, "--seed", str(2 * seed), port=proxy.port)
+        processes.start_client(env, "--seed", str(2 * seed + 1))
         updates, joined = {}, None
         while True:
             time.sleep(0.1)
@@ -68,23 +77,21 @@ def run(game: str, algo: str, seed: int, max_steps: int, assignments: list[str])
         )
 
 
-def row(game: str, algo: str, results: list[Result]) -> str:
+def row(game: str, algo: str, stream: str, runs: list[Result]) -> list[str]:
     def mean(field: str) -> float:
-        return statistics.fmean(getattr(result, field) for result in results)
+        return statistics.fmean(getattr(each, field) for each in runs)
 
-    steps = [result.steps for result in results]
-    cells = [
+    steps = [each.steps for each in runs]
+    return [
         f"{game} ({GOALS[game]})",
-        algo.upper(),
-        f"{sum(result.solved for result in results)} of {len(results)}",
+        algo.upper() + (", lossless" if stream == "lossless" else ""),
+        f"{sum(each.solved for each in runs)} of {len(runs)}",
         f"{statistics.median(steps):,.0f} ({min(steps):,} to {max(steps):,})",
-        f"{statistics.median(result.seconds for result in results):.0f}",
-        f"{mean('delta_bytes'):,.0f}",
+        f"{statistics.median(each.seconds for each in runs):.0f}",
         f"{mean('wire_bytes'):,.0f} ({mean('weights_bytes') / mean('wire_bytes'):.0f}x)",
         f"{mean('kl_left'):.0%}",
-        f"{mean('upload_bytes_per_step'):.0f}",
+        str(max(each.lag_max for each in runs)),
     ]
-    return f"| {' | '.join(cells)} |"
 
 
 def main() -> None:
@@ -94,18 +101,16 @@ def main() -> None:
     parser.add_argument("--seeds", nargs="+", type=int, default=[1, 2, 3, 4, 5])
     parser.add_argument("--max-steps", type=int, default=600_000)
     parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE", dest="assignments")
-    options = parser.parse_args()
-    rows = []
-    for game in options.games:
-        for algo in options.algos:
-            results = []
+    options, rows = parser.parse_args(), []
+    for game, algo, stream in _PLAN:
+        if game in options.games and algo in options.algos:
+            runs, assignments = [], [f"stream.mode={stream}", *options.assignments]
             for seed in options.seeds:
-                results.append(run(game, algo, seed, options.max_steps, options.assignments))
-                print(game, algo, seed, results[-1], flush=True)
-            rows.append(row(game, algo, results))
-    headings = ["Game (goal)", "Learner", "Solved", "Trained steps: median (range)", "Seconds", "Delta, B"]
-    headings += ["Update on the wire, B", "KL left", "Upload per step, B"]
-    print(f"\n| {' | '.join(headings)} |\n|{' --- |' * len(headings)}", *rows, sep="\n")
+                runs.append(run(game, algo, seed, options.max_steps, assignments))
+                print(game, algo, stream, seed, runs[-1], flush=True)
+            rows.append(row(game, algo, stream, runs))
+    headings = "Game (goal)", "Learner", "Solved", "Trained steps: median (range)", "Seconds"
+    results.table("learning", (*headings, "Bytes down per update", "KL left", "Highest lag"), rows)
 
 
 if __name__ == "__main__":

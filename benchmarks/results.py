@@ -1,17 +1,29 @@
-"""Where the benchmarks leave their measurements for `report`."""
+"""Where the benchmarks leave their measurements, tables and plots."""
 
 import json
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 FOLDER = Path(__file__).parent / "results"
 
 
-def save(name: str, measurements: object) -> None:
+def path(name: str) -> Path:
     FOLDER.mkdir(exist_ok=True)
-    (FOLDER / f"{name}.json").write_text(json.dumps(measurements))
+    return FOLDER / name
 
 
-def load(prefix: str) -> dict:
-    """By the rest of each name."""
-    paths = sorted(FOLDER.glob(f"{prefix}-*.json"))
-    return {path.stem.removeprefix(f"{prefix}-"): json.loads(path.read_text()) for path in paths}
+def save(name: str, measurements: object) -> None:
+    path(f"{name}.json").write_text(json.dumps(measurements))
+
+
+def load(name: str) -> list | None:
+    file = path(f"{name}.json")
+    return json.loads(file.read_text()) if file.exists() else None
+
+
+def table(name: str, headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    """Prints it as Markdown, and keeps it as NAME.md."""
+    lines = headings, ["---"] * len(headings), *rows
+    text = "".join(f"| {' | '.join(map(str, line))} |\n" for line in lines)
+    print(f"\n{text}", flush=True)
+    path(f"{name}.md").write_text(text)

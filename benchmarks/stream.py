@@ -15,7 +15,7 @@ import numpy as np
 import torch
 import zstandard
 
-from benchmarks import results
+from benchmarks import results, stream_report
 from benchmarks.games import GAMES
 from rl_client.play import play
 from rl_server import config, plugins
@@ -114,6 +114,7 @@ def main() -> None:
                 name, len(done), f"{time.monotonic() - started:.0f} s", *map(_short, update[:-1]), flush=True
             )
         results.save(f"stream-{name}", done)
+    stream_report.main()
 
 
 def _short(value: float | None) -> str:

@@ -1,13 +1,12 @@
 """rl-client beside RLlib's RLlink and classic PolicyClient, one at a time, through real processes (Linux).
 
-The first run installs each client into an environment of its own, under .venv/peers. Prints a Markdown
-table, and writes it and a plot as peers.md and peers.png.
+The first run installs each client into an environment of its own, under .venv/peers.
 """
 
 import argparse
 import sys
-from pathlib import Path
 
+from benchmarks import results
 from benchmarks.peers import environments, report, scenarios, terms
 from benchmarks.peers.scenarios import Contender
 
@@ -26,23 +25,19 @@ def main() -> None:
     parser.add_argument("--only", nargs="+", choices=CONTENDERS, default=list(CONTENDERS))
     parser.add_argument("--seconds", type=float, default=120, help="of real-time play on the slow link")
     parser.add_argument("--flat-out-seconds", type=float, default=30, help="of play with no limits")
-    parser.add_argument("--out", type=Path, default=Path("benchmarks/results"), metavar="FOLDER")
     options = parser.parse_args()
     if min(options.seconds, options.flat_out_seconds) < 1:
         parser.error("each scenario needs at least a second")
-    options.out.mkdir(parents=True, exist_ok=True)
     contenders = [CONTENDERS[name] for name in options.only]
     folders = [environments.prepare(contender.client) for contender in contenders]
-    results = []
+    measured = []
     for contender, folder in zip(contenders, folders, strict=True):
         print(f"Measuring {contender.label}", file=sys.stderr)
         real_time = scenarios.real_time(contender, folder, options.seconds)
         rate = scenarios.flat_out(contender, folder, options.flat_out_seconds)
-        results.append(report.Result(contender.label, real_time, rate, environments.size_bytes(folder)))
-    table = report.table(results, options.seconds, options.flat_out_seconds)
-    print(table, end="")
-    (options.out / "peers.md").write_text(table)
-    report.plot(results, options.seconds, options.out / "peers.png")
+        measured.append(report.Result(contender.label, real_time, rate, environments.size_bytes(folder)))
+    results.table("peers", ["", *(each.label for each in measured)], report.rows(measured))
+    report.plot(measured, options.seconds, results.path("peers.png"))
 
 
 if __name__ == "__main__":

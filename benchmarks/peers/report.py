@@ -1,4 +1,4 @@
-"""The results as a Markdown table and as a plot."""
+"""The results as a table and as a plot."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,8 +17,8 @@ class Result:
     disk_bytes: int
 
 
-def table(results: list[Result], seconds: float, flat_out_seconds: float) -> str:
-    rows = {
+def rows(results: list[Result]) -> list[list[str]]:
+    cells = {
         "Bytes down per update": lambda r: _whole(r.real_time.down_bytes_per_update),
         "Bytes up per step": lambda r: _whole(r.real_time.up_bytes_per_step),
         "Share of time playing": lambda r: f"{r.real_time.share_playing:.1%}",
@@ -28,13 +28,7 @@ def table(results: list[Result], seconds: float, flat_out_seconds: float) -> str
         "Client's packages on disk, MB": lambda r: _whole(r.disk_bytes / 1e6),
         "Flat out: trained steps per second": lambda r: _whole(r.trained_steps_per_s),
     }
-    lines = [["", *(result.label for result in results)], ["---", *["---:"] * len(results)]]
-    lines += [[name, *map(cell, results)] for name, cell in rows.items()]
-    caption = (
-        f"{terms.GAME} for {seconds:g} s at {terms.FPS} Hz, with {terms.DOWN_BPS // 1000} kbit/s from server "
-        f"to client. Flat out is {flat_out_seconds:g} s with neither limit."
-    )
-    return "".join(f"| {' | '.join(line)} |\n" for line in lines) + f"\n{caption}\n"
+    return [[name, *map(cell, results)] for name, cell in cells.items()]
 
 
 def _whole(number: float | None) -> str:

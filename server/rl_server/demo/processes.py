@@ -31,18 +31,18 @@ class Processes(contextlib.ExitStack):
         self.port = 0
         self.children: dict[str, subprocess.Popen[bytes]] = {}
         self._folder = Path(self.enter_context(tempfile.TemporaryDirectory(prefix="rl-demo-")))
+        self.data_dir = self._folder / "data"
 
     def start_server(self, *flags: str) -> None:
         """Returns once it listens."""
-        data = self._folder / "data"
-        self._start("server", "rl_server", "serve", "--port", "0", "--data-dir", str(data), *flags)
+        self._start("server", "rl_server", "serve", "--port", "0", "--data-dir", str(self.data_dir), *flags)
         deadline = time.monotonic() + _START_S
-        while not (data / "link").exists():
+        while not (self.data_dir / "link").exists():
             self.check()
             if time.monotonic() > deadline:
                 raise Error(f"the server did not start within {_START_S:.0f} s:\n{self.log('server')}")
             time.sleep(0.1)
-        self.port = int(Link.parse(DataFolder(data).link()).url.rpartition(":")[2])
+        self.port = int(Link.parse(DataFolder(self.data_dir).link()).url.rpartition(":")[2])
 
     def start_client(self, env_id: str, *flags: str, port: int | None = None) -> None:
         """`port` puts something between client and server."""
