@@ -34,6 +34,17 @@ def test_messages_that_queue_behind_each_other_are_not_counted_twice():
     assert meter.rate == pytest.approx(4000)
 
 
+@pytest.mark.parametrize("segment", [(400, 400, 400), (0, 600, 0, 600)], ids=["deltas", "a grant first"])
+def test_messages_that_share_a_segment_share_its_time(segment):
+    meter = Meter()
+    carry(meter, 0, 0, 4000)
+    for second in range(1, 10):
+        for size in segment:
+            meter.sent(0, size)
+            meter.arrived(second)
+    assert meter.rate == pytest.approx(1200, rel=0.1)
+
+
 def test_one_outage_is_not_taken_for_a_slow_link():
     meter = Meter()
     carry(meter, 0, 0, 1e6)

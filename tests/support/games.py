@@ -66,9 +66,10 @@ def play(client, steps, wait=False, episode_steps=10):
         episode.end(space.sample())
 
 
-def play_until(client, condition):
-    for _ in range(5000):
+def play_until(client, condition, steps=10):
+    """The same `steps` observations, again and again."""
+    for _ in range(50_000 // steps):
         if condition():
             return
-        play(client, 10, wait=True)
+        play(client, steps, wait=True)
     raise AssertionError("the condition never held")

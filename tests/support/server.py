@@ -28,10 +28,22 @@ class Server:
         self._thread.start()
 
     def get(self, path, token=TOKEN):
-        headers = {"Authorization": f"Bearer {token}"} if token else {}
-        request = urllib.request.Request(f"http://127.0.0.1:{self.port}{path}", headers=headers)
+        return self._ask("GET", path, token)
+
+    def patch(self, path, body, token=TOKEN):
+        return self._ask("PATCH", path, token, json.dumps(body).encode())
+
+    def _ask(self, method, path, token, data=None):
+        headers = {"Content-Type": "application/json"} | (
+            {"Authorization": f"Bearer {token}"} if token else {}
+        )
+        request = urllib.request.Request(f"http://127.0.0.1:{self.port}{path}", data, headers, method=method)
         with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request) as response:
             return json.load(response)
+
+    def client(self, name):
+        (found,) = (client for client in self.get("/api/status")["clients"] if client["name"] == name)
+        return found
 
     def policy(self, name="default"):
         """A policy's status, whose step counts must add up whenever anyone looks."""

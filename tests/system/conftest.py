@@ -14,7 +14,7 @@ def serve(stack):
 
 @pytest.fixture
 def between(stack):
-    return lambda server: stack.enter_context(Proxy(server.port))
+    return lambda server, **link: stack.enter_context(Proxy(server.port, **link))
 
 
 @pytest.fixture

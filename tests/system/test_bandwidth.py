@@ -1,14 +1,17 @@
 """Caps, measured outside both programs. Each test gives the capped side more to send than it can."""
 
 import time
+from urllib.error import HTTPError
 
 import numpy as np
 import pytest
 from gymnasium.spaces import Box, Discrete
 
+from rl_client import InputError
 from rl_shared.layout import Spaces
 from tests.support.games import play, play_until
 from tests.support.proxy import busiest, total
+from tests.support.server import eventually
 
 WHOLE_WEIGHTS = ("stream.mode=lossless", "model.hidden=256,256")
 WATCH_S = 12
@@ -45,3 +48,46 @@ def test_the_clients_upload_holds_though_one_step_is_seconds_of_it(serve, betwee
     time.sleep(WATCH_S)
     assert_held(proxy.up, 48_000)
     assert client.status().bytes_sent == pytest.approx(total(proxy.up), rel=0.05)
+
+
+def test_caps_are_set_and_lifted_while_running(serve, between, join):
+    server = serve(*WHOLE_WEIGHTS)
+    by_admin, by_game = between(server), between(server)
+    wide = Spaces(Box(-1, 1, (3000,), np.float32), Discrete(2))
+    player, follower, uploader = join(by_admin), join(by_game), join(by_game, wide, policy="wide")
+    limits = server.patch("/api/limits", {"max_upload_per_client": "64kbit"})
+    assert limits == {"max_upload_bps": None, "max_upload_per_client_bps": 64_000}
+    follower.set_max_download("24kbit")
+    uploader.set_max_upload("48kbit")
+    play_until(player, lambda: server.policy()["state"] == "training")
+    for log in (by_admin.down, by_game.down, by_game.up):
+        log.clear()
+    play(uploader, 100)
+    time.sleep(WATCH_S)
+    assert_held(by_admin.down, 64_000)
+    assert_held(by_game.down, 24_000)
+    assert_held(by_game.up, 48_000)
+
+    server.patch("/api/limits", {"max_upload_per_client": None})
+    follower.set_max_download(None)
+    uploader.set_max_upload(None)
+    # Under the caps, these would take 20 s, 55 s and 190 s more.
+    eventually(lambda: player.status().version and follower.status().version, timeout_s=15)
+    eventually(lambda: server.policy("wide")["steps_received"] == 100, timeout_s=15)
+
+
+def test_a_bad_change_of_caps_changes_none(serve, join):
+    server = serve("max_upload=1Mbit")
+    client = join(server)
+    for body, token, code in (
+        ({"max_upload": "2Mbit"}, {"token": "wrong"}, 401),
+        ({"max_upload": "2Mbit", "max_upload_per_client": 256}, {}, 422),
+        ({"max_uplaod": "2Mbit"}, {}, 422),
+    ):
+        with pytest.raises(HTTPError) as refusal:
+            server.patch("/api/limits", body, **token)
+        assert refusal.value.code == code
+    assert server.patch("/api/limits", {}) == server.get("/api/status")["limits"]
+    assert server.get("/api/status")["limits"]["max_upload_bps"] == 1_000_000
+    with pytest.raises(InputError, match="max_download"):
+        client.set_max_download("256")

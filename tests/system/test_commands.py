@@ -8,6 +8,7 @@ import socket
 from pathlib import Path
 
 import pytest
+from gymnasium.spaces import Box
 
 from benchmarks import learning
 from rl_server.demo.processes import Processes
@@ -87,6 +88,21 @@ def test_a_policy_is_trained_evaluated_exported_and_played_from_the_command_line
     played = run("rl-client", "play", "CartPole-v1", *offline, cwd=tmp_path).stdout
     assert re.findall(r"return (\S+)", played)[-1] == re.findall(r"return (\S+)", evaluated)[-1]
     assert "in this game, but" in run("rl-client", "play", "Acrobot-v1", *offline, cwd=tmp_path).stderr
+
+
+def test_play_shrinks_images_before_the_policy_sees_them(serve, join, tmp_path):
+    (tmp_path / "snow.py").write_text(
+        "import gymnasium\n"
+        "def make():\n"
+        "    screen = gymnasium.spaces.Box(0, 255, (40, 60, 3), 'uint8')\n"
+        "    game = gymnasium.make('CartPole-v1')\n"
+        "    return gymnasium.wrappers.TransformObservation(game, lambda _: screen.sample(), screen)\n"
+    )
+    server = serve()
+    online = "--server", Link(server.url, TOKEN).with_secret(), "--episodes", "2"
+    run("rl-client", "play", "snow:make", *online, "--downscale", "4", "--bits", "3", cwd=tmp_path)
+    assert server.policy()["episodes"] == 2
+    assert join(server, spaces=None).observation_space == Box(0, 7, (10, 15, 3), "uint8")
 
 
 def test_a_child_that_fails_takes_the_run_down_with_its_message():

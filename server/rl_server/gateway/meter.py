@@ -18,6 +18,8 @@ _SAMPLES = 8
 _FLIGHT_S = 0.5
 _MIN_FLIGHT_BYTES, _MAX_FLIGHT_BYTES = 2048, 4 << 20
 _TICK_S = 0.001
+_SAMPLE_BYTES = 3000
+"""Queued messages are timed together up to this, since the first in a TCP segment takes all its time."""
 _CLOCK_DRIFT = 2e-4
 _MAX_UNCONFIRMED = 4096
 
@@ -33,6 +35,8 @@ class Meter:
         self.in_flight_bytes = 0
         self._unconfirmed: deque[_Sent] = deque()
         self._samples: deque[tuple[float, int]] = deque(maxlen=_SAMPLES)
+        self._ahead_s = 0.0
+        """Spent on other messages since the last weights, with no pause."""
         self._shortest_s, self._last_sent, self._last_arrival = math.inf, 0.0, -math.inf
 
     @property
@@ -64,7 +68,13 @@ class Meter:
         sent = self._unconfirmed.popleft()
         self.in_flight_bytes -= sent.weights_bytes
         self._shortest_s = min(self._shortest_s + _CLOCK_DRIFT * (sent.at - self._last_sent), at - sent.at)
-        busy_s = at - max(self._last_arrival, sent.at + self._shortest_s)
-        if sent.weights_bytes:
-            self._samples.append((max(busy_s, _TICK_S), sent.weights_bytes))
+        earliest = sent.at + self._shortest_s
+        queued = self._last_arrival > earliest
+        # What weights had to wait behind is part of their cost.
+        busy_s = at - self._last_arrival + self._ahead_s if queued else at - earliest
         self._last_sent, self._last_arrival = sent.at, at
+        self._ahead_s = 0.0 if sent.weights_bytes else busy_s
+        if sent.weights_bytes:
+            joins = queued and self._samples and self._samples[-1][1] < _SAMPLE_BYTES
+            so_far_s, so_far_bytes = self._samples.pop() if joins else (0.0, 0)
+            self._samples.append((max(so_far_s + busy_s, _TICK_S), so_far_bytes + sent.weights_bytes))

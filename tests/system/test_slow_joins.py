@@ -1,0 +1,67 @@
+"""Joining and following through a shaped link that no flag tells the server about."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+from gymnasium.spaces import Box, Discrete
+
+from rl_shared.layout import Spaces
+from tests.support.games import play_until
+from tests.support.proxy import total
+from tests.support.server import eventually
+
+
+@pytest.fixture
+def trained(serve, join, tmp_path):
+    """A server whose first join is one keyframe of many chunks, and the bytes that this takes."""
+    folder = f"data_dir={tmp_path / 'data'}", "model.hidden=256,256", "stream.mode=lossless"
+    first = serve(*folder)
+    client = join(first, cache_dir=tmp_path / "first")
+    play_until(client, lambda: client.status().version)
+    client.close()
+    first.stop()
+    server = serve(*folder)
+    size = join(server, cache_dir=tmp_path / "second").status().bytes_received
+    assert size > 40_000
+    return server, size
+
+
+def test_games_that_start_together_on_one_pc_download_once(trained, between, join):
+    server, size = trained
+    proxy = between(server, down_bps=8 * size)
+    with ThreadPoolExecutor(3) as games:
+        clients = list(games.map(lambda _: join(proxy), range(3)))
+    eventually(lambda: all(client.status().connected for client in clients))
+    assert total(proxy.down) == pytest.approx(size, rel=0.1)
+
+
+def test_a_game_that_quits_in_mid_download_resumes_from_its_cache(trained, between, join):
+    server, size = trained
+    proxy = between(server, down_bps=2 * size)
+    quitter = join(proxy, timeout=0)
+    eventually(lambda: quitter.status().bytes_received > size / 2)
+    proxy.stall()
+    quitter.close(timeout=0)
+    proxy.cut()
+    proxy.down_bps = None
+    proxy.resume()
+    assert join(proxy).status().bytes_received < 0.6 * size
+
+
+def test_a_slow_client_takes_a_detour_and_comes_back(serve, between, join, tmp_path):
+    spaces = Spaces(Box(-1, 1, (200,), np.float32), Discrete(20))
+    server = serve("model.hidden=64", "stream.kl_fraction=0.02")
+    proxy = between(server)
+    fast, slow = join(server, spaces, name="fast"), join(proxy, spaces, name="slow", cache_dir=tmp_path)
+    proxy.down_bps = 24_000
+    play_until(fast, lambda: server.client("slow")["stream"] == "detour", steps=500)
+    assert server.client("slow")["link_bps"] < 1.1 * 24_000
+    assert server.client("fast")["stream"] == "shared"
+    eventually(lambda: slow.status().version == server.policy()["version"])
+    assert slow.status().bytes_received < fast.status().bytes_received
+
+    proxy.down_bps = None
+    play_until(fast, lambda: server.client("slow")["stream"] == "shared", steps=500)
+    eventually(lambda: slow.status().version == server.policy()["version"])
+    assert slow.status().error is None
