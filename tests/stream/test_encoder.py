@@ -78,9 +78,12 @@ def test_small_deltas_keep_the_replica_close_and_errors_do_not_add_up(spaces):
 
 
 def test_a_tighter_target_buys_a_closer_replica_with_more_bytes():
-    loose, tight = Drift(kl_fraction=0.4), Drift(kl_fraction=0.04)
-    loose.means(12), tight.means(12)
-    loose, tight = loose.means(8), tight.means(8)
+    def settled(drift):
+        drift.means(12)
+        return drift.means(8)
+
+    # One after the other, so that both follow the same seeded learner.
+    loose, tight = settled(Drift(kl_fraction=0.4)), settled(Drift(kl_fraction=0.04))
     assert tight[0] > 1.5 * loose[0]
     assert tight[2] < 0.25 * loose[2]
 

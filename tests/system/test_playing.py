@@ -94,7 +94,8 @@ def test_a_token_is_always_required(serve, join, monkeypatch):
         with pytest.raises(urllib.error.HTTPError, match="401"):
             server.get("/api/status", token)
     assert server.get("/healthz", None) == {"status": "ok"}
-    assert server.get("/api/status") == {"policies": {}, "clients": []}
+    limits = {"max_upload_bps": None, "max_upload_per_client_bps": None}
+    assert server.get("/api/status") == {"policies": {}, "clients": [], "limits": limits}
 
     monkeypatch.setenv("RL_TOKEN", TOKEN)
     assert join(server, token=None).status().connected
