@@ -9,17 +9,15 @@ import contextlib
 import hashlib
 import logging
 import sqlite3
-from collections.abc import Callable
+from collections.abc import Iterator
 from pathlib import Path
-from typing import TypeVar
 
 from rl_client.follower import Follower, Weights
 from rl_shared import wire
 from rl_shared.errors import Error
-from rl_shared.messages import PROTOCOL, Delta, Keyframe, Welcome
+from rl_shared.messages import PROTOCOL, Delta, Keyframe, Message, Welcome
 
 _log = logging.getLogger(__name__)
-_Result = TypeVar("_Result")
 
 _MAX_DELTAS = 256
 """Past this, or past twice the size of the weights, one keyframe takes their place."""
@@ -41,24 +39,20 @@ class Cache:
 
     def load(self, held: Follower | None = None) -> Follower | None:
         """What is stored, if it is further on than `held`. Otherwise `held`."""
-
-        def read(db: sqlite3.Connection) -> Follower | None:
-            run = _run(db)
-            is_news, self._seen_run = run != self._seen_run, run
-            if held is None or (_progress(db) > _progress_of(held) if run == held.run else is_news):
-                return _follower(db)
-            return None
-
-        return self._transaction(read) or held
-
-    def progress(self) -> tuple[int, int] | None:
-        """It changes for as long as some game is downloading."""
-        return self._transaction(_progress)
+        with self._forgiving():
+            with self._transaction() as db:
+                run = _run(db)
+                is_news, self._seen_run = run != self._seen_run, run
+                if held and not (_progress(db) > _progress_of(held) if run == held.run else is_news):
+                    return held
+                tables = [_messages(db, table) for table in ("model", "stream", "begun")]
+            # This may take seconds, for which other games must not be locked out.
+            return _follower(*tables) or held
+        return held
 
     def store(self, follower: Follower, message: Weights) -> None:
         """`follower` has applied `message`. Another game may have stored it already."""
-
-        def write(db: sqlite3.Connection) -> None:
+        with self._forgiving(), self._transaction() as db:
             if _run(db) != follower.run:
                 _clear(db, "model", "stream", "begun")
                 welcome = Welcome(PROTOCOL, follower.run, 0, 0, 0, follower.model)
@@ -69,27 +63,29 @@ class Cache:
             if follower.shared is not None and follower.shared.version > _progress(db)[0]:
                 _advance(db, follower, message)
 
-        self._transaction(write)
-
     def clear(self) -> None:
-        self._transaction(lambda db: _clear(db, "model", "stream", "begun"))
+        with self._forgiving(), self._transaction() as db:
+            _clear(db, "model", "stream", "begun")
 
-    def _transaction(self, work: Callable[[sqlite3.Connection], _Result]) -> _Result | None:
+    @contextlib.contextmanager
+    def _transaction(self) -> Iterator[sqlite3.Connection]:
+        self.path.parent.mkdir(parents=True, exist_ok=True)
+        with contextlib.closing(sqlite3.connect(self.path, isolation_level=None)) as db, db:
+            db.executescript(_SCHEMA + "BEGIN IMMEDIATE;")
+            yield db
+
+    @contextlib.contextmanager
+    def _forgiving(self) -> Iterator[None]:
         try:
-            self.path.parent.mkdir(parents=True, exist_ok=True)
-            with contextlib.closing(sqlite3.connect(self.path, isolation_level=None)) as db, db:
-                db.executescript(_SCHEMA + "BEGIN IMMEDIATE;")
-                return work(db)
+            yield
         except (OSError, TypeError, sqlite3.Error, Error) as error:
             if self._complaint != str(error):
                 _log.warning("Doing without the cache in %s: %s", self.path, error)
             self._complaint = str(error)
-            if not isinstance(
-                error, OSError | sqlite3.OperationalError
-            ):  # Damaged, and not just busy or full.
+            only_busy_or_full = isinstance(error, OSError | sqlite3.OperationalError)
+            if not only_busy_or_full:
                 with contextlib.suppress(OSError):
                     self.path.unlink()
-            return None
 
 
 def _run(db: sqlite3.Connection) -> bytes | None:
@@ -145,11 +141,11 @@ def _advance(db: sqlite3.Connection, follower: Follower, message: Weights) -> No
     db.execute("DELETE FROM begun WHERE version <= ?", (version,))
 
 
-def _follower(db: sqlite3.Connection) -> Follower | None:
-    model, stream, begun = (
-        [wire.decode(message) for (message,) in db.execute(f"SELECT message FROM {table} ORDER BY rowid")]
-        for table in ("model", "stream", "begun")
-    )
+def _messages(db: sqlite3.Connection, table: str) -> list[Message]:
+    return [wire.decode(message) for (message,) in db.execute(f"SELECT message FROM {table} ORDER BY rowid")]
+
+
+def _follower(model: list[Message], stream: list[Message], begun: list[Message]) -> Follower | None:
     if not (model and isinstance(welcome := model[0], Welcome) and welcome.model):
         return None
     follower = Follower(welcome.run, welcome.model)

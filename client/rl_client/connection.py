@@ -46,7 +46,7 @@ class Connection:
         self._patience_s = patience_s
         self._flush_s = 0.0
         self._pacer = Pacer(None)
-        self._turn = Turn(cache, session.max_download_bps)
+        self._turn = Turn(cache.path, session.max_download_bps)
         self._loop = asyncio.new_event_loop()
         self._nudged = asyncio.Event()
         self._closing = asyncio.Event()
@@ -190,6 +190,7 @@ class Connection:
             raise
         if isinstance(message, Weights) and session.follower is not None:
             self._cache.store(session.follower, message)
+            self._turn.show_progress()
         if session.caught_up:
             self._turn.give_up()
 

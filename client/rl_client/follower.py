@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Sequence
+from functools import cached_property
 from typing import NamedTuple
 
 from rl_client.policy import Policy, load_runtime
@@ -55,8 +56,7 @@ class Follower:
         elif isinstance(message, Detour):
             self.detour = _edited(self.shared if message.fork else self.detour, [message])
         elif (whole := self._assemble(message)) is not None:
-            seeded = Replica.seeded(self.model.tensors, self.model.seed)
-            self._arrive(_edited(Held(0, seeded), [whole]))
+            self._arrive(_edited(Held(0, self._seeded), [whole]))
 
     def replay(self, deltas: Sequence[Delta]) -> None:
         """Faster than one by one, since only the last checksum is computed."""
@@ -68,7 +68,7 @@ class Follower:
     def keyframe(self) -> Keyframe:
         assert self.shared is not None
         version, replica = self.shared
-        changes = edits.between(Replica.seeded(replica.specs, self.model.seed), replica)
+        changes = edits.between(self._seeded, replica)
         data = delta.encode(changes, replica.specs)
         return Keyframe(version, replica.checksum, len(data), data)
 
@@ -77,6 +77,11 @@ class Follower:
         assert newest is not None
         weights = newest.replica.floats()
         return Policy(self.run, newest.version, self._runtime, weights, self.model.memory, not self.detour)
+
+    @cached_property
+    def _seeded(self) -> Replica:
+        """Kept, because hashing out a large tensor holds the GIL for longer than a game's frame."""
+        return Replica.seeded(self.model.tensors, self.model.seed)
 
     def _arrive(self, shared: Held) -> None:
         self.shared = shared

@@ -39,9 +39,9 @@ class Session:
         return dataclasses.replace(self._hello, holding=holding, receipts=True, detours=True)
 
     def fall_back(self) -> None:
-        """Acts with the cached policy, if the server has not answered and the cache is for this game."""
+        """Acts with the cached policy, if the server has brought none and the cache is for this game."""
         follower, hello = self.follower, self._hello
-        if follower is None or follower.version is None or self._run is not None:
+        if follower is None or follower.version is None or self.connected or self.policy is not None:
             return
         cached = follower.spaces.descriptions
         if (hello.observation_space or cached[0], hello.action_space or cached[1]) == cached:
@@ -112,12 +112,13 @@ class Session:
         follower = self.follower
         if follower is None or follower.run != welcome.run:
             raise ProtocolError("the welcome to a new run has no model")
-        if self._run != welcome.run:
-            self._adopt(follower)
+        self._adopt(follower)
         self._welcome = welcome
         self._publish(follower)
 
     def _adopt(self, follower: Follower) -> None:
+        if self._run == follower.run:
+            return
         self._run, self.spaces = follower.run, follower.spaces
         self.uploader.begin(follower.run, follower.spaces, follower.model.memory)
         # Named in every later hello, so that a server restarted for another game refuses this client.

@@ -3,10 +3,9 @@
 import asyncio
 import contextlib
 import time
+from pathlib import Path
 
 from filelock import FileLock, Timeout
-
-from rl_client.cache import Cache
 
 _POLL_S = 0.05
 _PATIENCE_S = 20.0
@@ -14,14 +13,14 @@ _PATIENCE_S = 20.0
 
 
 class Turn:
-    def __init__(self, cache: Cache, max_download_bps: int | None) -> None:
-        self._cache = cache
+    def __init__(self, cache: Path, max_download_bps: int | None) -> None:
         # The system frees the lock if its game dies. A game does not wait for one with another cap.
-        self._lock = FileLock(cache.path.with_suffix(f".{max_download_bps or 0}.lock"))
+        self._lock = FileLock(cache.with_suffix(f".{max_download_bps or 0}.lock"))
+        self._pulse = cache.with_suffix(f".{max_download_bps or 0}.pulse")
 
     async def take(self) -> None:
         """Returns with the turn, or without it if waiting is no use."""
-        progress, since = None, time.monotonic()
+        pulse, since = None, time.monotonic()
         while time.monotonic() - since < _PATIENCE_S:
             try:
                 self._lock.acquire(blocking=False)
@@ -30,8 +29,14 @@ class Turn:
                 await asyncio.sleep(_POLL_S)
             except (OSError, NotImplementedError):  # The folder is not writable, or cannot hold locks.
                 return
-            if (newer := self._cache.progress()) != progress:
-                progress, since = newer, time.monotonic()
+            with contextlib.suppress(OSError):
+                if (newer := self._pulse.stat().st_mtime_ns) != pulse:
+                    pulse, since = newer, time.monotonic()
+
+    def show_progress(self) -> None:
+        if self._lock.is_locked:
+            with contextlib.suppress(OSError):
+                self._pulse.touch()
 
     def give_up(self) -> None:
         with contextlib.suppress(OSError):

@@ -53,6 +53,14 @@ def test_one_outage_is_not_taken_for_a_slow_link():
     assert meter.rate > 0.9e6
 
 
+def test_a_cap_counts_though_each_message_fits_its_burst():
+    meter = Meter()
+    meter.cap_bps = 32_000
+    for at in range(5):
+        carry(meter, at, 900, 1e6)
+    assert meter.rate == 4000
+
+
 def test_a_receipt_for_what_was_never_sent_is_refused():
     with pytest.raises(ProtocolError, match="more messages than were sent"):
         Pair().server.receive(Receipt((5,)))
@@ -156,3 +164,51 @@ def test_a_keyframe_cut_again_and_again_costs_its_size_once():
     assert len(chunks) > 3
     assert sum(len(each.data) for each in chunks) == chunks[0].size
     assert pair.client.follower.shared.replica.checksum == pair.run.history.replica.checksum
+
+
+def carry_one(pair):
+    """A message and its receipt, while the clock moves on to its arrival."""
+    pair.server_sends()
+    pair.now = max([pair.now, *(arrival for _, arrival in pair.down)])
+    pair.client_reads()
+    pair.client_sends()
+    pair.server_reads()
+
+
+def test_a_joiner_slower_than_the_stream_finishes_one_keyframe_and_then_takes_a_detour():
+    pair = late_joiner()
+    pair.slow_link()
+    while pair.client.policy is None:
+        assert pair.run.history.version < 200, "no keyframe ever arrived"
+        # Each is cheaper than the rest of the one before, with the deltas since.
+        publish(pair, 1)
+        pair.publish_keyframe()
+        carry_one(pair)
+    assert sum(isinstance(each, Keyframe) and not each.offset for each in pair.delivered) == 1
+    pair.exchange()
+    assert (pair.client.policy.version, pair.client.policy.shared) == (pair.run.history.version, False)
+
+
+def test_a_client_cut_off_in_a_detour_gets_a_new_one(slow):
+    publish(slow, 30)
+    slow.reconnect()
+    slow.delivered.clear()
+    for _ in range(20):
+        carry_one(slow)
+    kinds = slow.kinds_delivered()
+    assert (kinds[-1], slow.client.policy.version) == (Detour, 44)
+    assert kinds.count(Delta) < 30
+
+
+def test_a_client_cut_off_while_it_catches_up_plays_what_it_has():
+    pair = Pair()
+    publish(pair, 9)
+    pair.reconnect()
+    while not (pair.client.follower and pair.client.follower.version):
+        pair.server_sends()
+        pair.client_reads()
+    pair.client.fall_back()
+    assert pair.client.policy is None
+    pair.client.disconnect()
+    pair.client.fall_back()
+    assert pair.client.policy.version == 1

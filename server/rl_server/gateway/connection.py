@@ -143,7 +143,7 @@ class Connection:
 
     async def _transmit(self, session: Session, message: Message) -> None:
         data, catching_up = wire.encode(message), session.is_catching_up(message)
-        session.sending(message, len(data), time.monotonic())
+        session.sending(message, len(data), time.monotonic(), self._lane.cap_bps)
         for frame in wire.frames(data, self._lane.frame_bytes):
             await self._write(frame, catching_up=catching_up)
         session.sent(time.monotonic())

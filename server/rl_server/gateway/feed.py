@@ -11,8 +11,8 @@ from rl_shared.messages import Delta, Detour, Holding, Keyframe
 from rl_shared.replica import Replica
 
 CHUNK_BYTES = 4096
-_RETURN_MARGIN = 1.5
-"""How much faster than the stream a link must be to leave a detour, since it also has to catch up."""
+_CATCH_UP_MARGIN = 1.5
+"""How much faster than the stream a link must be to catch up with it."""
 _DETOUR_WEIGHTS = 1 << 28
 """For all of a policy's detours together. Each holds a replica of its own."""
 
@@ -32,7 +32,6 @@ class _Off(NamedTuple):
 class Feed:
     def __init__(self, run: Run, holding: Holding | None, meter: Meter, *, detours: bool) -> None:
         self._run, self._meter, self._detours = run, meter, detours
-        self._joined_at = run.history.version
         self.version = holding.version if holding and run.history.knows(holding) else None
         """The last version of the shared stream that has been sent whole."""
         self._off: _Off | None = None
@@ -56,10 +55,9 @@ class Feed:
 
     def next(self) -> Delta | Keyframe | Errand:
         """Only when there is news."""
-        history = self._run.history
         if self._should_detour():
             return self._errand()
-        weights = history.after(self.version, self._begun)
+        weights = self._keyframe_to_finish() or self._run.history.after(self.version, self._begun)
         if isinstance(weights, Keyframe):
             offset = self._begun[1] if self._begun and self._begun[0] is weights else 0
             chunk = dataclasses.replace(
@@ -79,15 +77,23 @@ class Feed:
         fork, self._off = self._off is None, _Off(errand.version, encoded.replica)
         return Detour(errand.version, encoded.replica.checksum, encoded.data, fork)
 
+    def _can_catch_up(self) -> bool:
+        return (self._meter.rate or 0) > _CATCH_UP_MARGIN * self._run.audience.stream_rate
+
+    def _keyframe_to_finish(self) -> Keyframe | None:
+        """On a slow link a newer one is always cheaper before this one is through, and none would arrive."""
+        if self._begun is None or self._can_catch_up():
+            return None
+        return self._begun[0] if self.version is None or self.version < self._begun[0].version else None
+
     def _should_detour(self) -> bool:
         history, audience, rate = self._run.history, self._run.audience, self._meter.rate
         # When training is over there is time for the real thing.
         if not self._detours or rate is None or history.approach is None or self._run.finished:
             return False
         if self._off is not None:
-            return rate < _RETURN_MARGIN * audience.stream_rate
-        joined = self.version is not None and max(self._joined_at, history.oldest) <= self.version
-        behind = joined and self.version is not None and history.version - self.version >= 2
+            return not self._can_catch_up()
+        behind = self.version is not None and history.oldest <= self.version <= history.version - 2
         has_place = (len(audience.detours) + 1) * history.replica.size <= _DETOUR_WEIGHTS
         return behind and rate < audience.stream_rate and has_place
 

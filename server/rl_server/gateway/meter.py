@@ -33,6 +33,8 @@ class _Sent(NamedTuple):
 class Meter:
     def __init__(self) -> None:
         self.in_flight_bytes = 0
+        self.cap_bps: int | None = None
+        """A cap lets a short burst through, so small messages alone would not reveal it."""
         self._unconfirmed: deque[_Sent] = deque()
         self._samples: deque[tuple[float, int]] = deque(maxlen=_SAMPLES)
         self._ahead_s = 0.0
@@ -45,7 +47,7 @@ class Meter:
         if len(self._samples) < 2:
             return None
         seconds, sizes = zip(*sorted(self._samples)[:-1], strict=True)
-        return float(sum(sizes) / sum(seconds))
+        return min(float(sum(sizes) / sum(seconds)), (self.cap_bps or math.inf) / 8)
 
     @property
     def has_room(self) -> bool:

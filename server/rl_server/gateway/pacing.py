@@ -27,6 +27,10 @@ class Lane:
         self._uplink = uplink
         self._pacer = Pacer(None)
 
+    @property
+    def cap_bps(self) -> int | None:
+        return min(filter(None, (self._own_pacer().bps, self._uplink.pacer.bps)), default=None)
+
     def frame_bytes(self) -> int:
         return min(self._own_pacer().frame_bytes(), self._uplink.pacer.frame_bytes())
 

@@ -97,7 +97,8 @@ class Session:
         self._weights_next = False
         return self.feed.next() if behind else None
 
-    def sending(self, message: Message, size: int, now: float) -> None:
+    def sending(self, message: Message, size: int, now: float, cap_bps: int | None = None) -> None:
+        self._meter.cap_bps = cap_bps
         self._meter.sent(now, size if isinstance(message, Delta | Keyframe | Detour) else 0)
 
     def sent(self, now: float) -> None:

@@ -75,5 +75,5 @@ class Encoder:
     ) -> Encoded:
         with self._detour_lock:
             drafts = self._detour_coder.drafts(aim, replica, caution)
-            draft, _ = squeezed(drafts, drafts(2 * coarseness), 2 * coarseness, budget_bytes, math.inf)
+            draft = squeezed(drafts, drafts(2 * coarseness), 2 * coarseness, budget_bytes, math.inf)
         return Encoded(draft.data, draft.replica)

@@ -70,14 +70,14 @@ class RateControl:
             self.coarseness, best = coarseness, finer
         self._starved = len(best.data) > budget_bytes
         # A replica that is more than an update away would be worse than one that comes an update late.
-        best, _ = squeezed(draft, best, self.coarseness, budget_bytes, self.target / self._kl_fraction)
+        best = squeezed(draft, best, self.coarseness, budget_bytes, self.target / self._kl_fraction)
         self._fitted_kl = best.kl
         return best
 
 
 def squeezed(
     draft: Callable[[float], _Draft], best: _Draft, coarseness: float, budget_bytes: float, most_kl: float
-) -> tuple[_Draft, float]:
+) -> _Draft:
     """Coarsens `best` until it fits the budget, or the next step would pass `most_kl`."""
     for _ in range(_MAX_REDRAFTS):
         if len(best.data) <= budget_bytes:
@@ -86,7 +86,7 @@ def squeezed(
         if (coarser := draft(coarseness * step)).kl > most_kl:
             break
         best, coarseness = coarser, coarseness * step
-    return best, coarseness
+    return best
 
 
 def _within(value: float, least: float, most: float) -> float:
