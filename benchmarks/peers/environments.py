@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
+_INSTALLERS = {"pip", "setuptools", "pkg_resources"}
 TORCH = "torch==2.13.0"
 # torch goes alone and first, so that pip takes a CPU build where it is offered one.
 PEERS = {
@@ -31,4 +32,8 @@ def prepare(client: str) -> Path:
 
 
 def size_bytes(folder: Path) -> int:
-    return sum(path.lstat().st_size for path in (folder / "lib").rglob("*") if path.is_file())
+    """Without the installers that every new environment holds."""
+    files = (path for path in (folder / "lib").rglob("*") if path.is_file())
+    return sum(
+        path.lstat().st_size for path in files if _INSTALLERS.isdisjoint(path.relative_to(folder).parts[:4])
+    )

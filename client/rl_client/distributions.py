@@ -77,8 +77,9 @@ class _Choices:
         self._is_discrete = isinstance(leaf.space, Discrete)
 
     def to_action(self, indices: Array) -> Any:
-        values = np.asarray(indices.astype(self._start.dtype).reshape(self._leaf.shape) + self._start)
-        return int(values) if self._is_discrete else values
+        if self._is_discrete:
+            return int(indices[0]) + int(self._start)
+        return np.asarray(indices.astype(self._start.dtype).reshape(self._leaf.shape) + self._start)
 
 
 class _Numbers:

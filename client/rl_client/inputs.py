@@ -42,18 +42,18 @@ class Inputs:
         ]
 
     def _box(self, leaf: Leaf, value: object) -> Array:
-        given = shaped(leaf, value)
+        given = typed = shaped(leaf, value)
         require(representable(given), leaf.name, given, "but must be a finite float32")
-        with np.errstate(all="ignore"):
-            copy = given.astype(leaf.dtype)
-        if copy.dtype != given.dtype:
-            fits = np.isfinite(copy) if copy.dtype.kind == "f" else copy == given
+        if given.dtype != leaf.dtype:
+            with np.errstate(all="ignore"):
+                typed = given.astype(leaf.dtype)
+            fits = np.isfinite(typed) if typed.dtype.kind == "f" else typed == given
             require(fits, leaf.name, given, f"which does not fit its space's dtype, {leaf.dtype}")
-        if not self._warned and not (inside := (leaf.space.low <= copy) & (copy <= leaf.space.high)).all():
+        if not self._warned and not _all(inside := (leaf.space.low <= typed) & (typed <= leaf.space.high)):
             self._warned = True
-            where = _first_failure(inside, leaf.name, copy)
+            where = _first_failure(inside, leaf.name, typed)
             _log.warning("%s, outside the bounds of its space. Play goes on, with no further warning.", where)
-        return copy
+        return typed
 
 
 def number(name: str, value: object) -> float:
@@ -89,7 +89,7 @@ def numbers(name: str, value: object) -> Array:
 
 
 def require(holds: Array, name: str, values: Array, complaint: str) -> None:
-    if not holds.all():
+    if not _all(holds):
         raise InputError(f"{_first_failure(holds, name, values)}, {complaint}")
 
 
@@ -129,9 +129,14 @@ def _indices(leaf: Leaf, value: object) -> Array:
         whole = given.astype(np.int64)
         index = whole - np.asarray(getattr(leaf.space, "start", 0)).astype(np.int64)
     valid = (whole == given) & (index >= 0) & (index < leaf.counts.reshape(leaf.shape))
-    if not valid.all():
+    if not _all(valid):
         raise InputError(f"{_first_failure(valid, leaf.name, given)}, but its space is {leaf.space!s:.200}")
     return np.asarray(index, leaf.dtype)
+
+
+def _all(holds: Array) -> bool:
+    """On small arrays, in a third of the time of `holds.all()`."""
+    return bool(np.count_nonzero(holds) == holds.size)
 
 
 def _first_failure(holds: Array, name: str, values: Array) -> str:

@@ -14,6 +14,7 @@ MAX_BYTES = 24 << 20
 """The most that the fragments of one upload may take before compression."""
 MAX_STEPS = 4096
 """The most steps in one upload."""
+_MAX_FLOAT32 = float(np.finfo(np.float32).max)
 MAX_SAMPLE = 1e6
 """The largest Gaussian draw, or element of a memory, that is believed."""
 
@@ -134,6 +135,5 @@ def flaw(fragment: Fragment, spaces: Spaces) -> str | None:
 
 def representable(values: Array) -> Array:
     """True where a value is finite as the float32 that the model computes with."""
-    largest = float(np.finfo(np.float32).max)
-    within: Array = np.abs(values) <= largest if values.dtype == np.float64 else np.isfinite(values)
+    within: Array = np.abs(values) <= _MAX_FLOAT32 if values.dtype == np.float64 else np.isfinite(values)
     return within
