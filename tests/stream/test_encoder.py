@@ -142,7 +142,7 @@ def test_bytes_go_to_what_the_policy_feels_and_not_to_what_is_large():
         2**-22 * (terms.multipliers * 1.0 * terms.left.T) @ terms.right
     )
     assert np.abs(change[:20, :20] - 0.1).max() < 0.02
-    assert np.abs(change[20:, 20:]).max() < 0.5 * 0.5
+    assert not change[20:, 20:].any()
 
 
 def test_a_policy_with_no_gradient_left_encodes_to_nothing():
