@@ -101,8 +101,11 @@ def test_the_best_evaluated_version_is_kept_though_training_has_moved_on(serve_h
 
 def test_a_restart_and_start_from_both_take_up_weights_and_normalisers(serve, serve_here, join, folder):
     server = serve_here("stop.steps=300", "train.lr=0.01")
-    client = join(server, FAR_OFF)
-    train_to_the_end(client)
+    client, rng = join(server, FAR_OFF), np.random.default_rng(0)
+    while client.wait_for_learner(60):  # Larger actions pay, so the policy leaves its start.
+        episode = client.episode()
+        episode.reward(episode.act(rng.normal(1000, 500, 3).clip(0, 2000)).sum())
+        episode.end()
     (expected,), steps = greedy(client), server.policy()["steps_trained"]
     server.stop()
     assert np.abs(expected).max() > 0.01
