@@ -1,5 +1,6 @@
 """Joining and following through a shaped link that no flag tells the server about."""
 
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -49,14 +50,23 @@ def test_a_game_that_quits_in_mid_download_resumes_from_its_cache(trained, betwe
     assert join(proxy).status().bytes_received < 0.6 * size
 
 
+def stream_bps(client):
+    """What it takes to follow the stream here. The machine's speed sets the time between updates."""
+    started, before = time.monotonic(), client.status()
+    play_until(client, lambda: client.status().version >= before.version + 8, steps=500)
+    return 8 * (client.status().bytes_received - before.bytes_received) / (time.monotonic() - started)
+
+
 def test_a_slow_client_takes_a_detour_and_comes_back(serve, between, join, tmp_path):
     spaces = Spaces(Box(-1, 1, (200,), np.float32), Discrete(20))
-    server = serve("model.hidden=64", "stream.kl_fraction=0.02")
+    server = serve("model.hidden=64", "stream.kl_fraction=0.002")
+    with join(server, spaces, policy="rehearsal") as rehearsal:
+        too_slow_bps = stream_bps(rehearsal) / 3
     proxy = between(server)
     fast, slow = join(server, spaces, name="fast"), join(proxy, spaces, name="slow", cache_dir=tmp_path)
-    proxy.down_bps = 24_000
+    proxy.down_bps = too_slow_bps
     play_until(fast, lambda: server.client("slow")["stream"] == "detour", steps=500)
-    assert server.client("slow")["link_bps"] < 1.1 * 24_000
+    assert server.client("slow")["link_bps"] < 1.1 * too_slow_bps
     assert server.client("fast")["stream"] == "shared"
     eventually(lambda: slow.status().version == server.policy()["version"])
     assert slow.status().bytes_received < fast.status().bytes_received
