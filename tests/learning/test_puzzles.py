@@ -42,7 +42,7 @@ def test_rewards_and_observations_may_have_any_scale(trained, reward, scale):
 )
 def test_only_a_memory_recalls_the_cue(trained, memory, low, high):
     loop = trained(
-        puzzles.recall, 25, f"model.memory={memory}", "model.memory_size=16", "model.memory_steps=8"
+        puzzles.recall, 10, f"model.memory={memory}", "model.memory_size=16", "model.memory_steps=8"
     )
     assert low <= loop.score(puzzles.recall) <= high
 
@@ -50,11 +50,11 @@ def test_only_a_memory_recalls_the_cue(trained, memory, low, high):
 @pytest.mark.parametrize("channels_last", [True, False])
 def test_a_spot_is_found_in_a_picture(trained, channels_last):
     game = puzzles.spotting((11, 14), channels_last)
-    assert trained(game, 20, "train.lr=0.001").score(game) > 0.9
+    assert trained(game, 8, "train.lr=0.001").score(game) > 0.9
 
 
 def test_masks_hold_in_every_branch_and_the_best_legal_choice_is_learned(trained):
-    assert trained(puzzles.highest_legal, 20).score(puzzles.highest_legal) > 0.95
+    assert trained(puzzles.highest_legal, 8).score(puzzles.highest_legal) > 0.95
 
 
 @pytest.mark.parametrize(("truncated", "best"), [(True, 2), (False, 3)])
@@ -64,7 +64,7 @@ def test_a_time_limit_is_bootstrapped_and_an_end_is_not(trained, truncated, best
 
 
 def test_every_key_of_a_dict_action_keeps_its_meaning(trained):
-    assert trained(puzzles.mixed, 30).score(puzzles.mixed) > 0.9
+    assert trained(puzzles.mixed, 22).score(puzzles.mixed) > 0.9
 
 
 def test_a_custom_model_learns_and_gets_small_deltas(trained):
