@@ -1,0 +1,1 @@
+from tests.support.graphs import few_exports  # noqa: F401
