@@ -66,15 +66,16 @@ def test_a_receipt_for_what_was_never_sent_is_refused():
         Pair().server.receive(Receipt((5,)))
 
 
-def test_the_budget_is_half_an_interval_of_the_fastest_link():
+@pytest.mark.parametrize(("interval_s", "delivery_s"), [(0.125, 0.5), (5, 2.5), (25, 4)])
+def test_the_budget_is_half_an_interval_of_the_fastest_link_within_bounds(interval_s, delivery_s):
     audience = Audience()
-    for now in (0, 10, 20, 3600, 3610):
-        audience.note(now, 5000)
-    assert (audience.budget_bytes(), audience.stream_rate) == (math.inf, 500)
-    audience.rates |= {"slow": 100, "fast": 800}
-    assert audience.budget_bytes() == 4000
+    for intervals in (0, 1, 2, 360, 361):
+        audience.note(intervals * interval_s, 5000)
+    assert (audience.budget_bytes(), audience.stream_rate) == (math.inf, 5000 / interval_s)
+    audience.rates |= {"slow": 200, "fast": 800}
+    assert audience.budget_bytes() == 800 * delivery_s
     audience.forget("fast")
-    assert audience.budget_bytes() == 500
+    assert audience.budget_bytes() == 200 * delivery_s
 
 
 def publish(pair, versions):

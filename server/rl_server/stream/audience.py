@@ -7,7 +7,7 @@ from itertools import pairwise
 
 _SHARE_OF_INTERVAL = 0.5
 """A delta should arrive this early, so that steps played with it are in time for the next batch."""
-_MIN_DELIVERY_S = 0.5
+_MIN_DELIVERY_S, _MAX_DELIVERY_S = 0.5, 4.0
 _MIN_BUDGET_BYTES = 64
 _RECENT = 6
 
@@ -35,7 +35,8 @@ class Audience:
     def budget_bytes(self, rate: float | None = None) -> float:
         """For one delta. The shared stream suits the fastest client, so a slow one never coarsens it."""
         rate = max(self.rates.values(), default=math.inf) if rate is None else rate
-        return max(rate * max(_SHARE_OF_INTERVAL * self._interval_s, _MIN_DELIVERY_S), _MIN_BUDGET_BYTES)
+        delivery_s = min(max(_SHARE_OF_INTERVAL * self._interval_s, _MIN_DELIVERY_S), _MAX_DELIVERY_S)
+        return max(rate * delivery_s, _MIN_BUDGET_BYTES)
 
     @property
     def _interval_s(self) -> float:
