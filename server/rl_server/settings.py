@@ -95,8 +95,8 @@ class TrainSettings(Section):
     """How many versions old a step may be when it is trained on. At 0, play during an update is skipped."""
     fragment_steps: int = Field(default=256, ge=1, le=4096)
     """A client uploads when it has this many steps..."""
-    fragment_s: float = Field(default=1.0, gt=0, le=3600)
-    """...or when the oldest has waited this many seconds."""
+    fragment_s: float | None = Field(default=None, gt=0, le=3600)
+    """...or when the oldest has waited this many seconds. Left out, 1, or 5 for a model with memory."""
 
 
 class ModelSettings(Section):

@@ -10,6 +10,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from rl_server.gateway.session import Session
+from rl_server.run import Run
+from rl_server.settings import Settings, TrainSettings
 from rl_server.storage.demonstrations import Demonstrations
 from rl_shared import edits, fragment
 from rl_shared.errors import ProtocolError
@@ -189,3 +192,10 @@ def test_a_wrong_checksum_never_reaches_the_game_and_a_reconnect_mends_it(pair):
     pair.reconnect()
     pair.exchange()
     assert pair.client.policy.version == 1
+
+
+@pytest.mark.parametrize(("memory", "asked_s", "told_s"), [(0, None, 1), (8, None, 5), (8, 0.5, 0.5)])
+def test_a_model_with_memory_gets_longer_fragments_unless_told_otherwise(pair, memory, asked_s, told_s):
+    start = dataclasses.replace(pair.start, model=dataclasses.replace(pair.start.model, memory=memory))
+    run = Run("default", start, Settings(train=TrainSettings(fragment_s=asked_s)), pair.store)
+    assert Session(pair.client.hello(), run).next_message().fragment_s == told_s

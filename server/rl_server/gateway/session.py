@@ -39,6 +39,8 @@ _ACK_EVERY = 32
 _MAX_TEXT = 64
 _MAX_REASONS = 16
 _MEMORY_GRID = 2**-7
+_FRAGMENT_S, _MEMORY_FRAGMENT_S = 1.0, 5.0
+"""Each fragment begins with the model's memory, which can cost as much as a hundred steps."""
 
 
 class Session:
@@ -53,7 +55,7 @@ class Session:
             run.id,
             run.history.version,
             run.settings.train.fragment_steps,
-            run.settings.train.fragment_s,
+            run.settings.train.fragment_s or (_MEMORY_FRAGMENT_S if run.start.model.memory else _FRAGMENT_S),
             model=None if holding else run.start.model,
             memory_grid=0 if run.settings.stream.mode == "lossless" else _MEMORY_GRID,
         )
