@@ -1,7 +1,9 @@
 # Every target sets up what it needs in .venv. Pass server flags like: make serve ARGS="--host 0.0.0.0"
 PYTHON ?= python3
 BIN := .venv/bin
-PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+PIP := $(BIN)/python -m pip install --quiet --no-compile --constraint constraints.txt
+# On every core, where pip would use one. Like pip, it passes over files written for another Python.
+COMPILE := $(BIN)/python -W ignore -m compileall -qq -j0 .venv/lib || true
 
 .PHONY: demo serve test lint bench
 
@@ -30,12 +32,15 @@ bench: .venv/bench-ready
 	$(PYTHON) -m venv .venv
 	$(PIP) torch
 	$(PIP) --editable ".[server]"
+	@$(COMPILE)
 	@touch $@
 
 .venv/dev-ready: .venv/server-ready
 	$(PIP) --editable ".[server,dev]"
+	@$(COMPILE)
 	@touch $@
 
 .venv/bench-ready: .venv/server-ready
 	$(PIP) --editable ".[server,bench]"
+	@$(COMPILE)
 	@touch $@
