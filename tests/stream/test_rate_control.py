@@ -41,6 +41,18 @@ def test_an_unreachable_target_does_not_drive_the_step_ever_finer_but_raises_the
     assert control.caution > 5
 
 
+@pytest.mark.parametrize(
+    ("update_kls", "target"),
+    [([2.0], 0.005), ([0.01, 2.0], 0.0018), ([0.01, *[0.2] * 40], 0.02)],
+    ids=["a warm start", "a later leap", "large updates that last"],
+)
+def test_the_target_follows_large_updates_but_not_one_leap(update_kls, target):
+    control = RateControl(kl_fraction=0.1)
+    for update_kl in update_kls:
+        control.observe(update_kl, 0.0)
+    assert control.target == pytest.approx(target, rel=0.01)
+
+
 def test_a_budget_is_met_and_forgotten_once_it_is_lifted():
     control, free, *_ = settle(40)
     assert len(settle(40, budget_bytes=200, control=control)[1].data) <= 200 < len(free.data)

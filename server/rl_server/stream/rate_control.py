@@ -10,8 +10,9 @@ from typing import Protocol, TypeVar
 
 _MIN_UPDATE_KL = 1e-4
 """A learner that has all but stopped is not worth following more closely than one that moves this much."""
-_MAX_UPDATE_KL = 0.05
-"""After a leap, such as a warm start, a share of it would still leave the replica far off."""
+_LEAP_KL, _LEAP_FACTOR = 0.05, 3.0
+"""An update past this KL and this many usual ones, such as a warm start, counts for no more than that. A
+share of all of it would leave the replica far off."""
 _SMOOTHING = 0.2
 _GAIN = 0.2
 _MAX_REDRAFTS = 5
@@ -55,7 +56,7 @@ class RateControl:
             if unseen_kl > 0.1 * self.target:
                 excess = min(unseen_kl / (_USUAL_GAP * self._fitted_kl + 1e-12) - 1, 2)
                 self.caution = _within(self.caution * math.exp(_GAIN * excess), _MIN_CAUTION, _MAX_CAUTION)
-        update_kl = min(update_kl, _MAX_UPDATE_KL)
+        update_kl = min(update_kl, max(_LEAP_KL, _LEAP_FACTOR * (self._update_kl or 0.0)))
         usual = update_kl if self._update_kl is None else self._update_kl
         self._update_kl = usual + _SMOOTHING * (update_kl - usual)
 
