@@ -46,11 +46,15 @@ def test_appo_solves_cartpole_in_small_updates():
 
 
 @pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
-def test_an_interrupted_demo_leaves_no_process(how, tmp_path):
+def test_an_interrupted_demo_leaves_no_process(how, tmp_path, stack):
+    # Run in a shell's background, the tests ignore SIGINT, and so would their children.
+    stack.callback(signal.signal, signal.SIGINT, signal.signal(signal.SIGINT, signal.default_int_handler))
     with started("rl-server", "demo", env=os.environ | {"TMPDIR": str(tmp_path)}) as demo:
         eventually(lambda: len(group(demo)) == 2)
         demo.send_signal(how)
-        assert "Traceback" not in demo.communicate()[1]
+        output, errors = demo.communicate()
+    assert "Solved" not in output
+    assert "Traceback" not in errors
     eventually(lambda: group(demo) == [])
 
 
