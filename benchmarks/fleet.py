@@ -40,6 +40,7 @@ def board(updates: int, caches: Path) -> None:
     """No flag tells the server of the link."""
     context = multiprocessing.get_context("spawn")
     arrivals, published, lags, sizes, detoured = context.Queue(), {}, [], {}, set()
+    figures = {}
     with Processes() as processes:
         processes.start_server("--seed=1", *(f"--set={each}" for each in GAMES["board"].settings))
         proxy = processes.enter_context(Proxy(processes.port, down_bps=_DOWN_BPS))
@@ -58,6 +59,7 @@ def board(updates: int, caches: Path) -> None:
             if policy := status["policies"].get("default"):
                 # The last time that it was known not to be out yet, so that a delay is never understated.
                 published[policy["version"] + 1], sizes[policy["version"]] = asked, policy["update_bytes"]
+                figures[policy["version"]] = policy["last_update"]
                 lags.append(policy["lag_max"] or 0)
                 detoured |= {client["name"] for client in status["clients"] if client["stream"] == "detour"}
     delays = [
@@ -68,12 +70,14 @@ def board(updates: int, caches: Path) -> None:
     joined = max(each[0][1] for each in played.values())
     join_bytes = total(entry for entry in proxy.down if entry[0] <= joined) / _CLIENTS
     sizes = [sizes[version] for version in range(1, updates + 1)]
+    left, moved = (sum(figures[v + 1][key] for v in range(updates)) for key in ("replica_kl", "update_kl"))
     rows = {
         "Updates": updates,
         "First join, bytes for each client": f"{join_bytes:,.0f}",
         "Bytes per update: mean, largest": f"{statistics.fmean(sizes):,.0f}, {max(sizes):,}",
         "Seconds until all play a version: median": f"{statistics.median(delays):.1f}",
         "Seconds until all play a version: longest": f"{max(delays):.1f}",
+        "KL left": f"{left / moved:.0%}",
         "Highest lag": max(lags),
         "Clients that needed a detour": len(detoured),
     }

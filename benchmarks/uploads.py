@@ -15,7 +15,8 @@ CASES = {
     "Pong, 4 stacked frames of 84 x 84": ("benchmarks.games:pong", GAMES["atari"].settings, None, 3000),
     "Pong at 60 Hz": ("benchmarks.games:pong", GAMES["atari"].settings, 60, 1200),
     "Board game": (*_BOARD, None, 3000),
-    "Board game at 10 Hz": (*_BOARD, 10, 200),
+    "Board game at 10 Hz": (*_BOARD, 10, 760),
+    "Board game at 1 Hz": (*_BOARD, 1, 60),
 }
 """The game, its settings, its pace, and the steps to count."""
 
