@@ -39,19 +39,25 @@ class Distribution:
         layout, log_prob = self._layout, 0.0
         sample = np.empty(layout.branches + layout.numbers, np.float32)
         if layout.branches:
-            flat = np.full(layout.choices + 1, -np.inf)
-            np.copyto(flat[:-1], outputs[: layout.choices], where=True if mask is None else mask)
-            logits = flat[self._grid]
-            # The largest of logits plus Gumbel noise is a sample from their softmax.
-            indices = (logits if rng is None else logits + rng.gumbel(size=logits.shape)).argmax(axis=1)
-            sample[: layout.branches] = indices
-            log_prob += (flat[layout.offsets + indices] - np.logaddexp.reduce(logits, axis=1)).sum()
+            flat = outputs[: layout.choices].astype(np.float64)
+            if mask is not None:
+                flat[~mask] = -np.inf
+            sample[: layout.branches], log_prob = self._draw(flat, rng)
         if layout.numbers:
             mean, log_std = outputs[layout.choices :].reshape(2, -1)
             noise = np.zeros_like(mean) if rng is None else rng.standard_normal(len(mean), np.float32)
             sample[layout.branches :] = mean + np.exp(log_std) * noise
             log_prob -= (0.5 * noise**2 + log_std + _HALF_LOG_TAU).sum()
         return sample, float(log_prob)
+
+    def _draw(self, flat: Array, rng: Generator | None) -> tuple[Any, float]:
+        """The largest of logits plus Gumbel noise is a sample from their softmax."""
+        noisy = flat if rng is None else flat + rng.gumbel(size=len(flat))
+        if self._layout.branches == 1:  # The usual case, in half the calls to numpy.
+            index = noisy.argmax()
+            return index, flat[index] - np.logaddexp.reduce(flat)
+        indices, offsets = np.append(noisy, -np.inf)[self._grid].argmax(axis=1), self._layout.offsets
+        return indices, (flat[offsets + indices] - np.logaddexp.reduceat(flat, offsets)).sum()
 
     def to_action(self, sample: Array) -> Any:
         """The member of the action space that the game gets."""
@@ -78,7 +84,7 @@ class _Choices:
 
     def to_action(self, indices: Array) -> Any:
         if self._is_discrete:
-            return int(indices[0]) + int(self._start)
+            return int(indices.item()) + int(self._start)
         return np.asarray(indices.astype(self._start.dtype).reshape(self._leaf.shape) + self._start)
 
 

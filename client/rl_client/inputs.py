@@ -112,6 +112,7 @@ def split(space: Space[Any], value: Any, name: str) -> Iterator[object]:
             raise InputError(f"{name} is {given}, but its space is a Tuple of {len(space.spaces)}")
     else:
         yield value
+        return
     for key, part, inner in children(space, name):
         yield from split(part, value[key], inner)
 

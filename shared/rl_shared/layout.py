@@ -69,9 +69,8 @@ class ObservationLayout:
         self.fields: tuple[str, ...] = self.dtype.names or ()
 
     def flatten(self, records: Array) -> Array:
-        """[n] -> [n, width]"""
-        with np.errstate(over="ignore"):
-            return np.concatenate([records[name] for name in self.fields], axis=1, dtype=np.float32)
+        """[n] -> [n, width]. The records have been checked, so their numbers fit."""
+        return np.concatenate([records[name] for name in self.fields], axis=1, dtype=np.float32)
 
 
 class ActionLayout:
