@@ -1,7 +1,9 @@
 """The action distribution in torch, with the methods that RLlib's losses call. The client's must agree."""
 
 import math
+from dataclasses import dataclass
 from functools import cached_property
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor, nn
@@ -30,41 +32,86 @@ class Family(nn.Module):
         return outputs.masked_fill(nn.functional.pad(~masks, (0, 2 * self.numbers)), _ILLEGAL_LOGIT)
 
     def from_logits(self, outputs: Tensor) -> "Distribution":
-        return Distribution(self, outputs)
+        # Working out a part that is empty would cost as much as one that is not.
+        if not self.numbers:
+            return _Choices(outputs, self.grid)
+        if not self.branches:
+            return _Numbers(outputs)
+        logits, rest = outputs.split([self.choices, 2 * self.numbers], dim=-1)
+        return _Both(_Choices(logits, self.grid), _Numbers(rest), self.branches)
 
 
-class Distribution:
+class Distribution(Protocol):
     """A categorical for each branch and a Gaussian for each number. Every method sums over them all."""
 
-    def __init__(self, family: Family, outputs: Tensor) -> None:
-        self._family, self._outputs = family, outputs
-
-    @cached_property
-    def _parts(self) -> tuple[Tensor, Tensor, Tensor]:
-        """Log-probabilities [..., branches, widest]; means and log deviations [..., numbers]."""
-        family = self._family
-        logits, mean, log_std = self._outputs.split([family.choices, family.numbers, family.numbers], dim=-1)
-        padded = nn.functional.pad(logits, (0, 1), value=_ILLEGAL_LOGIT)
-        return padded[..., family.grid].log_softmax(dim=-1), mean, log_std
-
-    def logp(self, samples: Tensor) -> Tensor:
-        log_probs, mean, log_std = self._parts
-        indices, draws = torch.split(samples, [self._family.branches, self._family.numbers], dim=-1)
-        chosen = log_probs.gather(-1, indices.long().unsqueeze(-1)).sum((-2, -1))
-        return chosen - (0.5 * ((draws - mean) / log_std.exp()) ** 2 + log_std + _HALF_LOG_TAU).sum(-1)
-
-    def entropy(self) -> Tensor:
-        log_probs, _, log_std = self._parts
-        return (log_std + 0.5 + _HALF_LOG_TAU).sum(-1) - (log_probs.exp() * log_probs).sum((-2, -1))
-
-    def kl(self, other: "Distribution") -> Tensor:
-        (log_p, mean, log_std), (log_q, other_mean, other_log_std) = self._parts, other._parts
-        ratio, shift = log_std - other_log_std, (mean - other_mean) / other_log_std.exp()
-        gaussian = 0.5 * ((2 * ratio).exp() + shift**2 - 1) - ratio
-        return (log_p.exp() * (log_p - log_q)).sum((-2, -1)) + gaussian.sum(-1)
-
+    def logp(self, samples: Tensor) -> Tensor: ...
+    def entropy(self) -> Tensor: ...
+    def kl(self, other: Any) -> Tensor: ...
     def coordinates(self) -> Tensor:
         """[..., n] in which, near this distribution, KL is half the squared distance."""
-        log_probs, mean, log_std = self._parts
-        roots = 2 * (0.5 * log_probs).exp().flatten(-2)
-        return torch.cat([roots, mean / log_std.detach().exp(), math.sqrt(2) * log_std], dim=-1)
+
+
+@dataclass
+class _Choices:
+    logits: Tensor
+    grid: Tensor
+
+    @cached_property
+    def log_probs(self) -> Tensor:
+        """[..., branches, widest]"""
+        if self.grid.numel() == self.logits.shape[-1]:
+            return torch.unflatten(self.logits, -1, self.grid.shape).log_softmax(dim=-1)
+        return nn.functional.pad(self.logits, (0, 1), value=_ILLEGAL_LOGIT)[..., self.grid].log_softmax(
+            dim=-1
+        )
+
+    def logp(self, samples: Tensor) -> Tensor:
+        return self.log_probs.gather(-1, samples.long().unsqueeze(-1)).sum((-2, -1))
+
+    def entropy(self) -> Tensor:
+        return -(self.log_probs.exp() * self.log_probs).sum((-2, -1))
+
+    def kl(self, other: "_Choices") -> Tensor:
+        return (self.log_probs.exp() * (self.log_probs - other.log_probs)).sum((-2, -1))
+
+    def coordinates(self) -> Tensor:
+        return 2 * (0.5 * self.log_probs).exp().flatten(-2)
+
+
+class _Numbers:
+    def __init__(self, outputs: Tensor) -> None:
+        self.mean, self.log_std = outputs.chunk(2, dim=-1)
+
+    def logp(self, samples: Tensor) -> Tensor:
+        return -(0.5 * ((samples - self.mean) / self.log_std.exp()) ** 2 + self.log_std + _HALF_LOG_TAU).sum(
+            -1
+        )
+
+    def entropy(self) -> Tensor:
+        return (self.log_std + (0.5 + _HALF_LOG_TAU)).sum(-1)
+
+    def kl(self, other: "_Numbers") -> Tensor:
+        ratio, shift = self.log_std - other.log_std, (self.mean - other.mean) / other.log_std.exp()
+        return (0.5 * ((2 * ratio).exp() + shift**2 - 1) - ratio).sum(-1)
+
+    def coordinates(self) -> Tensor:
+        return torch.cat([self.mean / self.log_std.detach().exp(), math.sqrt(2) * self.log_std], dim=-1)
+
+
+class _Both(NamedTuple):
+    choices: _Choices
+    numbers: _Numbers
+    branches: int
+
+    def logp(self, samples: Tensor) -> Tensor:
+        indices, draws = samples.tensor_split([self.branches], dim=-1)
+        return self.choices.logp(indices) + self.numbers.logp(draws)
+
+    def entropy(self) -> Tensor:
+        return self.choices.entropy() + self.numbers.entropy()
+
+    def kl(self, other: "_Both") -> Tensor:
+        return self.choices.kl(other.choices) + self.numbers.kl(other.numbers)
+
+    def coordinates(self) -> Tensor:
+        return torch.cat([self.choices.coordinates(), self.numbers.coordinates()], dim=-1)

@@ -15,6 +15,7 @@ from ray.rllib.core.learner.torch.torch_learner import TorchLearner
 from ray.rllib.core.rl_module.rl_module import RLModuleSpec
 from ray.rllib.utils.schedules.scheduler import Scheduler
 from torch import Tensor
+from torch.nn.utils import clip_grad_norm_
 
 from rl_server.learning.bodies import Factory
 from rl_server.learning.model import Actor, Critic
@@ -46,7 +47,7 @@ class _Embedded(TorchLearner):
         return super()._make_module()
 
     def configure_optimizers_for_module(self, module_id: str, config: Any = None) -> None:
-        # RLlib clips gradients for each optimiser, so with two a large value error cannot drown the policy's.
+        # Gradients are clipped for each optimiser, so with two a large value error cannot drown the policy's.
         module = self.module[module_id].unwrapped()
         for name in ("actor", "critic"):
             parameters = list(getattr(module, name).parameters())
@@ -56,6 +57,15 @@ class _Embedded(TorchLearner):
                 optimizer=torch.optim.Adam(parameters, fused=True),
                 params=parameters,
             )
+
+    def postprocess_gradients(self, gradients_dict: Any) -> Any:
+        # RLlib's own clipping, tensor by tensor, is a tenth of a small model's update.
+        for _, optimiser in self.get_optimizers_for_module(DEFAULT_MODULE_ID):
+            clip_grad_norm_(optimiser.param_groups[0]["params"], self.config.grad_clip, foreach=True)
+        return gradients_dict
+
+    def _log_steps_trained_metrics(self, batch: Any) -> None:
+        """The run counts steps itself. RLlib would update eight counters at every minibatch."""
 
     def apply_gradients(self, gradients_dict: Any) -> None:
         super().apply_gradients(gradients_dict)
@@ -103,7 +113,6 @@ def build_learner_group(
         vf_loss_coeff=1.0,
         use_kl_loss=False,
         grad_clip=train.grad_clip,
-        grad_clip_by="global_norm",
     )
     config.learners(
         num_learners=0,

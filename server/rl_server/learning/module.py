@@ -78,6 +78,9 @@ class ActorCritic(TorchRLModule, ValueFunctionAPI, TargetNetworkAPI):
             Columns.ACTION_DIST_INPUTS: self._laid_out(thought.outputs, batch),
         }
 
+    # RLlib's would first set every layer to the training mode that it never leaves.
+    forward_train = _forward
+
     def compute_values(self, batch: dict[str, Tensor], embeddings: Tensor | None = None) -> Tensor:
         values: Tensor = self._forward(batch)[Columns.EMBEDDINGS] if embeddings is None else embeddings
         return values * batch[VALUE_GAIN] if VALUE_GAIN in batch else values
