@@ -54,17 +54,25 @@ class _Metric:
         samples = samples / (samples.abs().max() + _TINY)
         self._samples = samples.mul_(math.sqrt(samples.shape[1]) / (float(samples.norm()) + _TINY))
         self._damping = damping
+        self._whole = self._gram(self._samples) if samples.shape[1] <= _CANDIDATES else None
 
     def __call__(self, vectors: Tensor) -> Tensor:
+        if self._whole is not None:
+            return self._whole @ vectors
         return self._samples.T @ (self._samples @ vectors) + self._damping * vectors
 
     def narrowed(self, pulls: Tensor) -> "_Side":
         """Keeps the elements that can do most for `pulls` [size, rank]."""
-        worth = pulls.square().sum(dim=1) / (self._samples.norm(dim=0).square() + self._damping)
-        kept = worth.topk(min(_CANDIDATES, len(worth))).indices.sort().values
-        samples = self._samples[:, kept]
-        gram = samples.T @ samples + self._damping * torch.eye(len(kept))
-        return _Side(kept.numpy(), gram, pulls[kept])
+        if self._whole is not None:
+            return _Side(np.arange(len(pulls)), self._whole, pulls)
+        worth = pulls.square().sum(dim=1) / (self._samples.square().sum(dim=0) + self._damping)
+        kept = worth.topk(_CANDIDATES).indices.sort().values
+        return _Side(kept.numpy(), self._gram(self._samples.index_select(1, kept)), pulls[kept])
+
+    def _gram(self, samples: Tensor) -> Tensor:
+        gram = samples.T @ samples
+        gram.diagonal().add_(self._damping)
+        return gram
 
 
 class _Side(NamedTuple):

@@ -11,6 +11,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from rl_server.learning.bodies import BuiltIn
 from rl_server.learning.model import Actor, Steps
 from rl_server.learning.slots import Rows, Slots
 
@@ -19,6 +20,7 @@ _SAMPLE_FLOATS = 1 << 25
 _RENEWED = 1 / 3
 _SHORT_STEPS = 4
 _GROUPS = 8
+"""For a model with layers whose sensitivity takes a gradient from each of several groups of states."""
 
 
 class Stretch(NamedTuple):
@@ -35,9 +37,10 @@ class Sample(NamedTuple):
     """For the steps of all groups, end to end."""
 
     @classmethod
-    def of(cls, stretches: Sequence[Stretch]) -> "Sample":
+    def of(cls, stretches: Sequence[Stretch], short_groups: int) -> "Sample":
         """Short stretches and long ones go in separate groups, since a memory pads a group to its longest."""
-        size, groups = -(-len(stretches) // _GROUPS), []
+        stretches = sorted(stretches, key=lambda each: len(each.observations))
+        size, groups = -(-len(stretches) // short_groups), []
         for is_long, alike in groupby(stretches, key=lambda each: len(each.observations) > _SHORT_STEPS):
             same = list(alike)
             groups += [same] if is_long else [same[at : at + size] for at in range(0, len(same), size)]
@@ -47,6 +50,8 @@ class Sample(NamedTuple):
 class Pool:
     def __init__(self, actor: Actor, row_steps: int) -> None:
         self._choices, self._remembers = actor.family.choices, bool(actor.memory_size)
+        body = actor.network.body
+        self._groups = 1 if isinstance(body, BuiltIn) and not body.convolutions else _GROUPS
         steps = max(_SHORT_STEPS, min(_SAMPLE_STEPS, _SAMPLE_FLOATS // actor.observation_width))
         # Short stretches cover more kinds of state. Long ones show what an error in the memory grows into.
         long = max(2, steps // (4 * row_steps)) if self._remembers else 0
@@ -63,7 +68,7 @@ class Pool:
             new = self._draw(slots, rows, length, max(renewed, wanted - len(held)))
             self._held[length] = (new + [held[at] for at in torch.randperm(len(held))])[:wanted]
             fresh += new[:renewed]
-        return Sample.of(_by_length(fresh)), Sample.of(_by_length([*chain(*self._held.values())]))
+        return Sample.of(fresh, 1), Sample.of([*chain(*self._held.values())], self._groups)
 
     def _draw(self, slots: Slots, rows: Rows, length: int, count: int) -> list[Stretch]:
         if self._remembers:
@@ -80,10 +85,6 @@ class Pool:
         columns = slots.observations(where).cpu().split(sizes), legal.split(sizes), memories
         # Copies, or one surviving stretch would keep its whole draw alive.
         return [Stretch(*(part.clone() for part in parts)) for parts in zip(*columns, strict=True)]
-
-
-def _by_length(stretches: list[Stretch]) -> list[Stretch]:
-    return sorted(stretches, key=lambda each: len(each.observations))
 
 
 def _packed(stretches: Sequence[Stretch]) -> Steps:
