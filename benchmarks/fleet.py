@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import multiprocessing
+import os
 import statistics
 import tempfile
 import time
@@ -39,8 +40,7 @@ def _play_board(seed: int, port: int, token: str, cache: Path, arrivals) -> None
 def board(updates: int, caches: Path) -> None:
     """No flag tells the server of the link."""
     context = multiprocessing.get_context("spawn")
-    arrivals, published, lags, sizes, detoured = context.Queue(), {}, [], {}, set()
-    figures = {}
+    arrivals, published, lags, figures, detoured = context.Queue(), {}, [], {}, set()
     with Processes() as processes:
         processes.start_server("--seed=1", *(f"--set={each}" for each in GAMES["board"].settings))
         proxy = processes.enter_context(Proxy(processes.port, down_bps=_DOWN_BPS))
@@ -58,45 +58,52 @@ def board(updates: int, caches: Path) -> None:
                 played[seed].append((version, at))
             if policy := status["policies"].get("default"):
                 # The last time that it was known not to be out yet, so that a delay is never understated.
-                published[policy["version"] + 1], sizes[policy["version"]] = asked, policy["update_bytes"]
-                figures[policy["version"]] = policy["last_update"]
+                published[policy["version"] + 1] = asked
+                figures[policy["version"]] = policy
                 lags.append(policy["lag_max"] or 0)
                 detoured |= {client["name"] for client in status["clients"] if client["stream"] == "detour"}
     delays = [
         max(next(at for held, at in each if held >= version) for each in played.values()) - published[version]
         for version in range(1, updates + 1)
     ]
-    results.save("fleet", [(sizes[version], delay) for version, delay in enumerate(delays, 1)])
+    policies = [figures[version] for version in range(1, updates + 1)]
+    sizes = [policy["update_bytes"] for policy in policies]
+    results.save("fleet", list(zip(sizes, delays, strict=True)))
     joined = max(each[0][1] for each in played.values())
     join_bytes = total(entry for entry in proxy.down if entry[0] <= joined) / _CLIENTS
-    sizes = [sizes[version] for version in range(1, updates + 1)]
-    left, moved = (sum(figures[v + 1][key] for v in range(updates)) for key in ("replica_kl", "update_kl"))
     rows = {
         "Updates": updates,
         "First join, bytes for each client": f"{join_bytes:,.0f}",
         "Bytes per update: mean, largest": f"{statistics.fmean(sizes):,.0f}, {max(sizes):,}",
         "Seconds until all play a version: median": f"{statistics.median(delays):.1f}",
         "Seconds until all play a version: longest": f"{max(delays):.1f}",
-        "KL left": f"{left / moved:.0%}",
+        "KL left": f"{results.kl_left([policy['last_update'] for policy in policies]):.0%}",
         "Highest lag": max(lags),
         "Clients that needed a detour": len(detoured),
     }
     results.table("fleet", (f"Board game, {_CLIENTS} clients at {_FPS} Hz, 256 kbit/s", ""), rows.items())
 
 
-def encoding_s(clients: int, caches: Path, updates: int = 20) -> float:
-    """The median, while one client plays CartPole and the others only follow the stream."""
-    env, seconds = gymnasium.make("CartPole-v1"), {}
+def encoding(clients: int, caches: Path, updates: int = 20) -> list[object]:
+    """Medians, while one client plays CartPole and the others only follow the stream."""
+    env, figures, cores = gymnasium.make("CartPole-v1"), {}, os.sched_getaffinity(0)
     with Processes() as processes, contextlib.ExitStack() as stack:
-        processes.start_server("--seed=1")
+        # The server gets a core that the clients stay off, as if they had machines of their own.
+        stack.callback(os.sched_setaffinity, 0, cores)
+        os.sched_setaffinity(0, {min(cores)})
+        processes.start_server("--seed=1", "--set=threads=1")
+        os.sched_setaffinity(0, cores - {min(cores)})
         for number in range(clients - 1):
             stack.enter_context(_join(env, processes.port, processes.token, caches / f"{clients}-{number}"))
         processes.start_client("CartPole-v1", "--seed=1")
-        while len(seconds) < updates:
+        while len(figures) < updates:
             time.sleep(_POLL_S)
             if (policy := processes.status()["policies"].get("default")) and policy["version"]:
-                seconds[policy["version"]] = policy["last_update"]["encode_s"]
-    return statistics.median(seconds.values())
+                figures[policy["version"]] = policy["last_update"]
+    encode_s, train_s = (
+        statistics.median(f[key] for f in figures.values()) for key in ("encode_s", "train_s")
+    )
+    return [clients, f"{1000 * encode_s:.0f}", f"{encode_s / train_s:.0%}"]
 
 
 def main() -> None:
@@ -104,8 +111,10 @@ def main() -> None:
     parser.add_argument("--updates", type=int, default=40, help="of the board game")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as caches:
-        rows = [(count, f"{1000 * encoding_s(count, Path(caches)):.0f}") for count in (1, 100)]
-        results.table("encoding", ("Clients", "Encoding a CartPole update, ms"), rows)
+        rows = [encoding(count, Path(caches)) for count in (1, 100)]
+        results.table(
+            "encoding", ("Clients", "Encoding a CartPole update, ms", "Share of training time"), rows
+        )
         board(options.updates, Path(caches))
 
 

@@ -70,8 +70,7 @@ def run(game: str, algo: str, seed: int, max_steps: int, assignments: list[str])
             wire_bytes=(total(proxy.down) - joined[1]) / (policy["version"] - joined[2]),
             weights_bytes=policy["weights_bytes"],
             upload_bytes_per_step=total(proxy.up) / counted["steps_received"],
-            kl_left=sum(u["replica_kl"] for u in updates.values())
-            / sum(u["update_kl"] for u in updates.values()),
+            kl_left=results.kl_left(updates.values()),
             lag_max=max(update["lag"] for update in updates.values()),
             dropped_after_upload=sum(policy["steps_dropped"].values()) / policy["steps_received"],
         )

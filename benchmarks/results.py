@@ -1,7 +1,7 @@
 """Where the benchmarks leave their measurements, tables and plots."""
 
 import json
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from pathlib import Path
 
 FOLDER = Path(__file__).parent / "results"
@@ -19,6 +19,10 @@ def save(name: str, measurements: object) -> None:
 def load(name: str) -> list | None:
     file = path(f"{name}.json")
     return json.loads(file.read_text()) if file.exists() else None
+
+
+def kl_left(updates: Collection[dict]) -> float:
+    return sum(each["replica_kl"] for each in updates) / sum(each["update_kl"] for each in updates)
 
 
 def table(name: str, headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:

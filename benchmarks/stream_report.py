@@ -16,7 +16,7 @@ def _mean(updates: list[dict], key: str) -> float:
 
 
 def _cost(updates: list[dict], whole: int) -> list[str]:
-    size, left = _mean(updates, "message_bytes"), _mean(updates, "replica_kl") / _mean(updates, "update_kl")
+    size, left = _mean(updates, "message_bytes"), results.kl_left(updates)
     return [f"{size:,.0f} ({whole / size:,.0f}x)", f"{left:.0%}"]
 
 

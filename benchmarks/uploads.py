@@ -17,6 +17,7 @@ CASES = {
     "Board game": (*_BOARD, None, 3000),
     "Board game at 10 Hz": (*_BOARD, 10, 760),
     "Board game at 1 Hz": (*_BOARD, 1, 60),
+    "Board game at 1 Hz, `train.fragment_s = 60`": (_BOARD[0], (*_BOARD[1], "train.fragment_s=60"), 1, 100),
 }
 """The game, its settings, its pace, and the steps to count."""
 
