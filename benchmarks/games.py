@@ -66,8 +66,9 @@ def atari(name):
     return gymnasium.wrappers.FrameStackObservation(env, 4)
 
 
-def breakout():
-    return atari("Breakout")
+def kung_fu_master():
+    """Its return rises within 100 updates. Breakout's does not, which makes that one cheap to follow."""
+    return atari("KungFuMaster")
 
 
 def pong():
@@ -99,7 +100,7 @@ GAMES = {
     "lander": Game(lambda: gymnasium.make("LunarLander-v3"), 200_000),
     "lander-continuous": Game(lambda: gymnasium.make("LunarLanderContinuous-v3"), 200_000),
     "minatar": Game(minatar, 1_000_000, ("model.hidden=80", "train.epochs=4")),
-    "atari": Game(breakout, 100 * 1024, _NATURE),
+    "atari": Game(kung_fu_master, 100 * 1024, (*_NATURE, "train.gamma=0.99", "train.gae_lambda=0.9"), 8),
     "board": Game(
         Board,
         100 * 2000,

@@ -144,6 +144,15 @@ def test_a_nan_that_gets_past_validation_is_not_swallowed(algo):
 
 
 @both
+def test_the_gradients_of_actor_and_critic_are_each_clipped(algo):
+    trained = learner(algo, "train.grad_clip=0.01", "train.epochs=1")
+    update(trained, [fragment(64)])
+    for network in (trained.module.actor, trained.module.critic):
+        gradients = torch.cat([parameter.grad.flatten() for parameter in network.parameters()])
+        assert float(gradients.norm()) == pytest.approx(0.01, rel=1e-3)
+
+
+@both
 def test_a_snapshot_rewinds_a_learner_to_a_bit_identical_next_update(algo):
     trained = learner(algo, "train.minibatch_size=16")
     update(trained, [fragment(64)], 64)
