@@ -32,12 +32,13 @@ class Family(nn.Module):
         return outputs.masked_fill(nn.functional.pad(~masks, (0, 2 * self.numbers)), _ILLEGAL_LOGIT)
 
     def from_logits(self, outputs: Tensor) -> "Distribution":
+        """Nothing here may insist on a shape: PPO also wraps a column that it never reads."""
         # Working out a part that is empty would cost as much as one that is not.
         if not self.numbers:
             return _Choices(outputs, self.grid)
         if not self.branches:
             return _Numbers(outputs)
-        logits, rest = outputs.split([self.choices, 2 * self.numbers], dim=-1)
+        logits, rest = outputs.tensor_split([self.choices], dim=-1)
         return _Both(_Choices(logits, self.grid), _Numbers(rest), self.branches)
 
 
@@ -61,9 +62,8 @@ class _Choices:
         """[..., branches, widest]"""
         if self.grid.numel() == self.logits.shape[-1]:
             return torch.unflatten(self.logits, -1, self.grid.shape).log_softmax(dim=-1)
-        return nn.functional.pad(self.logits, (0, 1), value=_ILLEGAL_LOGIT)[..., self.grid].log_softmax(
-            dim=-1
-        )
+        padded = nn.functional.pad(self.logits, (0, 1), value=_ILLEGAL_LOGIT)
+        return padded[..., self.grid].log_softmax(dim=-1)
 
     def logp(self, samples: Tensor) -> Tensor:
         return self.log_probs.gather(-1, samples.long().unsqueeze(-1)).sum((-2, -1))
@@ -80,12 +80,11 @@ class _Choices:
 
 class _Numbers:
     def __init__(self, outputs: Tensor) -> None:
-        self.mean, self.log_std = outputs.chunk(2, dim=-1)
+        self.mean, self.log_std = outputs.tensor_split(2, dim=-1)
 
     def logp(self, samples: Tensor) -> Tensor:
-        return -(0.5 * ((samples - self.mean) / self.log_std.exp()) ** 2 + self.log_std + _HALF_LOG_TAU).sum(
-            -1
-        )
+        noise = (samples - self.mean) / self.log_std.exp()
+        return -(0.5 * noise**2 + self.log_std + _HALF_LOG_TAU).sum(-1)
 
     def entropy(self) -> Tensor:
         return (self.log_std + (0.5 + _HALF_LOG_TAU)).sum(-1)
