@@ -1,3 +1,4 @@
+import itertools
 import math
 from typing import NamedTuple
 
@@ -48,7 +49,7 @@ class Drift:
             (logp * 5 * torch.randn(256)).mean().backward()
             self._optimiser.step()
         sample = Sample([Steps(states)], torch.ones(1024, self.spaces.actions.choices, dtype=torch.bool))
-        encoded, _ = self._encoder.encode(actor.weights(), sample, sample, budget_bytes)
+        encoded, self.found = self._encoder.encode(actor.weights(), sample, sample, budget_bytes)
         assert applied(self.history.replica, encoded.data).checksum == encoded.replica.checksum
         self.history.append(encoded)
         return Version(encoded, self.kl(before), self.kl(as_tensors(encoded.replica)))
@@ -75,6 +76,14 @@ def test_small_deltas_keep_the_replica_close_and_errors_do_not_add_up(spaces):
     early, late = drift.means(30), drift.means(10)
     assert max(early[0], late[0]) < 1500
     assert late[2] < 0.2 * np.average([early[1], late[1]], weights=[3, 1])
+
+
+def test_each_update_is_judged_on_the_states_of_the_next():
+    drift = Drift()
+    versions = [(drift.update(), drift.found) for _ in range(6)]
+    for (version, _), (_, found) in itertools.pairwise(versions):
+        assert found.update_kl == pytest.approx(version.update_kl, rel=0.2)
+        assert found.replica_kl == pytest.approx(version.replica_kl, rel=0.2)
 
 
 def test_a_tighter_target_buys_a_closer_replica_with_more_bytes():

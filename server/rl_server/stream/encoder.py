@@ -22,10 +22,12 @@ from rl_shared.replica import Replica
 
 
 class Divergences(NamedTuple):
+    """The first two judge the update before this one, on states of the new batch, which it had not seen."""
+
     update_kl: float
-    """KL(learner, the learner one update ago), on states of the new batch."""
+    """How far the learner moved. On the states that it trained on, a large model moves much further."""
     replica_kl: float
-    """KL(the learner one update ago, its replica), on the same. It was fitted before they were seen."""
+    """KL(learner, replica)"""
     fitted_kl: float
     """KL(learner, the new replica), on the states that it was fitted to."""
 
@@ -41,6 +43,7 @@ class Encoder:
         self._previous = {
             name: tensor.detach().to("cpu", copy=True) for name, tensor in actor.weights().items()
         }
+        self._earlier: Weights | None = None
         self._detour_coder, self._detour_lock = Coder(actor, self.replica.specs), threading.Lock()
 
     def encode(
@@ -49,11 +52,12 @@ class Encoder:
         """Moves the replica towards `weights`, in the directions that matter on `sample`."""
         coder, rate = self._coder, self._rate
         aim = coder.aim(weights, sample)
-        now, before, held = (
-            coder.think(each, fresh).outputs
-            for each in (aim.weights, self._previous, as_tensors(self.replica))
+        previous = coder.think(self._previous, fresh).outputs
+        # The first update has none before it, and stands in for that one.
+        update_kl, replica_kl = (
+            coder.kl(previous, coder.think(other, fresh).outputs, fresh.masks)
+            for other in (self._earlier or aim.weights, as_tensors(self.replica))
         )
-        update_kl, replica_kl = coder.kl(now, before, fresh.masks), coder.kl(before, held, fresh.masks)
         rate.observe(update_kl, replica_kl)
 
         rounds = keyframes.roundings(self.replica) if self._keyframe_due else []
@@ -65,7 +69,8 @@ class Encoder:
             base, rest = edits.apply(self.replica, rounds), draft.edits[len(rounds) :]
             keyframe = self._keyframer.make(self._version + 1, base, rounds, rest, draft.replica.checksum)
         self._keyframe_due = self._keyframer.due(len(draft.data))
-        self.replica, self._previous, self._version = draft.replica, aim.weights, self._version + 1
+        self.replica, self._version = draft.replica, self._version + 1
+        self._earlier, self._previous = self._previous, aim.weights
         approach: Approach = partial(self._approach, aim, rate.caution, rate.coarseness)
         encoded = Encoded(draft.data, draft.replica, keyframe, approach if aim.felt else None)
         return encoded, Divergences(update_kl, replica_kl, draft.kl)

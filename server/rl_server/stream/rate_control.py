@@ -47,7 +47,7 @@ class RateControl:
         return self._kl_fraction * max(self._update_kl or 0.0, _MIN_UPDATE_KL)
 
     def observe(self, update_kl: float, unseen_kl: float) -> None:
-        """The KL of the new update, and the KL that the last delta has turned out to leave."""
+        """The KL of the last update, and the KL that its delta has turned out to leave."""
         if self._fitted_kl is not None and not self._starved:
             slack = max(1 - unseen_kl / self.target, -3)
             # Finer steps cannot mend what the sample does not show. They would only fit it more closely.
