@@ -85,6 +85,8 @@ class TrainSettings(Section):
     """APPO: the most steps of reward that V-trace sums before it relies on the critic."""
     clip: float = Field(default=0.2, gt=0, le=1)
     """How far from 1 a probability ratio may move and still earn a gradient."""
+    max_kl: float = Field(default=0.1, gt=0)
+    """Once an update has moved the policy by this KL, the rest of it trains the critic alone."""
     entropy: Annotated[Schedule, PlainValidator(lambda value: Schedule.parse(value))] = Schedule.parse(0.01)
     """The weight of the entropy bonus. It may be a schedule."""
     normalise_returns: bool = True
@@ -142,7 +144,7 @@ class StopSettings(Section):
 class StreamSettings(Section):
     mode: Annotated[Literal["low_rank", "lossless"], AnyCase] = "low_rank"
     """`lossless` sends the learner's exact float32 weights, as a baseline to compare with."""
-    kl_fraction: float = Field(default=0.15, gt=0, le=1)
+    kl_fraction: float = Field(default=0.18, gt=0, le=1)
     """The KL left between learner and replica, as a share of one update's KL. Less costs more bytes."""
 
 

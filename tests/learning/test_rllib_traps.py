@@ -15,6 +15,7 @@ from gymnasium.spaces import Box
 from rl_server.learning import batches, slots
 from rl_server.learning.devices import choose_device
 from rl_server.learning.learner import DivergedError
+from rl_server.learning.model import Steps
 from rl_shared.errors import InputError
 from rl_shared.layout import Spaces
 from tests.support.games import DISCRETE, NESTED, fragment
@@ -141,6 +142,23 @@ def test_ppos_critic_has_a_gradient_however_wrong_it_is():
 def test_a_nan_that_gets_past_validation_is_not_swallowed(algo):
     with pytest.raises(DivergedError):
         update(learner(algo), [fragment(30), fragment(1, log_probs=np.float32([np.nan]))])
+
+
+@both
+def test_an_update_stops_moving_the_actor_at_max_kl_where_clipping_alone_would_go_on(algo):
+    played = [fragment(256)]
+    states = Steps(slots.Slots(played, DISCRETE, CPU).observations(torch.arange(256)))
+
+    def moved(max_kl):
+        trained = learner(algo, "train.lr=0.003", "train.epochs=40", "train.clip=1", f"train.max_kl={max_kl}")
+        actor = trained.module.actor
+        before = actor.distribution(actor(states).outputs.detach(), None)
+        reached = update(trained, played)["max_kl_reached"]
+        return reached, float(before.kl(actor.distribution(actor(states).outputs.detach(), None)).mean())
+
+    (reached, held), (free_reached, free) = moved(0.01), moved(100)
+    assert (reached, free_reached) == (1, 0)
+    assert 0.005 < held < 0.02 < 0.05 < free
 
 
 @both

@@ -77,7 +77,8 @@ def test_client_and_learner_agree_on_log_probabilities(algo, spaces, memory, mon
 
 
 def test_the_entropy_bonus_cannot_widen_an_action_without_end():
-    trained = learner("train.entropy=100", "train.lr=0.1", "train.epochs=30", spaces=CONTINUOUS)
+    wild = "train.entropy=100", "train.lr=0.1", "train.epochs=30", "train.max_kl=1e9"
+    trained = learner(*wild, spaces=CONTINUOUS)
     update(trained, [fragment(32, CONTINUOUS)], spaces=CONTINUOUS)
     assert trained.module.actor.network.log_std.tolist() == [0.5, 0.5]
 

@@ -8,7 +8,7 @@ from ray.rllib.utils.postprocessing.value_predictions import compute_value_targe
 from torch import Tensor
 
 from rl_server.learning.model import Critic
-from rl_server.learning.module import MEMORY, PRESENT, VALUE_GAIN
+from rl_server.learning.module import FIRST_LOG_PROB, MEMORY, PRESENT, VALUE_GAIN
 from rl_server.learning.slots import ACTION_MASK, NO_WEIGHT_LOG_PROB, Rows, Slots
 from rl_server.learning.survey import Survey
 
@@ -35,6 +35,7 @@ def ppo_batch(slots: Slots, found: Survey, critic: Critic, returns: Tensor) -> S
     columns = {
         **{name: slots.columns[name] for name in (Columns.ACTIONS, ACTION_MASK) if name in slots.columns},
         Columns.ACTION_LOGP: found.log_probs,
+        FIRST_LOG_PROB: found.log_probs,
         # RLlib insists on this column, but reads it only for a KL loss, which is off.
         Columns.ACTION_DIST_INPUTS: torch.zeros_like(found.log_probs),
         Postprocessing.ADVANTAGES: advantages.float() * importance,
@@ -51,7 +52,7 @@ def appo_batch(
     slots: Slots, found: Survey, critic: Critic, returns: Tensor, gamma: float, lambda_: float
 ) -> SampleBatch:
     """Rows of steps and their final observation, so that shuffling keeps time intact."""
-    columns = dict(slots.columns)
+    columns = slots.columns | {FIRST_LOG_PROB: found.log_probs}
     # RLlib's V-trace has no lambda. It gets one from a discount of gamma * lambda, with the rest of the next
     # value paid as reward. The mean is there because the critic's values are (V - mean) / std.
     future = gamma * ((1 - lambda_) * found.values.roll(-1) + lambda_ * critic.returns.mean)

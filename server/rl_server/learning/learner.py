@@ -99,6 +99,7 @@ class Learner:
             module.slots = rllib.extra_loss = None
         figures = {name: float(results[DEFAULT_MODULE_ID][name].peek()) for name in _REPORTED}
         figures |= {"lr": rates["lr"], "value_lr": rates["value_lr"], "entropy_weight": rates["entropy"]}
+        figures["max_kl_reached"] = int(rllib.max_kl_reached)
         if imitation is not None:
             figures |= {"imitation_loss": imitation.last_loss, "imitation_weight": imitation_weight}
         return self._checked(figures)

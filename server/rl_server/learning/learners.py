@@ -10,6 +10,7 @@ from ray.rllib.algorithms.appo.torch.appo_torch_learner import APPOTorchLearner
 from ray.rllib.algorithms.ppo import PPOConfig
 from ray.rllib.algorithms.ppo.torch.ppo_torch_learner import PPOTorchLearner
 from ray.rllib.core import DEFAULT_MODULE_ID
+from ray.rllib.core.columns import Columns
 from ray.rllib.core.learner.learner import Learner
 from ray.rllib.core.learner.torch.torch_learner import TorchLearner
 from ray.rllib.core.rl_module.rl_module import RLModuleSpec
@@ -19,7 +20,7 @@ from torch.nn.utils import clip_grad_norm_
 
 from rl_server.learning.bodies import Factory
 from rl_server.learning.model import Actor, Critic
-from rl_server.learning.module import ActorCritic
+from rl_server.learning.module import FIRST_LOG_PROB, ActorCritic
 from rl_server.settings import Settings
 from rl_shared.layout import Spaces
 
@@ -28,18 +29,35 @@ class _Embedded(TorchLearner):
     extra_loss: Callable[[], Tensor] | None = None
     """Added to RLlib's loss at every minibatch."""
 
+    max_kl_reached = False
+
     def set_rates(self, lr: float, value_lr: float, entropy: float) -> None:
         """RLlib's own schedules run one update late in PPO, and their place is lost with its state."""
         for name, rate in (("actor", lr), ("critic", value_lr)):
             self.get_optimizer(optimizer_name=name).param_groups[0]["lr"] = rate
+        self.max_kl_reached = False
         constant = Scheduler(fixed_value_or_schedule=entropy, framework="torch", device=self._device)
         self.entropy_coeff_schedulers_per_module[DEFAULT_MODULE_ID] = constant
 
-    def compute_losses(self, **arguments: Any) -> Any:
-        losses = super().compute_losses(**arguments)
+    def compute_losses(self, *, fwd_out: Any, batch: Any) -> Any:
+        moved = self._moved(fwd_out[DEFAULT_MODULE_ID], batch[DEFAULT_MODULE_ID])
+        if moved > self.config.learner_config_dict["max_kl"]:
+            self.max_kl_reached = True
+            self.get_optimizer(optimizer_name="actor").param_groups[0]["lr"] = 0.0
+        losses = super().compute_losses(fwd_out=fwd_out, batch=batch)
         if self.extra_loss is not None:
             losses[DEFAULT_MODULE_ID] = losses[DEFAULT_MODULE_ID] + self.extra_loss()
         return losses
+
+    @torch.no_grad()
+    def _moved(self, outputs: Any, minibatch: Any) -> float:
+        """The KL since the update began: the mean of r - 1 - log r, for the ratios r of the actions."""
+        family = self.module[DEFAULT_MODULE_ID].unwrapped().actor.family
+        now = family.from_logits(outputs[Columns.ACTION_DIST_INPUTS]).logp(minibatch[Columns.ACTIONS])
+        log_ratios = now - minibatch[FIRST_LOG_PROB]
+        if Columns.LOSS_MASK in minibatch:
+            log_ratios = log_ratios[minibatch[Columns.LOSS_MASK]]
+        return float((log_ratios.expm1() - log_ratios).mean())
 
     def _make_module(self) -> Any:
         # RLlib has just asked Ray for a device, and Ray answers "CPU" unless a cluster is running.
@@ -117,7 +135,7 @@ def build_learner_group(
     config.learners(
         num_learners=0,
         learner_class=EmbeddedPPO if settings.algo == "ppo" else EmbeddedAPPO,
-        learner_config_dict={"device": device},
+        learner_config_dict={"device": device, "max_kl": train.max_kl},
     )
     makers = {
         "make_actor": lambda: Actor(spaces, settings.model, factory),

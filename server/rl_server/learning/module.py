@@ -24,6 +24,8 @@ from rl_server.learning.slots import ACTION_MASK, Slots
 
 PRESENT, MEMORY = "present", "memory"
 """The columns of a batch of rows that `Steps` needs."""
+FIRST_LOG_PROB = "first_log_prob"
+"""Of each action under the learner's policy, as the update began."""
 VALUE_GAIN = "value_gain"
 """An optional column that multiplies the critic's values, for a batch whose rewards are multiplied too."""
 
