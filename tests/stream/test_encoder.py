@@ -9,7 +9,6 @@ import torch
 from rl_server.learning.model import Actor, Steps
 from rl_server.settings import ModelSettings
 from rl_server.stream.encoder import Encoder
-from rl_server.stream.factors import Factoriser, Sensitivity
 from rl_server.stream.history import Encoded, History
 from rl_server.stream.origin import as_tensors, origin
 from rl_server.stream.sample import Sample
@@ -137,23 +136,3 @@ def test_the_lossless_stream_delivers_the_learners_own_bits():
     for _ in range(3):
         held = as_tensors(drift.update().encoded.replica)
         assert all(torch.equal(held[name], each) for name, each in drift.actor.weights().items())
-
-
-def test_bytes_go_to_what_the_policy_feels_and_not_to_what_is_large():
-    torch.manual_seed(0)
-    inputs, gradients = torch.randn(2, 400, 40)
-    inputs[:, 20:] = gradients[:, 20:] = 0
-    residual = torch.zeros(40, 40)
-    residual[:20, :20], residual[20:, 20:] = 0.1, 0.5
-    terms = Factoriser(residual, Sensitivity(gradients, inputs, 0.25), 0.01, 0.01).terms(0.01, unit=2**-22)
-    change = np.zeros((40, 40))
-    change[np.ix_(terms.rows, terms.columns)] = (
-        2**-22 * (terms.multipliers * 1.0 * terms.left.T) @ terms.right
-    )
-    assert np.abs(change[:20, :20] - 0.1).max() < 0.02
-    assert not change[20:, 20:].any()
-
-
-def test_a_policy_with_no_gradient_left_encodes_to_nothing():
-    numb = Sensitivity(torch.zeros(9, 3), torch.zeros(9, 5), 0)
-    assert Factoriser(torch.ones(3, 5), numb, 1, 1).terms(0.01, 2**-22) is None

@@ -13,12 +13,12 @@ class Draft(NamedTuple):
     kl: float
 
 
-def settle(updates, gap=3.0, floor=0.0, budget_bytes=math.inf, control=None):
+def settle(updates, gap=3.0, floor=0.0, budget_bytes=math.inf, control=None, out_of_reach=0.0):
     """`gap` and `floor` say how much worse a delta does on unseen states."""
     control, unseen_kl, drafts = control or RateControl(kl_fraction=0.1), 0.0, []
 
     def draft(coarseness):
-        drafts.append(Draft(bytes(round(10 / coarseness)), coarseness**2))
+        drafts.append(Draft(bytes(round(10 / coarseness)), coarseness**2 + out_of_reach))
         return drafts[-1]
 
     for _ in range(updates):
@@ -39,6 +39,12 @@ def test_an_unreachable_target_does_not_drive_the_step_ever_finer_but_raises_the
     control, *_ = settle(100, floor=0.01)
     assert control.coarseness > 0.003
     assert control.caution > 5
+
+
+def test_bytes_do_not_chase_an_error_that_no_draft_can_mend():
+    _, chosen, *_ = settle(100, gap=1, out_of_reach=0.01)
+    assert chosen.kl < 0.0101
+    assert len(chosen.data) < 200_000
 
 
 @pytest.mark.parametrize(

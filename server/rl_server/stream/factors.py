@@ -24,6 +24,8 @@ _SPARE_DIRECTIONS, _ITERATIONS = 4, 2
 _PRICE = 0.07
 """Of a bit, in squared steps."""
 _TERM_BITS = 16
+_LEAST_MULTIPLIER = 32
+_LEAST_VARIED = 0.03
 _TINY = 1e-30
 
 
@@ -48,12 +50,19 @@ class Terms(NamedTuple):
     right: Words
 
 
+def kl_per_byte(coarseness: float) -> float:
+    """What the last bytes of a delta buy."""
+    return 8 * _PRICE * coarseness**2 / 2
+
+
 class _Metric:
     def __init__(self, samples: Tensor, damping: float) -> None:
         # By the largest first, so that a nearly deterministic policy does not underflow float32.
         samples = samples / (samples.abs().max() + _TINY)
         self._samples = samples.mul_(math.sqrt(samples.shape[1]) / (float(samples.norm()) + _TINY))
-        self._damping = damping
+        # Any sample shows the mean. What it may have missed is in proportion to the variation around that.
+        varied = 1 - len(samples) * float(self._samples.mean(dim=0).square().mean())
+        self._damping = damping * max(varied, _LEAST_VARIED)
         self._whole = self._gram(self._samples) if samples.shape[1] <= _CANDIDATES else None
 
     def __call__(self, vectors: Tensor) -> Tensor:
@@ -114,10 +123,12 @@ class Factoriser:
 
     def terms(self, coarseness: float, unit: float) -> Terms | None:
         """Steps are set so that a bit buys the same KL in every tensor. `unit` is that of the multipliers."""
-        step, rows, columns = coarseness / math.sqrt(self._power), self._rows, self._columns
+        rows, columns = self._rows, self._columns
+        # A term's multiplier comes to about step² / size. Too fine a step would round it, and the term, to 0.
+        steps = (_LEAST_MULTIPLIER * unit * self._sizes).sqrt().clamp(min=coarseness / math.sqrt(self._power))
         whole = (rows.pulls / self._sizes) @ columns.pulls.T
         rest, found = whole.clone(), []
-        for pull in rows.pulls.T[:_MAX_RANK]:
+        for pull, step in zip(rows.pulls.T[:_MAX_RANK], steps.tolist(), strict=False):
             left = rows.pursue(pull / step)
             if not left.any():
                 break

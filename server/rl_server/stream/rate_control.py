@@ -8,6 +8,8 @@ import math
 from collections.abc import Callable
 from typing import Protocol, TypeVar
 
+from rl_server.stream.factors import kl_per_byte
+
 _MIN_UPDATE_KL = 1e-4
 """A learner that has all but stopped is not worth following more closely than one that moves this much."""
 _LEAP_KL, _LEAP_FACTOR = 0.05, 3.0
@@ -20,6 +22,8 @@ _FINEST, _COARSEST = 1e-5, 1.0
 _MIN_CAUTION, _MAX_CAUTION = 0.3, 10.0
 _USUAL_GAP = 3.0
 """Of the KL on new states to the KL on the sample."""
+_LEAST_MENDED = 0.05
+"""Steps get no finer once twice the bytes could not mend this share of the KL. The rest is out of reach."""
 
 
 class _Drafted(Protocol):
@@ -40,7 +44,7 @@ class RateControl:
         self._kl_fraction = kl_fraction
         self._update_kl: float | None = None
         self._fitted_kl: float | None = None
-        self._starved = False
+        self._starved = self._spent = False
 
     @property
     def target(self) -> float:
@@ -51,7 +55,7 @@ class RateControl:
         if self._fitted_kl is not None and not self._starved:
             slack = max(1 - unseen_kl / self.target, -3)
             # Finer steps cannot mend what the sample does not show. They would only fit it more closely.
-            if slack > 0 or self._fitted_kl > 0.05 * self.target:
+            if slack > 0 or (self._fitted_kl > 0.05 * self.target and not self._spent):
                 self.coarseness = _within(self.coarseness * math.exp(_GAIN * slack), _FINEST, _COARSEST)
             if unseen_kl > 0.1 * self.target:
                 excess = min(unseen_kl / (_USUAL_GAP * self._fitted_kl + 1e-12) - 1, 2)
@@ -63,17 +67,20 @@ class RateControl:
     def choose(self, draft: Callable[[float], _Draft], budget_bytes: float) -> _Draft:
         best = draft(self.coarseness)
         for _ in range(_MAX_REDRAFTS):
-            if best.kl <= 1.5 * self.target or len(best.data) >= budget_bytes:
+            if best.kl <= 1.5 * self.target or len(best.data) >= budget_bytes or self._is_spent(best):
                 break
             coarseness = max(self.coarseness * max(self.target / best.kl, 0.25), _FINEST)
             if (finer := draft(coarseness)).kl > 0.95 * best.kl and len(finer.data) > 1.5 * len(best.data):
                 break
             self.coarseness, best = coarseness, finer
-        self._starved = len(best.data) > budget_bytes
+        self._starved, self._spent = len(best.data) > budget_bytes, self._is_spent(best)
         # A replica that is more than an update away would be worse than one that comes an update late.
         best = squeezed(draft, best, self.coarseness, budget_bytes, self.target / self._kl_fraction)
         self._fitted_kl = best.kl
         return best
+
+    def _is_spent(self, draft: _Drafted) -> bool:
+        return len(draft.data) * kl_per_byte(self.coarseness) < _LEAST_MENDED * draft.kl
 
 
 def squeezed(
