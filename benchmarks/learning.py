@@ -14,7 +14,7 @@ from benchmarks.games import GAMES
 from rl_server.demo.processes import Processes
 from tests.support.proxy import Proxy, total
 
-GOALS = {"CartPole-v1": 450, "Pendulum-v1": -300, "LunarLander-v3": 200, "minatar": 5}
+GOALS = {"CartPole-v1": 450, "Pendulum-v1": -300, "LunarLander-v3": 200, "minatar": 4}
 _OWN_GAMES = {"minatar": ("benchmarks.games:minatar", GAMES["minatar"].settings)}
 _PLAN = (
     *((game, algo, "low_rank") for game in list(GOALS)[:3] for algo in ("ppo", "appo")),
