@@ -130,6 +130,6 @@ def _explain(invalid: ValidationError, chosen: Mapping[str, _Entry]) -> Iterator
     for error in invalid.errors():
         key = ".".join(part for part in error["loc"] if isinstance(part, str))
         entry = chosen[key]
-        shown = key if key == "token" else f"{key} = {entry.value!r}"
+        shown = key if key == "token" else f"{key} = {entry.value!r:.200}"
         message = error["msg"].removeprefix("Value error, ").removeprefix("Input ")
         yield f"{shown} ({entry.source}): {message}"

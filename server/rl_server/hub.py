@@ -22,11 +22,15 @@ from rl_server.stream.history import Encoded
 from rl_shared.errors import Error, InputError, RefusedError
 from rl_shared.layout import Spaces
 from rl_shared.messages import Hello
+from rl_shared.spaces import build, difference
 
 _log = logging.getLogger(__name__)
 
 MAX_POLICIES = 16
 _MAX_NAME = 64
+_SPACES = "observation_space", "action_space"
+_DEFAULT = "default"
+"""The spaces in the settings bind this policy. Another takes them only if its first client brings none."""
 
 MakeTrainer = Callable[[Spaces, SavedPolicy | None, int], Trains]
 """From spaces, the weights to start from, and the steps already trained."""
@@ -54,7 +58,8 @@ class Hub:
         self._coaching: list[asyncio.Task[None]] = []
         self._keeping: list[asyncio.Task[None]] = []
         self._donors = _donors(settings)
-        stored = map(policy_file.read, self._folder.stored_policies())
+        stored = [policy_file.read(path) for path in self._folder.stored_policies()]
+        _check_written_spaces(settings, stored)
         self._resumed = [self._prepare(saved.manifest.policy, saved.spaces, saved) for saved in stored]
 
     def open(self) -> None:
@@ -94,11 +99,19 @@ class Hub:
             raise RefusedError(
                 "policy", f"the server already has {MAX_POLICIES} policies, which is its limit"
             )
-        if hello.observation_space is None or hello.action_space is None:
-            reason = f"policy {hello.policy!r} is new, so its first client must pass both observation_space"
-            raise RefusedError("spaces", f"{reason} and action_space")
+        chosen = []
+        for name in _SPACES:
+            offered, written = getattr(hello, name), getattr(self._settings, name)
+            if offered is None and written is None:
+                raise RefusedError(
+                    "spaces",
+                    f"policy {hello.policy!r} is new, so its first client must pass both observation_space "
+                    "and action_space, or the server's settings must give them",
+                )
+            binding = written is not None and (offered is None or hello.policy == _DEFAULT)
+            chosen.append(written if binding else build(offered))
         try:
-            return Spaces.described(hello.observation_space, hello.action_space)
+            return Spaces(*chosen)
         except InputError as error:
             raise RefusedError("spaces", str(error)) from error
 
@@ -135,6 +148,18 @@ class Hub:
         self._staff[run] = coach, keeper
         self._coaching.append(asyncio.create_task(coach.loop()))
         self._keeping.append(asyncio.create_task(keeper.loop()))
+
+
+def _check_written_spaces(settings: Settings, stored: list[SavedPolicy]) -> None:
+    written = settings.observation_space, settings.action_space
+    if written[0] is not None and written[1] is not None:
+        Spaces(written[0], written[1])
+    for saved in (each for each in stored if each.manifest.policy == _DEFAULT):
+        kept = saved.spaces.observation, saved.spaces.action
+        for name, ours, theirs in zip(_SPACES, written, kept, strict=True):
+            if ours is not None and (found := difference(name, ours, theirs)):
+                complaint = "{} is {!s} in the settings, but {!s} in {}".format(*found, saved.path)
+                raise InputError(f"{complaint}; to begin again, use another --data-dir")
 
 
 def _donors(settings: Settings) -> dict[str | None, SavedPolicy]:

@@ -3,8 +3,9 @@
 import re
 from functools import partial
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
+from gymnasium import Space
 from pydantic import (
     AfterValidator,
     BaseModel,
@@ -16,6 +17,7 @@ from pydantic import (
 )
 
 from rl_server.schedule import Schedule
+from rl_server.space_text import parse_space
 from rl_shared.link import DEFAULT_PORT
 from rl_shared.rates import parse_rate
 
@@ -52,6 +54,7 @@ Location = Annotated[Path, AfterValidator(Path.expanduser)]
 LearningRate = Annotated[Schedule, PlainValidator(partial(Schedule.parse, most=1))]
 Rate = Annotated[int, BeforeValidator(parse_rate)]
 """Bits per second."""
+WrittenSpace = Annotated[Space[Any], PlainValidator(parse_space)]
 AnyCase = BeforeValidator(_lower)
 
 
@@ -175,6 +178,10 @@ class Settings(Section):
     """An exported file, or an earlier data folder, whose weights new policies start from."""
     on_update: Importable | None = None
     """`module:function`, called after each update with the policy's name and status."""
+    observation_space: WrittenSpace | None = None
+    """What policies see, such as `Box(-1, 1, (4,), float32)`. Left out, a policy's first client says."""
+    action_space: WrittenSpace | None = None
+    """What policies may do, such as `Discrete(2)`. Left out, a policy's first client says."""
     train: TrainSettings = TrainSettings()
     model: ModelSettings = ModelSettings()
     stream: StreamSettings = StreamSettings()

@@ -4,7 +4,6 @@ import json
 import socket
 import tempfile
 import threading
-import time
 import urllib.request
 
 from rl_server import config
@@ -63,11 +62,3 @@ class Server:
 
     def __exit__(self, *_):
         self.stop()
-
-
-def eventually(condition, timeout_s=60):
-    deadline = time.monotonic() + timeout_s
-    while not (result := condition()):
-        assert time.monotonic() < deadline, "the condition never held"
-        time.sleep(0.02)
-    return result

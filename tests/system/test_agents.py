@@ -8,7 +8,8 @@ from rl_client import Client, InputError, RefusedError
 from rl_shared.layout import Spaces
 from tests.support import models
 from tests.support.games import NESTED, play, play_until
-from tests.support.server import TOKEN, eventually
+from tests.support.server import TOKEN
+from tests.support.waiting import eventually
 
 
 def test_agents_act_on_their_own_ticks_and_leave_with_their_own_memories(serve, join, trained_on):

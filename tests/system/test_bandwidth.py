@@ -11,7 +11,7 @@ from rl_client import InputError
 from rl_shared.layout import Spaces
 from tests.support.games import play, play_until
 from tests.support.proxy import busiest, total
-from tests.support.server import eventually
+from tests.support.waiting import eventually
 
 WHOLE_WEIGHTS = ("stream.mode=lossless", "model.hidden=256,256")
 WATCH_S = 12

@@ -15,7 +15,8 @@ from rl_server.demo.processes import Processes
 from rl_shared.errors import Error
 from rl_shared.link import Link
 from tests.support.programs import run, started
-from tests.support.server import TOKEN, eventually
+from tests.support.server import TOKEN
+from tests.support.waiting import eventually
 
 
 def group(leader):

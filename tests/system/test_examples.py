@@ -4,7 +4,8 @@ from pathlib import Path
 
 from rl_shared.link import Link
 from tests.support.programs import run, started
-from tests.support.server import TOKEN, eventually
+from tests.support.server import TOKEN
+from tests.support.waiting import eventually
 
 ROOT = Path(__file__).parents[2]
 

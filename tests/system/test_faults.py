@@ -17,7 +17,8 @@ from rl_shared import wire
 from rl_shared.fragment import encode
 from rl_shared.messages import PROTOCOL, Grant, Hello, Outcome, Refusal, Upload
 from tests.support.games import CONTINUOUS, DISCRETE, fragment, play, play_until
-from tests.support.server import TOKEN, eventually
+from tests.support.server import TOKEN
+from tests.support.waiting import eventually
 
 HELLO = wire.encode(Hello(PROTOCOL, TOKEN, bytes(16), name="raw"))
 

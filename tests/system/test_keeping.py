@@ -15,7 +15,7 @@ from rl_shared.errors import Error
 from rl_shared.layout import Spaces
 from tests.support import puzzles
 from tests.support.games import CONTINUOUS, NESTED, play, play_until
-from tests.support.server import eventually
+from tests.support.waiting import eventually
 
 FAR_OFF = Spaces(Box(0, 2000, (3,)), Box(-1, 1, (2,)))
 PROBE = [1000, 1001, 999]

@@ -10,7 +10,8 @@ from pathlib import Path
 import pytest
 
 from rl_shared.link import Link
-from tests.support.server import TOKEN, eventually
+from tests.support.server import TOKEN
+from tests.support.waiting import eventually
 
 ROOT = Path(__file__).parents[2]
 

@@ -14,7 +14,8 @@ from rl_client import Client, ClosedError, InputError, RefusedError, Unreachable
 from rl_shared.layout import Spaces
 from rl_shared.link import Link
 from tests.support.games import CONTINUOUS, DISCRETE, play, play_until
-from tests.support.server import TOKEN, eventually
+from tests.support.server import TOKEN
+from tests.support.waiting import eventually
 
 ZEROS = np.zeros(4)
 

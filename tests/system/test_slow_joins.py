@@ -10,7 +10,7 @@ from gymnasium.spaces import Box, Discrete
 from rl_shared.layout import Spaces
 from tests.support.games import play_until
 from tests.support.proxy import total
-from tests.support.server import eventually
+from tests.support.waiting import eventually
 
 
 @pytest.fixture

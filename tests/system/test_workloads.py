@@ -6,7 +6,7 @@ from gymnasium.spaces import Box, Discrete, MultiDiscrete, Tuple
 
 from rl_shared.layout import Spaces
 from tests.support.games import play
-from tests.support.server import eventually
+from tests.support.waiting import eventually
 
 both = pytest.mark.parametrize("algo", ["algo=ppo", "algo=appo"])
 
