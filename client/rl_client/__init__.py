@@ -7,6 +7,7 @@ with Client(link, observation_space=..., action_space=...) as client:
     episode.end(last_observation)
 """
 
+from rl_client.classic import PolicyClient
 from rl_client.client import Client, Status
 from rl_client.episode import Episode
 from rl_client.errors import ClosedError, UnreachableError
@@ -21,6 +22,7 @@ __all__ = [
     "Error",
     "ExportedPolicy",
     "InputError",
+    "PolicyClient",
     "ProtocolError",
     "RefusedError",
     "Shrink",

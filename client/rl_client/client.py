@@ -6,6 +6,7 @@ import os
 import platform
 import secrets
 import weakref
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -18,6 +19,7 @@ from rl_client.connection import Connection
 from rl_client.episode import Episode, Rules, generator
 from rl_client.errors import ClosedError, UnreachableError
 from rl_client.outbox import Outbox
+from rl_client.policy import Policy
 from rl_client.session import Session
 from rl_shared.errors import InputError
 from rl_shared.layout import Spaces
@@ -105,7 +107,8 @@ class Client:
         self._episodes: weakref.WeakValueDictionary[int, Episode] = weakref.WeakValueDictionary()
         self._closed = False
         self._outbox = Outbox()
-        self._session = Session(hello, self._outbox, upload_bps)
+        self._session = session = Session(hello, self._outbox, upload_bps)
+        self._newest: Callable[[], Policy | None] = lambda: session.policy
         cache = Cache(Path(folder).expanduser(), server.url, hello.policy)
         self._connection = Connection(server.url, self._session, cache, patience_s)
         if timeout != 0:
@@ -130,11 +133,11 @@ class Client:
         since PPO can learn only from sampled actions.
         """
         self._require_open()
-        number, session = next(self._numbers) % 2**32, self._session
+        number = next(self._numbers) % 2**32
         episode = self._episodes[number] = Episode(
             number,
             self._rules,
-            lambda: session.policy,
+            self._newest,
             self._outbox,
             training=training and explore,
             explore=explore,
