@@ -9,13 +9,17 @@ import statistics
 import sys
 import time
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from importlib.metadata import version
 
+from rl_client import console
 from rl_client.client import Client, Status
 from rl_client.exported import ExportedPolicy
-from rl_client.play import Env, Metronome, make_env, play, shrunk
+from rl_client.games import Recipe
+from rl_client.play import Metronome, Solo
+from rl_client.workers.crew import Crew
+from rl_client.workers.targets import check_count, read_targets
 from rl_shared.errors import Error, InputError
 from rl_shared.spaces import difference
 
@@ -24,34 +28,36 @@ _WAIT_SLICE_S = 0.5
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    console.print_anything()
     options = _parser().parse_args(argv)
     logging.basicConfig(format="%(message)s")
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    signal.signal(console.STOP_SIGNAL, signal.default_int_handler)
     try:
-        with contextlib.suppress(KeyboardInterrupt):
-            _play(options)
+        with contextlib.suppress(KeyboardInterrupt), contextlib.closing(_games(options)) as games:
+            (_play_online if options.file is None else _play_offline)(games, options)
     except Error as error:
         print(f"rl-client: {error}", file=sys.stderr)
         return 1
     return 0
 
 
-def _play(options: argparse.Namespace) -> None:
-    with contextlib.closing(make_env(options.env)) as env:
-        seen = (
-            env
-            if (options.downscale, options.bits) == (1, 8)
-            else shrunk(env, options.downscale, options.bits)
-        )
-        (_play_online if options.file is None else _play_offline)(seen, options)
+def _games(options: argparse.Namespace) -> Solo | Crew:
+    recipe = Recipe(options.env, (), options.downscale, options.bits)
+    if options.targets is not None:
+        recipes = {f"target {t}": recipe._replace(arguments=(t,)) for t in read_targets(options.targets)}
+    elif options.copies is not None:
+        recipes = {f"copy {number + 1}": recipe for number in range(check_count(options.copies))}
+    else:
+        return Solo(recipe)
+    return Crew(recipes, start_s=options.timeout, hang_s=options.hang_timeout)
 
 
-def _play_online(env: Env, options: argparse.Namespace) -> None:
+def _play_online(games: Solo | Crew, options: argparse.Namespace) -> None:
     with Client(
         options.server,
         token=options.token,
-        observation_space=env.observation_space,
-        action_space=env.action_space,
+        observation_space=games.observation_space,
+        action_space=games.action_space,
         policy=options.policy,
         name=options.name,
         max_upload=options.max_upload,
@@ -60,29 +66,34 @@ def _play_online(env: Env, options: argparse.Namespace) -> None:
         seed=options.seed,
         timeout=options.timeout,
     ) as client:
-        flat_out = not (options.fps or options.evaluate)
-        ready = partial(client.wait_for_learner, _WAIT_SLICE_S) if flat_out else Metronome(options.fps)
+
+        def pace() -> Callable[[], bool]:
+            flat_out = not (options.fps or options.evaluate)
+            return partial(client.wait_for_learner, _WAIT_SLICE_S) if flat_out else Metronome(options.fps)
+
         start = partial(client.episode, explore=not options.evaluate)
-        for due, returns in _follow(play(env, start, ready, options.seed), options.episodes):
-            status = client.status()
-            over = status.finished and not options.evaluate
-            if due or over:
-                print(_line(status, returns), flush=True)
-            if over:
-                print("The server has finished training.")
-                return
+        with contextlib.closing(games.play(start, pace, options.seed)) as steps:
+            for due, returns in _follow(steps, options.episodes):
+                status = client.status()
+                over = status.finished and not options.evaluate
+                if due or over:
+                    print(_line(status, returns), flush=True)
+                if over:
+                    print("The server has finished training.")
+                    return
 
 
-def _play_offline(env: Env, options: argparse.Namespace) -> None:
+def _play_offline(games: Solo | Crew, options: argparse.Namespace) -> None:
     policy = ExportedPolicy(options.file, seed=options.seed)
     for name in ("observation_space", "action_space"):
-        if found := difference(name, getattr(env, name), getattr(policy, name)):
+        if found := difference(name, getattr(games, name), getattr(policy, name)):
             raise InputError("{} is {!s} in this game, but {!s} in {}".format(*found, options.file))
-    for due, returns in _follow(
-        play(env, policy.episode, Metronome(options.fps), options.seed), options.episodes
-    ):
-        if due and returns:
-            print(f"return {statistics.fmean(returns):.1f} over {len(returns)} episodes", flush=True)
+    with contextlib.closing(
+        games.play(policy.episode, partial(Metronome, options.fps), options.seed)
+    ) as steps:
+        for due, returns in _follow(steps, options.episodes):
+            if due and returns:
+                print(f"return {statistics.fmean(returns):.1f} over {len(returns)} episodes", flush=True)
 
 
 def _follow(steps: Iterator[float | None], episodes: int | None) -> Iterator[tuple[bool, Sequence[float]]]:
@@ -143,5 +154,17 @@ def _parser() -> argparse.ArgumentParser:
     add("--name", help="how the server lists this client (default: host and process id)")
     add("--seed", metavar="N", type=natural, help="seeds the environment and the sampling of actions")
     add("--cache-dir", metavar="DIR", help="where to keep the last policy (default: the user's cache)")
-    add("--timeout", metavar="S", type=positive, default=120.0, help="how long to wait for the first policy")
+    add("--timeout", metavar="S", type=positive, default=120.0, help="wait for a first worker or policy")
+    many = command.add_argument_group("one process for each game")
+    add = many.add_mutually_exclusive_group().add_argument
+    add(
+        "--targets",
+        metavar="VALUE",
+        nargs="+",
+        action="extend",
+        help="call the factory with each, such as PIDs",
+    )
+    add("--copies", metavar="N", type=natural, help="make this many games alike")
+    add = many.add_argument
+    add("--hang-timeout", metavar="S", type=positive, default=300.0, help="restart a game after this silence")
     return parser

@@ -28,6 +28,7 @@ _POLL_S = 0.02
 """The outbox is polled, since waking this thread would make a game's call write to a socket."""
 _FIRST_RETRY_S, _LAST_RETRY_S = 0.1, 10.0
 _LAST_WRITE_S = 10.0
+_WATCH_S, _ASLEEP_S = 1.0, 30.0
 _FINAL_REFUSALS = ("token", "version", "spaces", "policy")
 """Asking again cannot change these answers."""
 
@@ -47,7 +48,8 @@ class Connection:
         self._flush_s = 0.0
         self._pacer = Pacer(None)
         self._turn = Turn(cache.path, session.max_download_bps)
-        self._loop = asyncio.new_event_loop()
+        # Windows's default loop would take over the process's signal wakeups, which are the game's.
+        self._loop = asyncio.SelectorEventLoop()
         self._nudged = asyncio.Event()
         self._closing = asyncio.Event()
         self._changed = threading.Condition()
@@ -157,17 +159,14 @@ class Connection:
             max_size=4 * MAX_FRAME_BYTES,
             open_timeout=30,
         )
-        receiving, sending = (
-            asyncio.create_task(self._receive(socket)),
-            asyncio.create_task(self._send(socket)),
-        )
+        tasks = [asyncio.create_task(each) for each in (self._receive(socket), _awake(), self._send(socket))]
         try:
-            # The receiver decides when it is over: after a failed send, a refusal may still be unread.
-            await asyncio.wait((receiving, sending), return_when=asyncio.FIRST_EXCEPTION)
-            await (receiving if receiving.done() else sending)
+            # The sender never decides that it is over: after a failed send, a refusal may still be unread.
+            await asyncio.wait(tasks, return_when=asyncio.FIRST_EXCEPTION)
+            await next(task for task in tasks if task.done())
         finally:
             socket.transport.abort()
-            await _cancel(receiving, sending)
+            await _cancel(*tasks)
 
     async def _receive(self, socket: ClientConnection) -> None:
         reader = wire.Reader(max_bytes=5 * MAX_WEIGHTS)
@@ -183,7 +182,8 @@ class Connection:
     def _accept(self, message: Message) -> None:
         session = self._session
         try:
-            session.receive(message, time.monotonic())
+            # Before Python 3.13, monotonic() on Windows ticks only every 16 ms: too coarse to time a link.
+            session.receive(message, time.perf_counter())
         except ProtocolError:
             if session.follower is None:  # It has given up its weights, and must not get them back from disk.
                 self._cache.clear()
@@ -221,6 +221,15 @@ class Connection:
     def _capped(self) -> Pacer:
         self._pacer.bps = self._session.uploader.max_bps
         return self._pacer
+
+
+async def _awake() -> None:
+    """Raises once the PC has slept. Meanwhile a router may have forgotten the connection, and told no one."""
+    while True:
+        before = time.time()  # Only this clock goes on through sleep on every system.
+        await asyncio.sleep(_WATCH_S)
+        if (gap_s := time.time() - before) > _ASLEEP_S:
+            raise ConnectionError(f"this machine was asleep, or its clock jumped, for {gap_s:.0f} s")
 
 
 async def _cancel(*tasks: "asyncio.Task[Any]") -> None:

@@ -1,89 +1,54 @@
 """Drives a Gymnasium environment with a client."""
 
-import importlib
-import sys
 import time
-from collections.abc import Callable, Iterator, Mapping
-from pathlib import Path
-from typing import Any
-
-import gymnasium
+from collections.abc import Callable, Generator, Mapping
 
 from rl_client.episode import Episode
-from rl_client.shrink import Shrink
-from rl_shared.errors import InputError
+from rl_client.games import Env, Recipe
 
-Env = gymnasium.Env[Any, Any]
-
-
-def make_env(name: str) -> Env:
-    """From a Gymnasium id, `module:id` for an id that the module registers, or `module:factory`."""
-    module_name, _, attribute = name.rpartition(":")
-    if module_name.endswith(".py") or not all(p.isidentifier() for p in (module_name or "_").split(".")):
-        raise InputError(f"cannot make {name}: name the module as Python imports it, such as my_game:make")
-    try:
-        if module_name:
-            # A console script does not look in the working folder, where a user's own game is.
-            sys.path.insert(0, str(Path.cwd()))
-            module = importlib.import_module(module_name)
-            if attribute.isidentifier() and attribute not in gymnasium.registry:
-                return _from_factory(name, getattr(module, attribute, None))
-        return gymnasium.make(attribute)
-    except (ImportError, gymnasium.error.Error) as error:
-        raise InputError(f"cannot make {name}: {error}") from error
+Steps = Generator[float | None, None, None]
+Pace = Callable[[], Callable[[], bool]]
+"""Makes each game's own `ready`."""
 
 
-def _from_factory(name: str, factory: object) -> Env:
-    if not callable(factory):
-        raise InputError(f"cannot make {name}: the module has no function or class of that name")
-    env: Env = factory()
-    if not all(
-        hasattr(env, part) for part in ("observation_space", "action_space", "reset", "step", "close")
-    ):
-        raise InputError(f"{name} returned a {type(env).__name__}, not a Gymnasium environment")
-    return env
+def play(env: Env, start: Callable[[], Episode], ready: Callable[[], bool], seed: int | None) -> Steps:
+    """Plays for ever, a step whenever `ready()` holds. Yields a return as an episode ends, else None.
 
-
-def shrunk(env: Env, downscale: int, bits: int) -> Env:
-    return _Shrunk(env, Shrink(env.observation_space, downscale=downscale, bits=bits))
-
-
-class _Shrunk(Env):
-    """Not one of Gymnasium's wrappers, which would refuse a game that only looks like an environment."""
-
-    def __init__(self, env: Env, shrink: Shrink) -> None:
-        self._env, self._shrink = env, shrink
-        self.observation_space, self.action_space = shrink.space, env.action_space
-
-    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> Any:
-        observation, info = self._env.reset(seed=seed)
-        return self._shrink(observation), info
-
-    def step(self, action: Any) -> Any:
-        observation, *rest = self._env.step(action)
-        return self._shrink(observation), *rest
-
-
-def play(
-    env: Env, start: Callable[[], Episode], ready: Callable[[], bool], seed: int | None
-) -> Iterator[float | None]:
-    """Plays for ever, a step whenever `ready()` holds. Yields a return as an episode ends, else None."""
+    If the game raises, its episode is cut short.
+    """
     observation, _ = env.reset(seed=seed)
     episode = start()
-    while True:
-        if not ready():
-            yield None
-            continue
-        observation, reward, terminated, truncated, info = env.step(episode.act(observation))
-        episode.reward(reward)
-        if terminated or truncated:
-            metrics = info.get("metrics")
-            episode.end(observation, not terminated, metrics if isinstance(metrics, Mapping) else None)
-            yield episode.total_reward
-            observation, _ = env.reset()
-            episode = start()
-        else:
-            yield None
+    try:
+        while True:
+            if not ready():
+                yield None
+                continue
+            observation, reward, terminated, truncated, info = env.step(episode.act(observation))
+            episode.reward(reward)
+            if terminated or truncated:
+                metrics = info.get("metrics")
+                episode.end(observation, not terminated, metrics if isinstance(metrics, Mapping) else None)
+                yield episode.total_reward
+                observation, _ = env.reset()
+                episode = start()
+            else:
+                yield None
+    finally:
+        episode.abandon()
+
+
+class Solo:
+    """One game, in this process. `Crew` is its like for several."""
+
+    def __init__(self, recipe: Recipe) -> None:
+        self._env = recipe.make()
+        self.observation_space, self.action_space = self._env.observation_space, self._env.action_space
+
+    def play(self, start: Callable[[], Episode], pace: Pace, seed: int | None) -> Steps:
+        return play(self._env, start, pace(), seed)
+
+    def close(self) -> None:
+        self._env.close()
 
 
 class Metronome:
@@ -91,10 +56,10 @@ class Metronome:
 
     def __init__(self, fps: float | None) -> None:
         self._tick_s = 1 / fps if fps else 0.0
-        self._next = time.monotonic()
+        self._next = time.perf_counter()
 
     def __call__(self) -> bool:
-        self._next = max(self._next + self._tick_s, time.monotonic())
-        if (wait_s := self._next - time.monotonic()) > 0:
+        self._next = max(self._next + self._tick_s, time.perf_counter())
+        if (wait_s := self._next - time.perf_counter()) > 0:
             time.sleep(wait_s)
         return True

@@ -20,3 +20,8 @@ def started(program, *arguments, **options):
             yield process
         finally:
             process.kill()
+
+
+def complaints(stderr):
+    """Without the line that onnxruntime prints under Wine, where there is no graphics driver."""
+    return stderr.replace(b"Failed to create DXGI factory.\n", b"")

@@ -39,6 +39,9 @@ class Proxy:
         return self
 
     def __exit__(self, *_):
+        self.close()
+
+    def close(self):
         _shut(self._listener)
         self._listener.close()
         self.cut()

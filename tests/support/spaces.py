@@ -1,5 +1,7 @@
 """A Hypothesis strategy for every space that is supported."""
 
+import inspect
+
 import numpy as np
 from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tuple
 from hypothesis import strategies as st
@@ -9,6 +11,12 @@ _dtypes = st.sampled_from(["float16", "float32", "float64", "uint8", "int16", "i
 _counts = st.sampled_from([1, 2, 5, 300])
 
 
+def discrete(n, start=0, dtype=np.int64):
+    """Older releases of Gymnasium take no dtype."""
+    takes_dtype = "dtype" in inspect.signature(Discrete.__init__).parameters
+    return Discrete(n, start=start, **({"dtype": dtype} if takes_dtype else {}))
+
+
 def _multi_discrete(shape, count, start, dtype):
     return MultiDiscrete(np.resize([count, 3], shape), dtype, start=np.resize([start, 0], shape))
 
@@ -16,7 +24,7 @@ def _multi_discrete(shape, count, start, dtype):
 _leaves = st.one_of(
     st.builds(lambda shape, dtype: Box(0, 1, shape, dtype), _shapes, _dtypes),
     st.builds(lambda shape: Box(-np.inf, np.inf, shape), _shapes),
-    st.builds(Discrete, _counts, start=st.integers(-9, 9), dtype=st.sampled_from([np.int64, np.int16])),
+    st.builds(discrete, _counts, start=st.integers(-9, 9), dtype=st.sampled_from([np.int64, np.int16])),
     st.builds(
         _multi_discrete,
         _shapes.filter(len),

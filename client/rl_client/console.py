@@ -1,0 +1,17 @@
+"""What a command needs in order to live in any console, or in none."""
+
+import io
+import signal
+import sys
+
+# How a process is asked to stop, besides Ctrl+C.
+if sys.platform == "win32":
+    STOP_SIGNAL = signal.SIGBREAK
+else:
+    STOP_SIGNAL = signal.SIGTERM
+
+
+def print_anything() -> None:
+    """Text that the console's code page lacks is escaped. Python's default is to raise."""
+    if isinstance(sys.stdout, io.TextIOWrapper):  # Under pythonw it is None.
+        sys.stdout.reconfigure(errors="backslashreplace")

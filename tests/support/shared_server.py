@@ -1,0 +1,13 @@
+"""One server for the client's tests. On another platform, it runs outside of the tests' Python."""
+
+LINK_VARIABLE = "TEST_SERVER_LINK"
+SETTINGS = (
+    "model.hidden=16",
+    "train.batch_size=128",
+    "train.epochs=2",
+    "train.lr=0.01",
+    "train.fragment_s=0.05",
+    "device=cpu",
+    "observation_space=Box(-10, 10, (4,), float32)",
+    "action_space=Discrete(3)",
+)
