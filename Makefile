@@ -5,7 +5,7 @@ PIP := $(BIN)/python -m pip install --quiet --no-compile --constraint constraint
 # On every core, where pip would use one. Like pip, it passes over files written for another Python.
 COMPILE := $(BIN)/python -W ignore -m compileall -qq -j0 .venv/lib || true
 
-.PHONY: demo serve test lint bench
+.PHONY: demo serve test test-windows test-oldest lint bench
 
 demo: .venv/server-ready
 	@$(BIN)/rl-server demo $(ARGS)
@@ -16,10 +16,15 @@ serve: .venv/server-ready
 test: lint
 	$(BIN)/pytest --numprocesses 2 --dist worksteal $(ARGS)
 
+# The client's tests, on Windows's Python under Wine and on the oldest Python. See docs/windows.md.
+test-windows test-oldest: .venv/dev-ready
+	$(BIN)/python -m tests.platforms $(@:test-%=%) $(ARGS)
+
 lint: .venv/dev-ready
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
+	$(BIN)/mypy --platform win32 --cache-dir .mypy_cache/win32 client
 	$(BIN)/lint-imports --no-cache
 
 # Some hours in all. Tables and plots go to benchmarks/results. One alone: make bench BENCHMARKS=peers

@@ -115,7 +115,10 @@ class _Builder:
                 shape, dtype = self._shape(shape), _dtype(dtype, _DTYPES)
                 low = [-math.inf if bound is None else bound for bound in low]
                 high = [math.inf if bound is None else bound for bound in high]
-                return Box(_expand(low, shape, dtype), _expand(high, shape, dtype), shape, dtype.type)
+                lows, highs = _expand(low, shape, dtype), _expand(high, shape, dtype)
+                if not (lows <= highs).all():  # Older releases of Gymnasium let a NaN through.
+                    raise ValueError("each low must be a number, and no more than its high")
+                return Box(lows, highs, shape, dtype.type)
             case {
                 "kind": "multi_discrete",
                 "shape": shape,

@@ -10,7 +10,7 @@ from rl_shared.errors import InputError, ProtocolError
 from rl_shared.layout import Spaces
 from rl_shared.spaces import build, describe, difference
 from tests.support.games import EVERYTHING
-from tests.support.spaces import any_space
+from tests.support.spaces import any_space, discrete
 
 BOX = describe(Box(0, 1, (2,)))
 
@@ -25,7 +25,7 @@ BOX = describe(Box(0, 1, (2,)))
         Box(-(2**62) - 1, 2**62 + 1, (2,), np.int64),
         Box(0, 1, (), np.float64),
         Box(0, 1, (2,), np.bool_),
-        Discrete(3, dtype=np.uint8),
+        discrete(3, dtype=np.uint8),
         MultiDiscrete([9] * 283, np.int8, start=[1] * 283),
         MultiBinary((2, 3)),
         MultiBinary(9),
