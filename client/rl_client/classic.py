@@ -1,5 +1,6 @@
 """RLlib's classic `PolicyClient`, for the bots that were written on it. docs/migrating.md is the guide."""
 
+import inspect
 import logging
 import threading
 import uuid
@@ -7,8 +8,6 @@ import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import Any
-
-from gymnasium import Space
 
 from rl_client import inputs
 from rl_client.client import Client, Status
@@ -18,9 +17,6 @@ from rl_shared.errors import InputError
 _log = logging.getLogger(__name__)
 
 _REMEMBERED_IDS = 100_000
-_DEFAULT_POLICY = "default"
-
-Policies = Iterable[str] | Mapping[str, tuple[Space[Any], Space[Any]] | None]
 
 
 class PolicyClient:
@@ -37,20 +33,25 @@ class PolicyClient:
         update_interval: float | None = 10.0,
         session: object = None,
         *,
-        policies: Policies = (_DEFAULT_POLICY,),
-        policy_mapping_fn: Callable[[Any], str] | None = None,
+        policies: Iterable[str] | Mapping[str, Any] | None = None,
+        policy_mapping_fn: Callable[..., str] | None = None,
         **options: Any,
     ) -> None:
         if inference_mode not in ("local", "remote"):
             raise InputError(f"inference_mode is {inference_mode!r}, but must be 'local' or 'remote'")
         if inference_mode == "remote":
             _log.warning('inference_mode="remote" runs locally here, so no action waits for the network.')
+        if policies is None:
+            policies = options.pop("policy", "default")
+        elif "policy" in options:
+            raise InputError("pass policy or policies, but not both")
         if not isinstance(policies, Mapping):
             policies = dict.fromkeys([policies] if isinstance(policies, str) else policies)
         if not policies or (len(policies) > 1 and policy_mapping_fn is None):
             raise InputError("name one policy, or several with a policy_mapping_fn from agent to policy")
         self.address, self.update_interval = address, update_interval
-        self._mapping = policy_mapping_fn
+        spaces = {name: _spaces(name, spec) for name, spec in policies.items()}
+        self._mapping = None if policy_mapping_fn is None else _of_agent_alone(policy_mapping_fn)
         self._matches: dict[Hashable, Match] = {}
         self._used: OrderedDict[Hashable, None] = OrderedDict()
         self._starting = threading.Lock()
@@ -60,9 +61,8 @@ class PolicyClient:
         # RLlib's remote mode always acted with the server's own weights.
         holds = inference_mode == "local" and not update_interval
         try:
-            for name, spaces in policies.items():
-                given = dict(zip(("observation_space", "action_space"), spaces or (), strict=False))
-                self._players[name] = Player(address, holds=holds, policy=name, **options, **given)
+            for name, given in spaces.items():
+                self._players[name] = Player(address, holds=holds, policy=name, **options | given)
         except BaseException:
             self.close()
             raise
@@ -137,6 +137,25 @@ class PolicyClient:
             ended = isinstance(episode_id, Hashable) and episode_id in self._used
             raise InputError(f"episode {episode_id!r} {'has ended' if ended else 'was never started'}")
         return self._matches[episode_id]
+
+
+def _spaces(name: str, spec: object) -> dict[str, object]:
+    match spec:
+        case None:
+            return {}
+        case (observation, action) | (_, observation, action, _):
+            return {"observation_space": observation, "action_space": action}
+    raise InputError(f"policies[{name!r}] must be None or (observation_space, action_space)")
+
+
+def _of_agent_alone(mapping: Callable[..., str]) -> Callable[[Any], str]:
+    """RLlib also passed its episode and worker, which are None here."""
+    required = [
+        each
+        for each in inspect.signature(mapping).parameters.values()
+        if each.default is each.empty and each.kind in (each.POSITIONAL_ONLY, each.POSITIONAL_OR_KEYWORD)
+    ]
+    return lambda agent: mapping(agent, *[None] * (len(required) - 1))
 
 
 def _close_all(clients: Mapping[str, Client]) -> None:

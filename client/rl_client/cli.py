@@ -72,7 +72,7 @@ def _play_online(games: Solo | Crew, options: argparse.Namespace) -> None:
             return partial(client.wait_for_learner, _WAIT_SLICE_S) if flat_out else Metronome(options.fps)
 
         start = partial(client.episode, explore=not options.evaluate)
-        with contextlib.closing(games.play(start, pace, options.seed)) as steps:
+        with contextlib.closing(games.play(start, pace, options.seed, options.episodes)) as steps:
             for due, returns in _follow(steps, options.episodes):
                 status = client.status()
                 over = status.finished and not options.evaluate
@@ -89,7 +89,7 @@ def _play_offline(games: Solo | Crew, options: argparse.Namespace) -> None:
         if found := difference(name, getattr(games, name), getattr(policy, name)):
             raise InputError("{} is {!s} in this game, but {!s} in {}".format(*found, options.file))
     with contextlib.closing(
-        games.play(policy.episode, partial(Metronome, options.fps), options.seed)
+        games.play(policy.episode, partial(Metronome, options.fps), options.seed, options.episodes)
     ) as steps:
         for due, returns in _follow(steps, options.episodes):
             if due and returns:

@@ -4,6 +4,7 @@ import sys
 
 if sys.platform == "win32":
     import ctypes
+    import time
     from ctypes import wintypes
 
     # Handles of our own, since those in ctypes.windll share their argument types with the game.
@@ -11,6 +12,8 @@ if sys.platform == "win32":
     _SINGLE_THREADED_APARTMENT = 2
     _ALREADY_IN_ANOTHER_KIND = -0x7FFEFEFA
     _REMOVE_MESSAGE = 1
+    _PUMP_S = 0.05
+    """Messages may come faster than they are handled, and the game must still get its turn."""
 
     def initialise() -> None:
         """Puts this thread in a single-threaded apartment, unless it is in an apartment already."""
@@ -21,7 +24,8 @@ if sys.platform == "win32":
     def pump() -> None:
         """Handles this thread's window messages. A program that sends it an event is blocked until then."""
         message = ctypes.byref(wintypes.MSG())
-        while _user32.PeekMessageW(message, None, 0, 0, _REMOVE_MESSAGE):
+        deadline = time.perf_counter() + _PUMP_S
+        while time.perf_counter() < deadline and _user32.PeekMessageW(message, None, 0, 0, _REMOVE_MESSAGE):
             _user32.TranslateMessage(message)
             _user32.DispatchMessageW(message)
 

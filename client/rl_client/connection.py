@@ -79,7 +79,8 @@ class Connection:
     def close(self, flush_s: float) -> None:
         self._flush_s = flush_s
         self._call(self._closing.set)
-        self._thread.join(flush_s + _LAST_WRITE_S)
+        if threading.current_thread() is not self._thread:  # The garbage collector runs on any thread.
+            self._thread.join(flush_s + _LAST_WRITE_S)
 
     def _call(self, function: Callable[[], object]) -> None:
         with contextlib.suppress(RuntimeError):  # The loop has already ended.

@@ -67,6 +67,11 @@ class Episode:
         self._over: str | None = None
         self.total_reward = 0.0
 
+    @property
+    def steps(self) -> int:
+        """Actions so far, recorded ones included."""
+        return self._steps
+
     def act(self, observation: object, mask: object = None) -> Any:
         """An action from the action space. `mask` has a 1 for each legal choice."""
         seen, legal = self._read(observation, mask)

@@ -63,6 +63,8 @@ def _from_factory(name: str, factory: object, arguments: tuple[int | str, ...]) 
         raise InputError(f"cannot make {name}: the module has no function or class of that name")
     try:
         inspect.signature(factory).bind(*arguments)
+    except ValueError:  # A compiled function may have no signature.
+        pass
     except TypeError as error:
         given = "the target as its one argument" if arguments else "no argument, unless there are --targets"
         raise InputError(f"cannot make {name}: {error}; it is called with {given}") from None

@@ -2,12 +2,16 @@
 
 import contextlib
 import dataclasses
+import logging
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from rl_client.client import Client, Status
 from rl_client.episode import Episode
+from rl_client.policy import Policy
 from rl_shared.errors import InputError
+
+_log = logging.getLogger(__name__)
 
 _ALONE = object()
 """The agent of a match whose values do not come in dicts."""
@@ -19,9 +23,9 @@ class Player(Client):
     def __init__(self, link: str, *, holds: bool, **options: Any) -> None:
         super().__init__(link, **options)
         self.depth = _depth(self.observation_space)
-        self._held = self._session.policy
+        self._held, self._warned = self._session.policy, False
         if holds:
-            self._newest = lambda: self._held or self._session.policy
+            self._newest = self._held_policy
 
     def update(self) -> None:
         self._held = self._session.policy
@@ -35,6 +39,16 @@ class Player(Client):
     def status(self) -> Status:
         policy = self._newest()
         return dataclasses.replace(super().status(), version=None if policy is None else policy.version)
+
+    def _held_policy(self) -> Policy | None:
+        held, grant = self._held or self._session.policy, self._session.uploader.grant
+        if held and grant and held.version < grant.min_version and not (grant.finished or self._warned):
+            self._warned = True
+            _log.warning(
+                "The held weights are too old to learn from, so steps are skipped until "
+                "update_policy_weights(). Call it more often, or raise the server's train.max_lag."
+            )
+        return held
 
 
 class Match:
@@ -104,7 +118,7 @@ class Match:
 
     def end(self) -> None:
         while self._episodes:
-            self._episodes.popitem()[1].end()
+            _finish(self._episodes.popitem()[1])
 
     def _movers(self, observation: Any) -> Mapping[object, object]:
         """The observation of each agent that is to move."""
@@ -119,7 +133,7 @@ class Match:
 
     def _dismiss(self) -> None:
         for agent in self._done & self._episodes.keys():
-            self._episodes.pop(agent).end()
+            _finish(self._episodes.pop(agent))
         self._left |= self._done
         self._several, self._done = True, set()
 
@@ -137,6 +151,12 @@ class Match:
             self._episodes[agent] = self._seat(agent).episode(training=self._training)
             self._left.discard(agent)
         return self._episodes[agent]
+
+
+def _finish(episode: Episode) -> None:
+    """An agent that was only ever named in rewards has no return to report."""
+    if episode.steps:
+        episode.end()
 
 
 def _depth(value: object) -> int:

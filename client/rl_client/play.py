@@ -44,7 +44,8 @@ class Solo:
         self._env = recipe.make()
         self.observation_space, self.action_space = self._env.observation_space, self._env.action_space
 
-    def play(self, start: Callable[[], Episode], pace: Pace, seed: int | None) -> Steps:
+    def play(self, start: Callable[[], Episode], pace: Pace, seed: int | None, episodes: int | None) -> Steps:
+        """Episodes follow one another here, so the caller can simply stop after `episodes`."""
         return play(self._env, start, pace(), seed)
 
     def close(self) -> None:

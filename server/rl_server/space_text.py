@@ -114,7 +114,7 @@ class _Parser:
             "MultiDiscrete": spaces.MultiDiscrete,
             "MultiBinary": spaces.MultiBinary,
             "Dict": spaces.Dict,
-            "Tuple": lambda *parts: spaces.Tuple(parts if isinstance(parts[0], spaces.Space) else parts[0]),
+            "Tuple": _tuple,
             "array": np.array,
             "float": float,
         }
@@ -129,8 +129,6 @@ class _Parser:
                 return np.float64
             raise ValueError(f"{name} needs its arguments, in parentheses")
         items, keyed, keywords, _ = self._items(")", keys=name == "Dict", keywords=True)
-        if name == "Tuple" and not items:
-            items = [keywords.pop("spaces", ())]
         maker: Any = makers[name]
         return maker(*items, *([list(keyed.items())] if keyed else []), **keywords)
 
@@ -169,6 +167,8 @@ class _Parser:
                 raise ValueError(f"a Box's shape should be like (4,) or (84, 84, 3), not {shape!r:.40}")
             self._spend(math.prod(shape))
         low, high = (np.array(bound) if isinstance(bound, list | tuple) else bound for bound in (low, high))
+        if np.dtype(dtype).kind == "f":  # As printed, float32's largest value is a little too large for it.
+            low, high = (np.array(bound, dtype)[()] for bound in (low, high))
         return spaces.Box(low, high, shape, dtype)
 
     def _spend(self, elements: int) -> None:
@@ -188,6 +188,13 @@ class _Parser:
         if token.text == ".":
             return ValueError("numpy left out part of an array here; write it like [0] * 2000 + [1] * 5")
         return ValueError(f"did not expect {token.text!r:.40}{hint}")
+
+
+def _tuple(*parts: Any, **keywords: Any) -> spaces.Tuple:
+    """Printed, its parts follow one another. In Python, they are one sequence."""
+    if len(parts) == 1 and not isinstance(parts[0], spaces.Space):
+        return spaces.Tuple(parts[0], **keywords)
+    return spaces.Tuple(keywords.pop("spaces") if not parts and "spaces" in keywords else parts, **keywords)
 
 
 def _add(pairs: dict[Any, Any], key: object, value: object) -> None:

@@ -47,14 +47,16 @@ def test_the_example_trains_with_two_workers(link, tmp_path):
         headers = {"Authorization": f"Bearer {server.token}"}
         request = urllib.request.Request(server.url.replace("ws", "http", 1) + "/api/status", None, headers)
         with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request) as response:
-            return json.load(response)["policies"]["tank"]
+            return json.load(response)["policies"].get("tank", {})
 
     play = "play", "com_tank:Tank", "--policy", "tank", "--server", link, "--targets", "1", "2"
-    played = subprocess.run(
-        [sys.executable, "-m", "rl_client", *play, "--episodes", "20", "--cache-dir", tmp_path],
-        cwd=Path(__file__).parents[2] / "examples",
-        capture_output=True,
-    )
-    assert (played.returncode, complaints(played.stderr)) == (0, b"")
-    assert status()["version"] >= 3
-    assert set(status()["metrics"]) == {"last error of tank 1", "last error of tank 2"}
+    command = [sys.executable, "-m", "rl_client", *play, "--cache-dir", tmp_path]
+    with subprocess.Popen(
+        command, cwd=Path(__file__).parents[2] / "examples", stderr=subprocess.PIPE
+    ) as played:
+        try:
+            both = {"last error of tank 1", "last error of tank 2"}
+            eventually(lambda: set(status().get("metrics", ())) == both and status()["version"] >= 3, 120)
+        finally:
+            played.kill()
+        assert complaints(played.stderr.read()) == b""

@@ -85,13 +85,20 @@ def test_a_cp1252_console_escapes_what_it_cannot_show(start, monkeypatch):
     assert output.splitlines() == [rb"\u30b2\u30fc\u30e0", b"return 5.0 over 1 episodes"]
 
 
+def no_handles():
+    """As when Explorer starts a program."""
+    return subprocess.STARTUPINFO(
+        dwFlags=subprocess.STARTF_USESTDHANDLES, hStdInput=0, hStdOutput=0, hStdError=0
+    )
+
+
 def test_it_plays_with_no_console_at_all(folder):
     """The first game fails once, so that there is something to log."""
     arguments = *PLAY, "--episodes", "2", "--targets", "raises"
     if WINDOWS:
-        command = [Path(sys.executable).with_name("pythonw.exe"), "-m", "rl_client", *arguments]
+        python, apart = [Path(sys.executable).with_name("pythonw.exe")], {"startupinfo": no_handles()}
     else:
-        command = ["sh", "-c", 'exec "$@" >&- 2>&-', "sh", COMMAND, *arguments]
-    subprocess.run(command, cwd=folder, check=True, timeout=60)
-    assert len(calls(folder, "raises", "make")) == 2
+        python, apart = ["sh", "-c", 'exec "$@" >&- 2>&-', "sh", sys.executable], {}
+    subprocess.run([*python, "-m", "rl_client", *arguments], cwd=folder, check=True, timeout=60, **apart)
+    assert [entry["has_console"] for entry in calls(folder, "raises", "make")] == [False, False]
     assert diary(folder, "raises")[-1]["call"] == "close"

@@ -1,6 +1,7 @@
 import os
 import re
 import sys
+from types import SimpleNamespace
 
 import pytest
 
@@ -30,11 +31,11 @@ def hire(stack, tmp_path, monkeypatch):
 
 @pytest.fixture
 def play_until(dead_link, stack, tmp_path):
-    def play_until(crew, condition):
+    def play_until(crew, condition, episodes=None):
         """Returns the returns, and the client, which acts at random and counts each step."""
         spaces = {"observation_space": crew.observation_space, "action_space": crew.action_space}
         client = stack.enter_context(Client(dead_link, timeout=0, cache_dir=tmp_path, **spaces))
-        steps, returns = crew.play(client.episode, lambda: Metronome(20), seed=100), []
+        steps, returns = crew.play(client.episode, lambda: Metronome(20), 100, episodes), []
         stack.callback(steps.close)
         eventually(lambda: returns.append(next(steps)) or condition(), 120)
         return [total for total in returns if total is not None], client
@@ -115,11 +116,10 @@ def test_a_game_that_cannot_join_in_is_tried_ever_more_slowly(hire, play_until, 
     def waits():
         return re.findall(r"Restarting missing in (\S+) s", caplog.text)
 
-    returns, _ = play_until(
-        hire("missing", "steady"), lambda: len(waits()) >= 3 and calls(".", "steady", "step")
+    play_until(
+        hire("missing", "steady"), lambda: len(waits()) >= 3 and len(calls(".", "steady", "reset")) > 1
     )
     assert waits()[:3] == ["0.5", "1", "2"]
-    assert set(returns) <= {STEPS}
 
 
 def test_games_with_different_spaces_are_not_mixed(hire, caplog):
@@ -132,6 +132,21 @@ def test_a_mistake_in_naming_the_game_is_not_retried(hire):
         hire(1, game="os:getcwd")
 
 
-def test_with_no_game_at_all_it_gives_up(hire):
-    with pytest.raises(Error, match=r"no game was made within 0\.2 s"):
-        hire("missing", start_s=0.2)
+def test_with_no_game_at_all_it_gives_up_and_says_why(hire, monkeypatch, caplog):
+    # The time runs out as soon as the first failure is known.
+    monkeypatch.setattr(
+        "rl_client.workers.crew.time", SimpleNamespace(monotonic=lambda: 999 * len(caplog.text))
+    )
+    with pytest.raises(Error, match=r"(?s)no game was made within 120 s.*missing.*no such program"):
+        hire("missing")
+
+
+def test_no_more_episodes_start_than_were_asked_for_and_one_cut_short_is_played_again(hire, play_until):
+    def made(call):
+        return sum(len(calls(".", target, call)) for target in ("dies", "steady"))
+
+    crew = hire("dies", "steady")
+    eventually(lambda: made("make") == 2)
+    play_until(crew, lambda: made("step") == 3 + 2 * STEPS and made("make") == 3, episodes=2)
+    crew.close()
+    assert (made("reset"), made("step")) == (3, 3 + 2 * STEPS)

@@ -11,6 +11,8 @@ from rl_server.space_text import parse_space
 from rl_shared.spaces import describe
 from tests.support.spaces import any_space
 
+LARGEST = np.finfo(np.float32).max
+
 
 def as_printed(description):
     """Gymnasium prints no dtype but a Box's."""
@@ -48,6 +50,7 @@ def test_the_settings_pages_example_loads(tmp_path):
         ("MultiDiscrete([[2 3]\n [4 5]], dtype=int16)", MultiDiscrete([[2, 3], [4, 5]], np.int16)),
         ("Tuple([Discrete(5, start=-2)] * 2)", Tuple([Discrete(5, start=-2)] * 2)),
         ("Tuple((Discrete(2), MultiBinary(3),))", Tuple([Discrete(2), MultiBinary(3)])),
+        ("Box(-3.4028235e+38, [3.4028235e+38], (1,), float32)", Box(-LARGEST, LARGEST, (1,))),
         ("Tuple(Discrete(2))", Tuple([Discrete(2)])),
         ("Dict(b=Discrete(2),  # a comment\n a=Tuple())", Dict(b=Discrete(2), a=Tuple([]))),
         ('Dict({"a # b": Discrete(2), 7: Dict()})', Dict([("a # b", Discrete(2)), (7, Dict())])),
@@ -78,6 +81,7 @@ def test_what_people_write_in_python_is_read(text, space):
         ("Tuple(" * 5000, "nested at most"),
         ("-" * 5000 + "1", "did not expect"),
         ("Dict(a=Discrete(2), a=Discrete(3))", "given twice"),
+        ("Tuple([Discrete(2)] * 3, Discrete(5))", "Space"),
         ("[4]", "supported spaces"),
     ],
     ids=lambda text: text[:30],

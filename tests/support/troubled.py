@@ -100,5 +100,6 @@ class Troubled:
 
     def _note(self, call, value=None):
         entry = {"call": call, "value": value, "pid": os.getpid(), "thread": threading.get_ident()}
+        entry["has_console"] = sys.stdout is not None
         with Path(f"{self._target}.jsonl").open("a") as file:
             file.write(json.dumps(entry) + "\n")

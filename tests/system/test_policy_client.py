@@ -106,7 +106,7 @@ def test_agents_come_and_go_within_one_episode(serve, connect, trained_on):
     game = client.start_episode()
     assert set(client.get_action(game, {"a": seen(1), "b": seen(2)})) == {"a", "b"}
     client.log_returns(game, {"a": 1, "b": 2}, {}, {"a": False, "b": True, "__all__": False})
-    client.log_returns(game, {"b": 20})
+    client.log_returns(game, {"b": 20, "never moves": 0})
     with pytest.raises(InputError, match=r"agent 3: observation has shape"):
         client.get_action(game, {"a": seen(1), 3: [0]})
     with pytest.raises(InputError, match="several agents"):
@@ -131,8 +131,12 @@ def test_a_dict_observation_is_told_from_a_dict_of_agents(serve, connect):
 
 def test_agents_are_mapped_to_policies_with_their_own_spaces(serve, connect):
     server = serve(*SPACES)
-    policies = {"prey": None, "hunter": (CONTINUOUS.observation, CONTINUOUS.action)}
-    client = connect(server, policies=policies, policy_mapping_fn=lambda agent: agent.rstrip("12"))
+    policies = {"prey": None, "hunter": (None, CONTINUOUS.observation, CONTINUOUS.action, {})}
+    with pytest.raises(InputError, match=r"policies\['prey'\] must be"):
+        connect(server, policies={"prey": Discrete(2)})
+    client = connect(
+        server, policies=policies, policy_mapping_fn=lambda agent, episode, **_: agent.rstrip("12")
+    )
     game = client.start_episode()
     with pytest.raises(InputError, match="gave 'bird'"):
         client.get_action(game, {"prey1": seen(0), "bird": seen(0)})
@@ -174,6 +178,11 @@ def test_without_an_interval_weights_are_held_back(serve, connect, between, join
     proxy.resume()
     eventually(lambda: server.policy()["version"] == 2)
     assert server.policy()["lag_mean"] == 4 / 10
+
+    game = clients[1].start_episode()
+    eventually(lambda: clients[1].get_action(game, seen(0)) is None or "too old to learn" in caplog.text)
+    clients[1].get_action(game, seen(0))
+    assert caplog.text.count("too old to learn") == 1
 
 
 def test_the_spaces_in_the_settings_bind_the_default_policy_only(serve, join, connect, tmp_path):

@@ -4,9 +4,11 @@ import contextlib
 import itertools
 import logging
 import queue
+import sys
 import threading
 import time
 from collections.abc import Callable, Mapping
+from typing import NamedTuple
 
 from rl_client.episode import Episode
 from rl_client.games import Recipe
@@ -23,15 +25,23 @@ _SLICE_S = 0.1
 """Windows does not deliver Ctrl+C to a thread that waits for a lock, so the main thread waits in slices."""
 
 
+class _Orders(NamedTuple):
+    start: Callable[[], Episode]
+    pace: Pace
+    seed: int | None
+    tickets: threading.Semaphore
+    """One for each episode that may still start. Taking the first to end would favour short ones."""
+
+
 class Crew:
     def __init__(self, recipes: Mapping[str, Recipe], *, start_s: float, hang_s: float) -> None:
         """Returns once one game is made, and takes its spaces. The log calls each game by its key."""
         self._hang_s = hang_s
         self._spaces: Spaces | None = None
         self._choosing = threading.Lock()
-        self._orders: tuple[Callable[[], Episode], Pace, int | None] | None = None
+        self._orders: _Orders | None = None
         self._ordered, self._stopping = threading.Event(), threading.Event()
-        self._news: queue.SimpleQueue[float | BaseException] = queue.SimpleQueue()
+        self._news: queue.SimpleQueue[float | BaseException | None] = queue.SimpleQueue()
         """Each episode's return, and any error that a restart cannot mend."""
         self._problem = "none has answered"
         self._threads = [
@@ -47,9 +57,11 @@ class Crew:
             raise
         self.observation_space, self.action_space = spaces.observation, spaces.action
 
-    def play(self, start: Callable[[], Episode], pace: Pace, seed: int | None) -> Steps:
+    def play(self, start: Callable[[], Episode], pace: Pace, seed: int | None, episodes: int | None) -> Steps:
         """Yields a return as an episode ends, and None now and then. Leaving it closes the games."""
-        self._orders = start, pace, seed
+        self._orders = _Orders(
+            start, pace, seed, threading.Semaphore(sys.maxsize if episodes is None else episodes)
+        )
         self._ordered.set()
         try:
             while True:
@@ -110,23 +122,28 @@ class Crew:
     def _work(self, env: Remote, life: int) -> None:
         self._agree(env.make())
         self._ordered.wait()
-        if self._orders is None:
+        if (orders := self._orders) is None:
             return
-        start, pace, seed = self._orders
-        ready = pace()
+        ready = orders.pace()
 
         def ready_or_rest() -> bool:
-            # A finished server answers at once, and a busy loop here would starve the main thread.
-            return ready() or self._stopping.wait(_SLICE_S)
+            if not (is_ready := ready()):  # A finished server says so at once, and this loop would spin.
+                self._stopping.wait(_SLICE_S)
+            return is_ready and not self._stopping.is_set()
 
-        with contextlib.closing(
-            play(env, start, ready_or_rest, None if seed is None else seed + life)
-        ) as steps:
-            for total in steps:
-                if total is not None:
-                    self._news.put(total)
-                if self._stopping.is_set():
-                    return
+        seed = None if orders.seed is None else orders.seed + life
+        with contextlib.closing(play(env, orders.start, ready_or_rest, seed)) as steps:
+            while not self._stopping.is_set():
+                if orders.tickets.acquire(timeout=_SLICE_S):
+                    self._play_one(steps, orders.tickets)
+
+    def _play_one(self, steps: Steps, tickets: threading.Semaphore) -> None:
+        try:
+            total = next(total for total in steps if total is not None or self._stopping.is_set())
+        except BaseException:
+            tickets.release()
+            raise
+        self._news.put(total)
 
     def _agree(self, spaces: Spaces) -> None:
         with self._choosing:
