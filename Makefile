@@ -5,7 +5,7 @@ PIP := $(BIN)/python -m pip install --quiet --no-compile --constraint constraint
 # On every core, where pip would use one. Like pip, it passes over files written for another Python.
 COMPILE := $(BIN)/python -W ignore -m compileall -qq -j0 .venv/lib || true
 
-.PHONY: demo serve test test-windows test-oldest lint bench
+.PHONY: demo serve test test-windows test-oldest lint lint-workflows bench
 
 demo: .venv/server-ready
 	@$(BIN)/rl-server demo $(ARGS)
@@ -26,6 +26,12 @@ lint: .venv/dev-ready
 	$(BIN)/mypy
 	$(BIN)/mypy --platform win32 --cache-dir .mypy_cache/win32 client
 	$(BIN)/lint-imports --no-cache
+
+lint-workflows: .platforms/actionlint
+	$</bin/actionlint
+
+.platforms/actionlint:
+	micromamba create --quiet --yes --prefix $(abspath $@) --override-channels --channel conda-forge actionlint
 
 # Some hours in all. Tables and plots go to benchmarks/results. One alone: make bench BENCHMARKS=peers
 BENCHMARKS ?= peers client uploads fleet stream learning
