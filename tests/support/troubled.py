@@ -87,9 +87,8 @@ class Troubled:
                 sys.exit(0)
             case "dies":
                 os._exit(3)
-            case (
-                "hangs" | "launches and hangs"
-            ):  # With the GIL held, so that no thread of the worker can help.
+            case "launches and hangs":
+                # With the GIL held, so that no thread of the worker can help.
                 windows = sys.platform == "win32"
                 ctypes.PyDLL("kernel32").Sleep(600_000) if windows else ctypes.PyDLL(None).sleep(600)
             case "gives nan":
