@@ -21,7 +21,7 @@ from rl_client.play import Metronome, Solo
 from rl_client.workers.crew import Crew
 from rl_client.workers.targets import check_count, read_targets
 from rl_shared.errors import Error, InputError
-from rl_shared.spaces import difference
+from rl_shared.layout import Spaces
 
 _REPORT_EVERY_S = 5.0
 _WAIT_SLICE_S = 0.5
@@ -85,9 +85,9 @@ def _play_online(games: Solo | Crew, options: argparse.Namespace) -> None:
 
 def _play_offline(games: Solo | Crew, options: argparse.Namespace) -> None:
     policy = ExportedPolicy(options.file, seed=options.seed)
-    for name in ("observation_space", "action_space"):
-        if found := difference(name, getattr(games, name), getattr(policy, name)):
-            raise InputError("{} is {!s} in this game, but {!s} in {}".format(*found, options.file))
+    trained_for = Spaces(policy.observation_space, policy.action_space)
+    if found := trained_for.difference(games.observation_space, games.action_space):
+        raise InputError("{} is {!s} in this game, but {!s} in {}".format(*found, options.file))
     with contextlib.closing(
         games.play(policy.episode, partial(Metronome, options.fps), options.seed, options.episodes)
     ) as steps:

@@ -22,13 +22,12 @@ from rl_server.stream.history import Encoded
 from rl_shared.errors import Error, InputError, RefusedError
 from rl_shared.layout import Spaces
 from rl_shared.messages import Hello
-from rl_shared.spaces import build, difference
+from rl_shared.spaces import build
 
 _log = logging.getLogger(__name__)
 
 MAX_POLICIES = 16
 _MAX_NAME = 64
-_SPACES = "observation_space", "action_space"
 _DEFAULT = "default"
 """The spaces in the settings bind this policy. Another takes them only if its first client brings none."""
 
@@ -100,7 +99,7 @@ class Hub:
                 "policy", f"the server already has {MAX_POLICIES} policies, which is its limit"
             )
         chosen = []
-        for name in _SPACES:
+        for name in ("observation_space", "action_space"):
             offered, written = getattr(hello, name), getattr(self._settings, name)
             if offered is None and written is None:
                 raise RefusedError(
@@ -151,15 +150,13 @@ class Hub:
 
 
 def _check_written_spaces(settings: Settings, stored: list[SavedPolicy]) -> None:
-    written = settings.observation_space, settings.action_space
-    if written[0] is not None and written[1] is not None:
-        Spaces(written[0], written[1])
+    observation, action = settings.observation_space, settings.action_space
+    if observation is not None and action is not None:
+        Spaces(observation, action)  # Raises if no policy could have them.
     for saved in (each for each in stored if each.manifest.policy == _DEFAULT):
-        kept = saved.spaces.observation, saved.spaces.action
-        for name, ours, theirs in zip(_SPACES, written, kept, strict=True):
-            if ours is not None and (found := difference(name, ours, theirs)):
-                complaint = "{} is {!s} in the settings, but {!s} in {}".format(*found, saved.path)
-                raise InputError(f"{complaint}; to begin again, use another --data-dir")
+        if found := saved.spaces.difference(observation, action):
+            complaint = "{} is {!s} in the settings, but {!s} in {}".format(*found, saved.path)
+            raise InputError(f"{complaint}; to begin again, use another --data-dir")
 
 
 def _donors(settings: Settings) -> dict[str | None, SavedPolicy]:

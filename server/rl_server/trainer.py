@@ -27,7 +27,6 @@ from rl_shared.layout import Spaces
 from rl_shared.messages import Model
 from rl_shared.packing import compress
 from rl_shared.replica import MAX_WEIGHTS
-from rl_shared.spaces import difference
 
 _MAX_MEMORY = 1 << 18
 
@@ -128,12 +127,8 @@ def _check_size(actor: Actor) -> None:
 
 
 def _fitting_weights(saved: SavedPolicy, spaces: Spaces, actor: Actor) -> dict[str, torch.Tensor]:
-    for name, ours, theirs in (
-        ("observation_space", spaces.observation, saved.spaces.observation),
-        ("action_space", spaces.action, saved.spaces.action),
-    ):
-        if found := difference(name, ours, theirs):
-            raise ModelError("{} is {!s} in this game, but {!s} in {}".format(*found, saved.path))
+    if found := saved.spaces.difference(spaces.observation, spaces.action):
+        raise ModelError("{} is {!s} in this game, but {!s} in {}".format(*found, saved.path))
     wanted = {name: tuple(tensor.shape) for name, tensor in actor.weights().items()}
     held = {name: saved.weights[name].shape for name in saved.manifest.tensors if name in saved.weights}
     for name in sorted(wanted | held):

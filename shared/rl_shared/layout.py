@@ -10,7 +10,7 @@ from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, Space, Tuple
 
 from rl_shared.errors import InputError, ProtocolError
 from rl_shared.packing import Array
-from rl_shared.spaces import Description, Key, build, children, describe
+from rl_shared.spaces import Description, Key, build, children, describe, difference
 
 MAX_OBSERVATION_BYTES = 8_000_000
 """One step holds two observations, and must fit in one upload."""
@@ -127,6 +127,14 @@ class Spaces:
         """Whether each observation says which actions are legal."""
         space = self.observation
         return isinstance(space, Dict) and MASK_KEY in space.spaces and self.actions.maskable > 0
+
+    def difference(
+        self, observation: Space[Any] | None, action: Space[Any] | None
+    ) -> tuple[str, object, object] | None:
+        """The first field in which a given space differs: its name, the given value, and the value here."""
+        pairs = ("observation_space", observation, self.observation), ("action_space", action, self.action)
+        found = (difference(name, given, own) for name, given, own in pairs if given is not None)
+        return next(filter(None, found), None)
 
     def _check_sizes(self) -> None:
         seen, done = self.observations, self.actions

@@ -16,7 +16,6 @@ from rl_client.play import Pace, Steps, play
 from rl_client.workers.remote import Remote, WorkerError
 from rl_shared.errors import Error, InputError
 from rl_shared.layout import Spaces
-from rl_shared.spaces import difference
 
 _log = logging.getLogger(__name__)
 
@@ -148,8 +147,5 @@ class Crew:
     def _agree(self, spaces: Spaces) -> None:
         with self._choosing:
             first = self._spaces = self._spaces or spaces
-        if found := (
-            difference("observation_space", spaces.observation, first.observation)
-            or difference("action_space", spaces.action, first.action)
-        ):
+        if found := first.difference(spaces.observation, spaces.action):
             raise WorkerError("{} is {!s} in it, but {!s} in the first game that was made".format(*found))

@@ -30,7 +30,7 @@ from rl_shared.messages import (
     Upload,
     Welcome,
 )
-from rl_shared.spaces import build, difference
+from rl_shared.spaces import build
 
 _log = logging.getLogger(__name__)
 
@@ -198,18 +198,11 @@ class Session:
 
 
 def _check_spaces(hello: Hello, run: Run) -> None:
-    spaces = run.start.spaces
-    for name, theirs, ours in (
-        ("observation_space", hello.observation_space, spaces.observation),
-        ("action_space", hello.action_space, spaces.action),
-    ):
-        if theirs is not None and (found := difference(name, build(theirs), ours)):
-            advice = (
-                f"Policy {run.name!r} belongs to another game; name a new policy, or use another --data-dir"
-            )
-            raise RefusedError(
-                "spaces", "{} is {!s} on this client, but {!s} on the server. {}".format(*found, advice)
-            )
+    given = (None if each is None else build(each) for each in (hello.observation_space, hello.action_space))
+    if found := run.start.spaces.difference(*given):
+        complaint = "{} is {!s} on this client, but {!s} on the server".format(*found)
+        advice = f"Policy {run.name!r} belongs to another game; name a new policy, or use another --data-dir"
+        raise RefusedError("spaces", f"{complaint}. {advice}")
 
 
 def _check_outcome(outcome: Outcome) -> None:
