@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
-from gymnasium.spaces import Dict, Space, Tuple
+from gymnasium.spaces import Box, Dict, Space, Tuple
 
 from rl_shared.errors import InputError
 from rl_shared.fragment import representable
@@ -18,13 +18,36 @@ _log = logging.getLogger(__name__)
 _MAX_NUMBER = 1e30
 
 
+class _Plain:
+    """The usual observation, an array just as its Box declares it, in a quarter of the calls to numpy."""
+
+    def __init__(self, space: Box) -> None:
+        self._form = space.shape, space.dtype
+        self._low, self._high = space.low, space.high
+        if self._low.dtype.kind == "f":
+            most = min(np.finfo(self._low.dtype).max, np.finfo(np.float32).max)
+            self._low, self._high = (
+                each.clip(-most, most).astype(each.dtype) for each in (space.low, space.high)
+            )
+
+    def record(self, value: object) -> bytes | None:
+        """None for anything that needs a closer look. `fmax` replaces NaN, so that differs too."""
+        if type(value) is not np.ndarray or (value.shape, value.dtype) != self._form:
+            return None
+        record = value.tobytes()
+        return record if np.fmin(np.fmax(value, self._low), self._high).tobytes() == record else None
+
+
 class Inputs:
     def __init__(self, spaces: Spaces) -> None:
         self._spaces = spaces
         self._warned = False
+        self._plain = _Plain(spaces.observation) if isinstance(spaces.observation, Box) else None
 
     def observation(self, value: object) -> bytes:
         """One record. It is a copy, since games reuse their buffers."""
+        if self._plain is not None and (record := self._plain.record(value)) is not None:
+            return record
         parts = zip(
             self._spaces.observations.leaves,
             split(self._spaces.observation, value, "observation"),

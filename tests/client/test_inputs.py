@@ -66,9 +66,21 @@ def test_a_bad_observation_is_named(spaces, value, complaint):
         inputs.Inputs(spaces).observation(value)
 
 
-def test_a_value_out_of_bounds_warns_once_and_is_kept(caplog):
-    checks = inputs.Inputs(DISCRETE)
-    assert {checks.observation([0, 11, 0, 0]) for _ in range(3)} == {np.float32([0, 11, 0, 0]).tobytes()}
+@pytest.mark.parametrize(
+    ("dtype", "number"),
+    [(dtype, number) for dtype in ("f2", "f4", "f8") for number in (np.nan, np.inf, -np.inf)]
+    + [("f8", 1e39)],
+)
+def test_a_box_without_bounds_still_needs_finite_numbers(dtype, number):
+    checks = inputs.Inputs(Spaces(Box(-np.inf, np.inf, (2,), dtype), Discrete(2)))
+    with pytest.raises(InputError, match=r"observation\[1\] is .*, but must be a finite float32"):
+        checks.observation(np.array([0, number], dtype))
+
+
+@pytest.mark.parametrize("form", [list, np.float32])
+def test_a_value_out_of_bounds_warns_once_and_is_kept(caplog, form):
+    checks, value = inputs.Inputs(DISCRETE), form([0, 11, 0, 0])
+    assert {checks.observation(value) for _ in range(3)} == {np.float32(value).tobytes()}
     (warning,) = caplog.messages
     assert "observation[1] is 11.0, outside the bounds" in warning
 
