@@ -66,8 +66,9 @@ class Normaliser(nn.Module):
         self._clips = bool(adapts.any())
 
     def forward(self, features: Tensor) -> Tensor:
-        scaled = (features - self.mean) * torch.exp(-self.log_std)
-        return scaled.clamp(-self.CLIP, self.CLIP) if self._clips else scaled
+        # In place: on a batch of images, each new tensor costs as much as a convolution.
+        scaled = (features - self.mean).mul_(torch.exp(-self.log_std))
+        return scaled.clamp_(-self.CLIP, self.CLIP) if self._clips else scaled
 
     def follow(self, moments: Moments) -> None:
         # What has been seen must stay inside the clip, or every sprite on a blank screen would look the same.
