@@ -106,7 +106,7 @@ class Coder:
             outputs, features = self.think(as_tensors(result), aim.sample)
             for matrix in aim.felt.keys() - hidden.keys():
                 refit = _refit(matrix, aim, held, features, caution)
-                last = self._edit(matrix, refit, coarseness * max(caution, 1) ** _LAST_COARSENING)
+                last = self._edit(matrix, refit, coarseness * caution**_LAST_COARSENING)
                 made, result = made + last, edits.apply(result, last)
                 layer = matrix.of(as_tensors(result, only=matrix.names))
                 outputs[:, : matrix.rows] = torch.addmm(layer[:, -1], features, layer[:, :-1].T)
@@ -129,7 +129,7 @@ def _refit(last: Matrix, aim: Aim, held: Weights, features: Tensor, caution: flo
     doubt = felt.rows.square().sum(1, keepdim=True)
     weight = (doubt / (doubt.mean() + 1e-30) + _WEIGHT_FLOOR).sqrt()
     x, missed = x * weight, (aim.outputs[:, : last.rows] - x @ own.T) * weight
-    ridge = _RIDGE * max(caution, 1) ** 2 * x.square().mean() * len(x)
+    ridge = _RIDGE * caution**2 * x.square().mean() * len(x)
     if len(x) < x.shape[1]:
         mended = x.T @ torch.linalg.solve(x @ x.T + ridge * torch.eye(len(x)), missed)
     else:

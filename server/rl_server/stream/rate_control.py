@@ -19,7 +19,8 @@ _SMOOTHING = 0.2
 _GAIN = 0.2
 _MAX_REDRAFTS = 5
 _FINEST, _COARSEST = 1e-5, 1.0
-_MIN_CAUTION, _MAX_CAUTION = 0.3, 10.0
+_MIN_CAUTION, _MAX_CAUTION = 2.5, 10.0
+"""Even where the sample fits new states well, less than this makes deltas larger for the same KL."""
 _USUAL_GAP = 3.0
 """Of the KL on new states to the KL on the sample."""
 _LEAST_MENDED = 0.05
@@ -39,7 +40,7 @@ _Draft = TypeVar("_Draft", bound=_Drafted)
 class RateControl:
     def __init__(self, kl_fraction: float) -> None:
         self.coarseness = 0.01
-        self.caution = 1.0
+        self.caution = _MIN_CAUTION
         """How far the coder should distrust its sample. It rises while deltas do much worse on new states."""
         self._kl_fraction = kl_fraction
         self._update_kl: float | None = None
