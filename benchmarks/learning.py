@@ -1,13 +1,13 @@
 """How many steps and bytes the default settings need to solve a game, through real processes and sockets.
 
 Each run is one server and two `rl-client play` processes. One client's link goes through a proxy that
-counts its bytes.
+counts its bytes. The table holds the latest runs of each row, so rows can be measured one at a time.
 """
 
 import argparse
 import statistics
 import time
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 
 from benchmarks import results
 from benchmarks.games import GAMES
@@ -93,6 +93,13 @@ def row(game: str, algo: str, stream: str, runs: list[Result]) -> list[str]:
     ]
 
 
+def report() -> None:
+    saved = {case: results.load(f"learning-{'-'.join(case)}") for case in _PLAN}
+    rows = [row(*case, [Result(**each) for each in runs]) for case, runs in saved.items() if runs]
+    headings = "Game (goal)", "Learner", "Solved", "Trained steps: median (range)", "Seconds"
+    results.table("learning", (*headings, "Bytes down per update", "KL left", "Highest lag"), rows)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--games", nargs="+", choices=GOALS, default=list(GOALS))
@@ -100,16 +107,15 @@ def main() -> None:
     parser.add_argument("--seeds", nargs="+", type=int, default=[1, 2, 3, 4, 5])
     parser.add_argument("--max-steps", type=int, default=600_000)
     parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE", dest="assignments")
-    options, rows = parser.parse_args(), []
+    options = parser.parse_args()
     for game, algo, stream in _PLAN:
         if game in options.games and algo in options.algos:
             runs, assignments = [], [f"stream.mode={stream}", *options.assignments]
             for seed in options.seeds:
                 runs.append(run(game, algo, seed, options.max_steps, assignments))
                 print(game, algo, stream, seed, runs[-1], flush=True)
-            rows.append(row(game, algo, stream, runs))
-    headings = "Game (goal)", "Learner", "Solved", "Trained steps: median (range)", "Seconds"
-    results.table("learning", (*headings, "Bytes down per update", "KL left", "Highest lag"), rows)
+            results.save(f"learning-{game}-{algo}-{stream}", [asdict(each) for each in runs])
+    report()
 
 
 if __name__ == "__main__":
