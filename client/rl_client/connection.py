@@ -18,7 +18,7 @@ from rl_client.session import Session
 from rl_client.turn import Turn
 from rl_shared import wire
 from rl_shared.errors import Error, ProtocolError, RefusedError
-from rl_shared.messages import Message, Upload
+from rl_shared.messages import Message, Upload, Welcome
 from rl_shared.rates import HANDSHAKE_BYTES, MAX_FRAME_BYTES, Pacer
 from rl_shared.replica import MAX_WEIGHTS
 
@@ -181,7 +181,7 @@ class Connection:
                 self._announce()
 
     def _accept(self, message: Message) -> None:
-        session = self._session
+        session, before = self._session, self._session.follower
         try:
             # Before Python 3.13, monotonic() on Windows ticks only every 16 ms: too coarse to time a link.
             session.receive(message, time.perf_counter())
@@ -189,6 +189,8 @@ class Connection:
             if session.follower is None:  # It has given up its weights, and must not get them back from disk.
                 self._cache.clear()
             raise
+        if isinstance(message, Welcome) and message.model and before and before.run == message.run:
+            self._cache.clear()  # The server has disowned these weights, though they are of its run.
         if isinstance(message, Weights) and session.follower is not None:
             self._cache.store(session.follower, message)
             self._turn.show_progress()

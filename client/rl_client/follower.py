@@ -43,6 +43,13 @@ class Follower:
         return None if newest is None else newest.version
 
     @property
+    def identity(self) -> tuple[bytes, int, bytes, bool]:
+        """Differs whenever `policy()` would."""
+        newest = self.detour or self.shared
+        assert newest is not None
+        return self.run, newest.version, newest.replica.checksum, newest is self.shared
+
+    @property
     def holding(self) -> Holding:
         begun = None if self._begun is None else Begun(self._begun.version, len(self._chunks))
         if self.shared is None:

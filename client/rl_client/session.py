@@ -31,12 +31,15 @@ class Session:
         self._arrivals_ms: list[int] = []
         self._receipt_due = self._receipt_next = False
         self._run: bytes | None = None
+        self._played: tuple[bytes, int, bytes, bool] | None = None
         self._welcome: Welcome | None = None
 
     def hello(self) -> Hello:
         self._hello = dataclasses.replace(self._hello, max_download_bps=self.max_download_bps)
         holding = self.follower.holding if self.follower else None
-        return dataclasses.replace(self._hello, holding=holding, receipts=True, detours=True)
+        return dataclasses.replace(
+            self._hello, holding=holding, acknowledged=self.uploader.acknowledged, receipts=True, detours=True
+        )
 
     def fall_back(self) -> None:
         """Acts with the cached policy, if the server has brought none and the cache is for this game."""
@@ -46,7 +49,7 @@ class Session:
         cached = follower.spaces.descriptions
         if (hello.observation_space or cached[0], hello.action_space or cached[1]) == cached:
             self._adopt(follower)
-            self.policy = follower.policy()
+            self._play(follower)
 
     def disconnect(self) -> None:
         self._welcome, self._arrivals_ms, self._receipt_due = None, [], False
@@ -136,6 +139,10 @@ class Session:
 
     def _publish(self, follower: Follower) -> None:
         # The versions that a late joiner passes through on its way are not worth playing.
-        played, held = self.policy, (follower.run, follower.version, follower.detour is None)
-        if self.caught_up and (played is None or (played.run, played.version, played.shared) != held):
-            self.policy = follower.policy()
+        if self.caught_up:
+            self._play(follower)
+
+    def _play(self, follower: Follower) -> None:
+        # With the checksum, since a server that is restored from a backup gives old numbers to new weights.
+        if (held := follower.identity) != self._played:
+            self.policy, self._played = follower.policy(), held

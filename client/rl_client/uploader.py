@@ -11,7 +11,7 @@ from rl_client.outbox import Outbox
 from rl_client.recorder import to_fragments
 from rl_shared import fragment
 from rl_shared.layout import Spaces
-from rl_shared.messages import Grant, Upload, Welcome
+from rl_shared.messages import Acknowledged, Grant, Upload, Welcome
 
 _MAX_UNACKNOWLEDGED = 64
 _MAX_OUTCOMES_PER_UPLOAD = 256
@@ -37,6 +37,7 @@ class Uploader:
         self.demonstrations_stored = 0
         self.demonstrations_leaving = 0
         """Taken from the outbox, and not yet acknowledged."""
+        self.acknowledged: Acknowledged | None = None
         self._outbox = outbox
         self.max_bps = max_bps
         """Any thread may change it."""
@@ -69,7 +70,7 @@ class Uploader:
     def begin(self, run: bytes, spaces: Spaces, memory_size: int) -> None:
         """A new run counts versions afresh, so of the old one's uploads it gets only demonstrations."""
         self._outbox.count_dropped("stale", self.steps_leaving)
-        self.steps_leaving = 0
+        self.steps_leaving, self.acknowledged = 0, None
         self._unacknowledged = deque(pending for pending in self._unacknowledged if pending.demonstrations)
         self._outbox.want(run, 0)
         self._spaces = spaces
@@ -88,6 +89,8 @@ class Uploader:
         while self._unacknowledged and self._unacknowledged[0].upload.sequence <= grant.ack:
             pending = self._unacknowledged.popleft()
             self._count_sent(pending)
+            before = self.acknowledged.steps if self.acknowledged else 0
+            self.acknowledged = Acknowledged(run, pending.upload.sequence, before + pending.steps)
             self.demonstrations_leaving -= pending.demonstrations
             self.demonstrations_stored += pending.demonstrations
         if self.grant is None:

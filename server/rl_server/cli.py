@@ -71,14 +71,14 @@ def serve(
     settings = config.load(file, os.environ, assignments or (), flags)
     folder = DataFolder(settings.data_dir)
     # The port and the folder come first, so that a mistake shows before the seconds that torch takes to load.
-    with _listen(settings) as listener:
+    with folder.claimed(), _listen(settings) as listener:
         secret = settings.token or folder.token()
         _log_plainly()
         server = build_server(settings, secret)
         bound_host, bound_port = listener.getsockname()[:2]
         name = socket.gethostname() if bound_host in ("0.0.0.0", "::") else settings.host
         join = Link.to(name, bound_port, secret).with_secret()
-        folder.save_link(join)
+        folder.write("link", join)
         # Under a name of its own, since a policy keeps its first spaces and "default" is for the user's game.
         trial = f"rl-client play CartPole-v1 --policy cartpole --server {join}"
         print(f"Join link: {join}\nTry it:    {trial}", flush=True)

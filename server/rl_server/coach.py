@@ -8,18 +8,33 @@ import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import Executor
 from dataclasses import dataclass
-from typing import Any, Protocol
+from functools import partial
+from typing import Any, Protocol, TypeVar
 
 from rl_server.run import Run, Start, Update, summary
+from rl_server.scribe import Scribe
+from rl_server.storage.data_folder import StorageError
+from rl_server.waiting import wait_at_most
 from rl_shared.errors import Error
 from rl_shared.fragment import Fragment
+from rl_shared.packing import Array
 
 _log = logging.getLogger(__name__)
 
 _LOG_EVERY_S = 10.0
 _LESSON_BYTES, _LESSON_STEPS = 512 << 20, 65_536
 _LEAST_LESSON_STEPS = 256
+_RETRY_S = 1.0
+_FATAL_FAILURES = 3
+_HUNG_AFTER_S = 600.0
 
+_UNDONE = "the last update failed and was undone"
+_UNSAVED = "the last checkpoint failed, and is tried again at the next interval"
+_UNRECORDED = "training waits until it can write"
+_HUNG = "the training thread has hung"
+_DEAD = "training has stopped until the server is restarted"
+
+_Result = TypeVar("_Result")
 Callback = Callable[[str, dict[str, Any]], object]
 
 
@@ -34,10 +49,14 @@ class Lesson:
 
 class Trains(Protocol):
     start: Start
+    stirred_at: float
+    """When its model last ran, by `time.monotonic()`."""
 
     def train(
         self, fragments: Sequence[Fragment], lesson: Lesson | None, budget_bytes: float, /
     ) -> Update: ...
+
+    def state(self) -> dict[str, Array]: ...
 
     def interrupt(self) -> None: ...
 
@@ -47,48 +66,66 @@ class Coach:
         self,
         run: Run,
         trainer: Trains,
+        scribe: Scribe,
         thread: Executor,
         on_update: Callback | None,
         announce: Callable[[], None],
     ) -> None:
         self.arrival = asyncio.Event()
         """Set it when an upload has come."""
-        self._run, self._trainer, self._thread = run, trainer, thread
+        self._run, self._trainer, self._scribe, self._thread = run, trainer, scribe, thread
         self._on_update, self._announce = on_update, announce
-        self._cloned_steps = 0
-        self._rng = random.Random(run.settings.seed)
+        self._closing = asyncio.Event()
+        self._failures = 0
+        self._busy_since: float | None = None
+        self._logged_at = -math.inf
 
     async def loop(self) -> None:
+        """Ends after `close`, with a checkpoint written."""
         try:
-            await self._train_until_finished()
-        except asyncio.CancelledError:
-            self._trainer.interrupt()
-            raise
+            while not self._closing.is_set():
+                await self._take_turn()
+            # A learner that is ahead of the journal must not be stored as if it were level with it.
+            if _UNRECORDED not in self._run.problems:
+                await self._attempt(_UNSAVED, self._scribe.save())
+        except Exception as error:
+            _log.exception("Policy %r: %s", self._run.name, _DEAD)
+            self._run.problems[_DEAD] = f"{_DEAD}: {error!r}"
 
-    async def _train_until_finished(self) -> None:
-        run, logged_at = self._run, -math.inf
-        while not run.finished:
-            while (batch := self._next_batch()) is None:
-                self.arrival.clear()
-                await self.arrival.wait()
-            self._announce()
-            updated = await self._update(batch)
-            self._announce()
-            if updated and self._on_update is not None:
-                await self._attempt("on_update failed", self._on_update, run.name, run.status())
-            if run.finished or time.monotonic() - logged_at >= _LOG_EVERY_S:
-                logged_at = time.monotonic()
-                _log.info("Policy %r: %s", run.name, summary(run.status()))
-        _log.info(
-            "Policy %r has finished (%s). Games may still play and evaluate it.", run.name, run.finished
-        )
+    def close(self) -> None:
+        self._trainer.interrupt()
+        self._closing.set()
+        self.arrival.set()
+
+    def is_healthy(self) -> bool:
+        """False if the policy cannot learn. Waiting for steps, however long, is healthy."""
+        problems, since = self._run.problems, self._busy_since
+        problems.pop(_HUNG, None)
+        if since is not None and time.monotonic() - max(since, self._trainer.stirred_at) > _HUNG_AFTER_S:
+            problems[_HUNG] = _HUNG
+        return self._failures < _FATAL_FAILURES and problems.keys().isdisjoint((_DEAD, _HUNG, _UNRECORDED))
+
+    async def _take_turn(self) -> None:
+        self.arrival.clear()
+        if time.monotonic() >= self._scribe.due_at:
+            await self._attempt(_UNSAVED, self._scribe.save())
+            if self._closing.is_set():
+                return
+        if (batch := self._next_batch()) is None:
+            await wait_at_most(self.arrival, self._scribe.due_at - time.monotonic())
+            return
+        self._announce()
+        updated = await self._update(batch)
+        self._announce()
+        if updated:
+            await self._report()
 
     @property
     def _warm_start_steps(self) -> int:
         """The warm start lasts until the first update from the policy's own play."""
         run = self._run
-        wanted = run.settings.imitation.epochs and not run.lifetime_steps
-        return run.demonstrations.steps - self._cloned_steps if wanted else 0
+        wanted = run.settings.imitation.epochs and not run.inbox.trained and not run.finished
+        return max(0, run.demonstrations.steps - run.cloned_steps) if wanted else 0
 
     def _next_batch(self) -> list[Fragment] | None:
         inbox = self._run.inbox
@@ -96,33 +133,84 @@ class Coach:
         return inbox.take_nothing() if self._warm_start_steps > inbox.queued else inbox.take()
 
     async def _update(self, batch: list[Fragment]) -> bool:
+        run, shown_steps = self._run, self._run.demonstrations.steps
+        update = await self._attempt(_UNDONE, self._training(batch))
+        if update is None and self._closing.is_set():
+            run.inbox.give_back()
+            return False
+        run.cloned_steps, self._failures = shown_steps, 0 if update else self._failures + 1
+        if update is None:
+            run.inbox.finish(succeeded=False)
+        elif await self._record(update):
+            run.publish(update, time.monotonic())
+            return True
+        return False
+
+    def _training(self, batch: list[Fragment]) -> Callable[[], Update]:
         run, imitation, store = self._run, self._run.settings.imitation, self._run.demonstrations
-        new_steps, self._cloned_steps = self._warm_start_steps, store.steps
-        faded = min(max((run.lifetime_steps - store.newest_at) / imitation.fade_steps, 0), 1)
+        new_steps = self._warm_start_steps
+        faded = min(max((run.inbox.trained - store.newest_at) / imitation.fade_steps, 0), 1)
         weight = imitation.weight * (1 - faded) if store.steps else 0.0
         wanted = _LESSON_STEPS if new_steps else max(run.settings.train.batch_size, _LEAST_LESSON_STEPS)
         wanted = min(wanted, _LESSON_BYTES // run.start.spaces.observations.dtype.itemsize)
-        budget_bytes = run.audience.budget_bytes()
+        budget_bytes, rng = run.audience.budget_bytes(), random.Random(run.history.version)
 
         def train() -> Update:
-            lesson = Lesson(store.draw(wanted, self._rng), new_steps, weight) if new_steps or weight else None
+            lesson = Lesson(store.draw(wanted, rng), new_steps, weight) if new_steps or weight else None
             return self._trainer.train(batch, lesson, budget_bytes)
 
-        update = await self._attempt("the last update failed and was undone", train)
-        if isinstance(update, Update):
-            run.publish(update, time.monotonic())
-            return True
-        run.inbox.finish(succeeded=False)
-        return False
+        return train
 
-    async def _attempt(self, complaint: str, function: Callable[..., object], *arguments: object) -> object:
+    async def _record(self, update: Update) -> bool:
+        """Tries until the journal has the update, or the server stops."""
+        while True:
+            try:
+                # Not on the training thread, where it could wait for another policy's whole update.
+                await asyncio.to_thread(self._scribe.record(update))
+            except StorageError as error:
+                self._complain(_UNRECORDED, error)
+                if await wait_at_most(self._closing, _RETRY_S):
+                    return False
+            else:
+                self._run.problems.pop(_UNRECORDED, None)
+                return True
+
+    async def _report(self) -> None:
         run = self._run
+        if self._on_update is not None:
+            await self._attempt("on_update failed", partial(self._on_update, run.name, run.status()))
+        if run.finished or time.monotonic() - self._logged_at >= _LOG_EVERY_S:
+            self._logged_at = time.monotonic()
+            _log.info("Policy %r: %s", run.name, summary(run.status()))
+        if run.finished:
+            await self._attempt(_UNSAVED, self._scribe.save())
+            _log.info(
+                "Policy %r has finished (%s). Games may still play and evaluate it.", run.name, run.finished
+            )
+
+    async def _attempt(self, complaint: str, function: Callable[[], _Result]) -> _Result | None:
+        """On the training thread. None if it raised."""
+
+        def watched() -> _Result:
+            self._busy_since = time.monotonic()
+            try:
+                return function()
+            except SystemExit as error:  # From the user's own code. It would end the event loop.
+                raise Error(f"it called sys.exit({error.code!r})") from error
+            finally:
+                self._busy_since = None
+
         try:
-            result = await asyncio.wrap_future(self._thread.submit(function, *arguments))
+            result = await asyncio.wrap_future(self._thread.submit(watched))
         except Exception as error:
-            if run.problems.get(complaint) != (problem := f"{complaint}: {error}"):
-                _log.error("Policy %r: %s", run.name, problem, exc_info=not isinstance(error, Error))
-            run.problems[complaint] = problem
+            if not (complaint == _UNDONE and self._closing.is_set()):
+                self._complain(complaint, error)
             return None
-        run.problems.pop(complaint, None)
+        self._run.problems.pop(complaint, None)
         return result
+
+    def _complain(self, complaint: str, error: Exception) -> None:
+        run, problem = self._run, f"{complaint}: {error}"
+        if run.problems.get(complaint) != problem:
+            _log.error("Policy %r: %s", run.name, problem, exc_info=not isinstance(error, Error))
+        run.problems[complaint] = problem

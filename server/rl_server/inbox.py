@@ -8,12 +8,21 @@ steps it still wants and how old they may be, so what it cannot use is never upl
 
 import math
 from collections import Counter
+from typing import NamedTuple
 
 from rl_server.chains import rejoined
+from rl_server.tally import Tally
 from rl_shared.fragment import Fragment
 
 _SMALLEST_SHARE = 0.25
 """Of an even split of the batch. Ever smaller top-ups would each cost a message on the scarce link."""
+
+
+class Backlog(NamedTuple):
+    fragments: tuple[tuple[bytes, Fragment], ...] = ()
+    """Each with its sender."""
+    batch: int = 0
+    """How many of them, from the first on, were in an update that a stop cut short."""
 
 
 class Inbox:
@@ -28,18 +37,30 @@ class Inbox:
         self.lags: Counter[int] = Counter()
         """Steps by lag, in the last batch taken."""
         self.training = False
+        self.training_steps = 0
         self.closed = False
         self._batch_steps = batch_steps
         self._max_lag = max_lag
         self._fragments: list[tuple[bytes, Fragment]] = []
+        self._taken: list[tuple[bytes, Fragment]] = []
+        self._returned = 0
         self._waiting = 0
-        self._training = 0
         self._suppliers: set[bytes] = set()
         self._earlier_suppliers: set[bytes] = set()
 
+    def resume(self, version: int, tally: Tally, backlog: Backlog) -> None:
+        """Steps that `tally` has as queued, and `backlog` lacks, were lost in a crash."""
+        self.version, self.received, self.trained = version, tally.received, tally.trained
+        if (steps := sum(each.steps for _, each in backlog.fragments)) <= tally.queued:
+            self._fragments, self._returned, self._waiting = list(backlog.fragments), backlog.batch, steps
+        self.dropped = Counter(tally.dropped) + Counter(crash=tally.queued - self._waiting)
+
+    def backlog(self) -> Backlog:
+        return Backlog(tuple(self._fragments), self._returned)
+
     @property
     def queued(self) -> int:
-        return self._waiting + self._training
+        return self._waiting + self.training_steps
 
     @property
     def room(self) -> int:
@@ -71,27 +92,30 @@ class Inbox:
 
     def put(self, sender: bytes, fragment: Fragment) -> None:
         if self.closed:
-            self.reject(fragment, "finished")
+            self.reject(fragment.steps, "finished")
         elif fragment.version < self.min_version:
-            self.reject(fragment, "stale")
+            self.reject(fragment.steps, "stale")
         elif self._waiting + fragment.steps > 2 * self._batch_steps:
-            self.reject(fragment, "inbox_full")
+            self.reject(fragment.steps, "inbox_full")
         else:
             self.received += fragment.steps
             self._waiting += fragment.steps
             self._fragments.append((sender, fragment))
             self.expect(sender)
 
-    def reject(self, fragment: Fragment, reason: str) -> None:
-        self.received += fragment.steps
-        self.dropped[reason] += fragment.steps
+    def reject(self, steps: int, reason: str) -> None:
+        self.received += steps
+        self.dropped += Counter({reason: steps})
 
     def take(self) -> list[Fragment] | None:
         """Starts a batch if there is one and none is running. `finish` must follow."""
-        if self.training or self.room or self.closed:
+        if self.training or self.closed or (self.room and not self._returned):
             return None
-        taken, self._fragments = self._fragments, []
-        self.training, self._training, self._waiting = True, self._waiting, 0
+        count, self._returned = self._returned or len(self._fragments), 0
+        taken = self._taken = self._fragments[:count]
+        self._fragments = self._fragments[count:]
+        self.training, self.training_steps = True, sum(each.steps for _, each in taken)
+        self._waiting -= self.training_steps
         self._earlier_suppliers, self._suppliers = self._suppliers, set()
         self.round += 1
         self.lags = Counter()
@@ -101,7 +125,7 @@ class Inbox:
 
     def take_nothing(self) -> list[Fragment]:
         """Starts an update that needs no steps from here, while none is running. `finish` must follow."""
-        self.training = True
+        self.training, self._returned = True, 0
         stale = sum(each.steps for _, each in self._fragments if each.version < self.min_version)
         self._fragments = [entry for entry in self._fragments if entry[1].version >= self.min_version]
         self._waiting -= stale
@@ -110,12 +134,18 @@ class Inbox:
 
     def finish(self, *, succeeded: bool) -> None:
         if succeeded:
-            self.trained += self._training
+            self.trained += self.training_steps
             self.version += 1
         else:
-            self.dropped += Counter(update_failed=self._training)
-        self.training, self._training = False, 0
+            self.dropped += Counter(update_failed=self.training_steps)
+        self.training, self.training_steps, self._taken = False, 0, []
+
+    def give_back(self) -> None:
+        """In place of `finish`: the same steps will make the next batch."""
+        self._fragments, self._returned = self._taken + self._fragments, len(self._taken)
+        self._waiting += self.training_steps
+        self.training, self.training_steps, self._taken = False, 0, []
 
     def close(self) -> None:
         self.dropped += Counter(finished=self._waiting)
-        self.closed, self._fragments, self._waiting = True, [], 0
+        self.closed, self._fragments, self._returned, self._waiting = True, [], 0, 0

@@ -1,7 +1,6 @@
 """Keeps a run's newest policy, and its best evaluated one, on disk."""
 
 import asyncio
-import contextlib
 import logging
 import time
 from pathlib import Path
@@ -10,6 +9,7 @@ from rl_server.run import Run
 from rl_server.storage import policy_file
 from rl_server.storage.data_folder import PolicyFiles, write_whole
 from rl_server.storage.policy_file import SavedPolicy
+from rl_server.waiting import wait_at_most
 from rl_shared.errors import Error
 from rl_shared.manifest import FORMAT, Manifest
 from rl_shared.replica import Replica
@@ -37,8 +37,7 @@ class Keeper:
         while not self._closing.is_set():
             started = time.monotonic()
             await self._save()
-            with contextlib.suppress(asyncio.TimeoutError):
-                await asyncio.wait_for(self._closing.wait(), _REST_PER_WRITE * (time.monotonic() - started))
+            await wait_at_most(self._closing, _REST_PER_WRITE * (time.monotonic() - started))
             await self.news.wait()
         await self._save()
 
@@ -56,7 +55,7 @@ class Keeper:
             await self._save_best()
         except Error as error:
             if "saving" not in run.problems:
-                _log.error("Policy %r: %s. Training goes on, and it is tried again.", run.name, error)
+                _log.error("Policy %r: %s. It is tried again later.", run.name, error)
             run.problems["saving"] = str(error)
         else:
             run.problems.pop("saving", None)
@@ -82,7 +81,5 @@ class Keeper:
         run, model = self._run, self._run.start.model
         spaces = model.observation_space, model.action_space
         names = tuple(spec.name for spec in replica.specs)
-        manifest = Manifest(
-            FORMAT, run.name, *spaces, model.memory, names, version, run.lifetime_steps, score
-        )
+        manifest = Manifest(FORMAT, run.name, *spaces, model.memory, names, version, run.inbox.trained, score)
         await asyncio.to_thread(policy_file.write, path, model, replica, manifest)

@@ -1,21 +1,21 @@
 """One policy in training, as the event loop sees it: its inbox, its stream and its figures."""
 
 import secrets
-from collections import OrderedDict
 from dataclasses import dataclass
 from typing import Any
 
-from rl_server.inbox import Inbox
+from rl_server.inbox import Backlog, Inbox
 from rl_server.scores import WINDOW, Ranking, Scores, Standing
+from rl_server.senders import Senders
 from rl_server.settings import Settings
 from rl_server.storage.demonstrations import Demonstrations
+from rl_server.storage.journal import Record
 from rl_server.stream.audience import Audience
 from rl_server.stream.history import Encoded, History
+from rl_server.tally import ScoreTally, Tally
 from rl_shared.layout import Spaces
 from rl_shared.messages import DEMONSTRATION, EVALUATION, TRAINING, Keyframe, Model, Outcome
 from rl_shared.replica import Replica
-
-_REMEMBERED_CLIENTS = 65_536
 
 
 @dataclass(frozen=True)
@@ -45,17 +45,27 @@ class Run:
         start: Start,
         settings: Settings,
         demonstrations: Demonstrations,
-        earlier_steps: int = 0,
+        earlier: Record | Tally | None = None,
+        backlog: Backlog | None = None,
     ) -> None:
+        """With a record, that run goes on. With a tally, a new run goes on counting from it."""
+        if not isinstance(earlier, Record):
+            history = History(start.replica, start.model.seed, start.keyframe)
+            earlier = Record(secrets.token_bytes(8), start.model, history, earlier or Tally(), [])
+        tally = earlier.tally
         self.name = name
-        self.id = secrets.token_bytes(8)
+        self.id = earlier.run
         self.start = start
         self.settings = settings
         self.inbox = Inbox(settings.train.batch_size, settings.train.max_lag)
-        self.history = History(start.replica, start.model.seed, start.keyframe)
+        self.inbox.resume(earlier.history.version, tally, backlog or Backlog())
+        self.history = earlier.history
+        self.senders = Senders(earlier.senders)
         self.audience = Audience()
         self.demonstrations = demonstrations
-        self.scores = {kind: Scores() for kind in (TRAINING, EVALUATION, DEMONSTRATION)}
+        self.cloned_steps = tally.cloned
+        kinds = TRAINING, EVALUATION, DEMONSTRATION
+        self.scores = {kind: Scores(tally.scores.get(kind, ScoreTally())) for kind in kinds}
         self.ranking = Ranking(settings.evaluation.episodes)
         self.best: Standing | None = None
         """Of the version of this run that is kept on disk."""
@@ -63,27 +73,17 @@ class Run:
         """Why training is over."""
         self.problems: dict[str, str] = {}
         """The last fault of each activity that has not succeeded since."""
-        self._earlier_steps = earlier_steps
-        self._sequences: OrderedDict[bytes, int] = OrderedDict()
+        self._reached, self._first_version = tally.reached, self.history.version
         self._metrics: dict[str, float] = {}
         self._update_bytes: int | None = None
         self._all_update_bytes = 0
         self._check_stop()
 
-    @property
-    def lifetime_steps(self) -> int:
-        """Trained on, over all starts of the server."""
-        return self._earlier_steps + self.inbox.trained
-
-    def last_sequence(self, client: bytes) -> int:
-        """The newest upload from this client, over all its connections."""
-        return self._sequences.get(client, 0)
-
-    def note_sequence(self, client: bytes, sequence: int) -> None:
-        self._sequences[client] = sequence
-        self._sequences.move_to_end(client)
-        if len(self._sequences) > _REMEMBERED_CLIENTS:
-            self._sequences.popitem(last=False)
+    def tally(self) -> Tally:
+        inbox, scores = self.inbox, {kind: each.tally() for kind, each in self.scores.items()}
+        return Tally(
+            inbox.received, inbox.trained, dict(inbox.dropped), self.cloned_steps, scores, self._reached
+        )
 
     def note_outcome(self, outcome: Outcome) -> None:
         if outcome.kind in self.scores:
@@ -104,7 +104,7 @@ class Run:
         self._check_stop()
 
     def status(self) -> dict[str, Any]:
-        inbox, lags = self.inbox, self.inbox.lags
+        inbox, lags, updates = self.inbox, self.inbox.lags, self.inbox.version - self._first_version
         busy = "training" if inbox.training else f"waiting for {inbox.room} more steps"
         return {
             "version": inbox.version,
@@ -122,22 +122,22 @@ class Run:
             "steps_trained": inbox.trained,
             "steps_queued": inbox.queued,
             "steps_dropped": dict(inbox.dropped),
-            "steps_lifetime": self.lifetime_steps,
             "lag_mean": sum(lag * steps for lag, steps in lags.items()) / lags.total() if lags else None,
             "lag_max": max(lags, default=None),
             "weights_bytes": 4 * self.start.parameters,
             "update_bytes": self._update_bytes,
-            "update_bytes_mean": self._all_update_bytes / inbox.version if inbox.version else None,
+            "update_bytes_mean": self._all_update_bytes / updates if updates else None,
             "last_update": dict(self._metrics),
         }
 
     def _check_stop(self) -> None:
         stop, scores = self.settings.stop, self.scores[TRAINING]
-        mean = scores.mean if scores.episodes >= WINDOW else None
-        if stop.steps is not None and self.lifetime_steps >= stop.steps:
-            self.finished = f"stop.steps reached, at {self.lifetime_steps:,}"
+        means = self._reached, scores.mean if scores.episodes >= WINDOW else None
+        mean = max((each for each in means if each is not None), default=None)
+        if stop.steps is not None and self.inbox.trained >= stop.steps:
+            self.finished = f"stop.steps reached, at {self.inbox.trained:,}"
         elif stop.return_mean is not None and mean is not None and mean >= stop.return_mean:
-            self.finished = f"stop.return_mean reached, at {mean:.6g}"
+            self.finished, self._reached = f"stop.return_mean reached, at {mean:.6g}", mean
         if self.finished:
             self.inbox.close()
 

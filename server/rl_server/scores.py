@@ -4,6 +4,7 @@ from collections import defaultdict, deque
 from statistics import fmean
 from typing import Any, NamedTuple
 
+from rl_server.tally import ScoreTally
 from rl_shared.messages import Outcome
 
 WINDOW = 100
@@ -11,10 +12,13 @@ _MAX_NAMES = 256
 
 
 class Scores:
-    def __init__(self) -> None:
-        self.episodes = 0
-        self.steps = 0
-        self._latest: deque[Outcome] = deque(maxlen=WINDOW)
+    def __init__(self, earlier: ScoreTally) -> None:
+        self.episodes = earlier.episodes
+        self.steps = earlier.steps
+        self._latest = deque(earlier.latest, maxlen=WINDOW)
+
+    def tally(self) -> ScoreTally:
+        return ScoreTally(self.episodes, self.steps, tuple(self._latest))
 
     def add(self, outcome: Outcome) -> None:
         self.episodes += 1

@@ -144,6 +144,13 @@ class StopSettings(Section):
     """...or when the mean return of 100 training episodes reaches this."""
 
 
+class CheckpointSettings(Section):
+    every_s: float = Field(default=60, gt=0, le=86_400)
+    """Seconds between checkpoints. One is also written when the server stops."""
+    keep: int = Field(default=3, ge=2, le=1000)
+    """How many checkpoints of each policy stay on disk."""
+
+
 class StreamSettings(Section):
     mode: Annotated[Literal["low_rank", "lossless"], AnyCase] = "low_rank"
     """`lossless` sends the learner's exact float32 weights, as a baseline to compare with."""
@@ -188,3 +195,4 @@ class Settings(Section):
     imitation: ImitationSettings = ImitationSettings()
     evaluation: EvaluationSettings = EvaluationSettings()
     stop: StopSettings = StopSettings()
+    checkpoint: CheckpointSettings = CheckpointSettings()

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 
 import torch
 
+from rl_server import inheritance
 from rl_server.coach import Lesson
 from rl_server.learning.bodies import Factory, ModelError
 from rl_server.learning.export import export_graph
@@ -15,17 +16,18 @@ from rl_server.learning.imitation import demonstration_slots
 from rl_server.learning.learner import Learner
 from rl_server.learning.model import Actor
 from rl_server.learning.slots import Slots
+from rl_server.recovery import Past
 from rl_server.run import Start, Update
 from rl_server.settings import Settings
 from rl_server.storage.policy_file import SavedPolicy
 from rl_server.stream.encoder import Encoder
-from rl_server.stream.origin import origin
+from rl_server.stream.origin import continuation, origin
 from rl_server.stream.sample import Pool
 from rl_shared.errors import Error
 from rl_shared.fragment import Fragment
 from rl_shared.layout import Spaces
 from rl_shared.messages import Model
-from rl_shared.packing import compress
+from rl_shared.packing import Array, compress
 from rl_shared.replica import MAX_WEIGHTS
 
 _MAX_MEMORY = 1 << 18
@@ -38,42 +40,49 @@ class Trainer:
         device: torch.device,
         factory: Factory | None,
         spaces: Spaces,
-        saved: SavedPolicy | None = None,
+        source: Past | SavedPolicy | None = None,
         steps: int = 0,
     ) -> None:
+        """`steps` have been trained on already. If a past's stream can go on, `start` has its model."""
         if factory is None:
-            with torch.device(
-                "meta"
-            ):  # It has shapes and no storage, so a huge model costs nothing to refuse.
+            # That device has shapes and no storage, so a huge model costs nothing to refuse.
+            with torch.device("meta"):
                 _check_size(Actor(spaces, settings.model))
-        seed = secrets.randbelow(1 << 31) if settings.seed is None else settings.seed
-        weights_seed = hashlib.sha256(str(seed).encode()).digest()[:16]
-        self.learner = Learner(spaces, settings, factory, device, seed)
+        past = source if isinstance(source, Past) else None
+        drawn = int(past.checkpoint.arrays["seed"]) if past else secrets.randbelow(1 << 31)
+        self._seed, self._steps = drawn if settings.seed is None else settings.seed, steps
+        self.learner = Learner(spaces, settings, factory, device, self._seed)
         actor = self.learner.module.actor
         _check_size(actor)
-        if saved is not None:
-            self.learner.module.inherit(_fitting_weights(saved, spaces, actor), saved.manifest.steps)
+        if isinstance(source, SavedPolicy):
+            inheritance.take_actor(self.learner, source, spaces)
+        record = inheritance.take_learner(self.learner, past) if past else None
 
         def seeded(name: str) -> bool:
             # A custom model's first weights may be pretrained, or chosen with care.
-            return saved is None and not (factory and name.startswith("network.body."))
+            return source is None and not (factory and name.startswith("network.body."))
 
-        first = origin(
-            actor.weights(), weights_seed, seeded=seeded, lossless=settings.stream.mode == "lossless"
-        )
-        self.learner.start_from(first.weights)
-        graph = compress(export_graph(actor))
-        self.start = Start(
-            spaces,
-            Model(*spaces.descriptions, graph, first.replica.specs, weights_seed, actor.memory_size),
-            first.replica,
-            first.keyframe,
-            parameters=sum(parameter.numel() for parameter in actor.parameters()),
-            device=str(self.learner.device),
-        )
+        if record:
+            model, first = record.model, continuation(actor.weights(), record.model.seed, record.history)
+        else:
+            seed, lossless = (
+                hashlib.sha256(str(self._seed).encode()).digest()[:16],
+                settings.stream.mode == "lossless",
+            )
+            first = origin(actor.weights(), seed, seeded=seeded, lossless=lossless)
+            self.learner.start_from(first.weights)
+            graph = compress(export_graph(actor))
+            model = Model(*spaces.descriptions, graph, first.replica.specs, seed, actor.memory_size)
+        parameters = sum(parameter.numel() for parameter in actor.parameters())
+        self.start = Start(spaces, model, first.replica, first.keyframe, parameters, str(self.learner.device))
         self._encoder = Encoder(actor, first, settings.stream.kl_fraction)
         self._pool = Pool(actor, settings.model.memory_steps)
-        self._steps = steps
+        if past and record:
+            self._encoder.restore(inheritance.section(past, "encoder."), at_its_version=past.is_level)
+            self._pool.restore(inheritance.section(past, "sample."))
+        self.stirred_at = -math.inf
+        self._stopping = False
+        actor.network.register_forward_pre_hook(lambda *_: self._stir())
 
     def train(
         self, fragments: Sequence[Fragment], lesson: Lesson | None = None, budget_bytes: float = math.inf
@@ -81,7 +90,6 @@ class Trainer:
         """Trains on play, demonstrations or both, and encodes. If that raises, the learner is as it was."""
         learner, spaces, actor = self.learner, self.start.spaces, self.learner.module.actor
         started, before = time.perf_counter(), learner.snapshot()
-        steps, self._steps = self._steps, self._steps + sum(fragment.steps for fragment in fragments)
         try:
             figures: dict[str, float] = {}
             slots = shown = None
@@ -91,7 +99,7 @@ class Trainer:
                     figures |= learner.warm_start(shown, lesson.warm_start_steps)
             if fragments:
                 slots = Slots(fragments, spaces, learner.device)
-                figures |= learner.update(slots, steps, shown, lesson.weight if lesson else 0.0)
+                figures |= learner.update(slots, self._steps, shown, lesson.weight if lesson else 0.0)
             assert slots is not None
             assert learner.rows is not None
             trained = time.perf_counter()
@@ -100,6 +108,7 @@ class Trainer:
         except Exception:
             learner.restore(before)
             raise
+        self._steps += sum(fragment.steps for fragment in fragments)
         figures |= {
             **found._asdict(),
             "train_s": trained - started,
@@ -107,13 +116,26 @@ class Trainer:
         }
         return Update(encoded, figures)
 
+    def state(self) -> dict[str, Array]:
+        """All that the next update depends on."""
+        sections = {
+            "learner": self.learner.snapshot(),
+            "encoder": self._encoder.state(),
+            "sample": self._pool.state(),
+        }
+        named = {f"{part}.{name}": each for part, state in sections.items() for name, each in state.items()}
+        return {
+            name: each.cpu().numpy() for name, each in (named | {"seed": torch.tensor(self._seed)}).items()
+        }
+
     def interrupt(self) -> None:
         """From any thread: ends the running update, which may have minutes to go, and every later one."""
+        self._stopping = True
 
-        def refuse(*_: object) -> None:
+    def _stir(self) -> None:
+        self.stirred_at = time.monotonic()
+        if self._stopping:
             raise Error("the server is stopping")
-
-        self.learner.module.actor.network.register_forward_pre_hook(refuse)
 
 
 def _check_size(actor: Actor) -> None:
@@ -124,18 +146,3 @@ def _check_size(actor: Actor) -> None:
     if actor.memory_size > _MAX_MEMORY:
         reason = f"the memory needs {actor.memory_size:,} numbers, past the limit of {_MAX_MEMORY:,}"
         raise ModelError(f"{reason}: shrink model.memory_size or model.memory_steps")
-
-
-def _fitting_weights(saved: SavedPolicy, spaces: Spaces, actor: Actor) -> dict[str, torch.Tensor]:
-    if found := saved.spaces.difference(spaces.observation, spaces.action):
-        raise ModelError("{} is {!s} in this game, but {!s} in {}".format(*found, saved.path))
-    wanted = {name: tuple(tensor.shape) for name, tensor in actor.weights().items()}
-    held = {name: saved.weights[name].shape for name in saved.manifest.tensors if name in saved.weights}
-    for name in sorted(wanted | held):
-        if wanted.get(name) != held.get(name):
-            shapes = f"{name} is {held.get(name, 'absent')} there, but {wanted.get(name, 'absent')} here"
-            advice = (
-                "Use the model settings that it was trained with, or start afresh with another --data-dir"
-            )
-            raise ModelError(f"{saved.path} does not fit the model settings: {shapes}. {advice}")
-    return {name: torch.tensor(saved.weights[name]) for name in wanted}

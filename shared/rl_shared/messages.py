@@ -27,6 +27,15 @@ class Holding:
 
 
 @dataclass(frozen=True)
+class Acknowledged:
+    """The last upload that a run has acknowledged, and the steps in all uploads to that run up to it."""
+
+    run: bytes
+    sequence: int
+    steps: int
+
+
+@dataclass(frozen=True)
 class Hello:
     protocol: int
     token: str = field(repr=False)
@@ -39,6 +48,7 @@ class Hello:
     holding: Holding | None = None
     receipts: bool = False
     detours: bool = False
+    acknowledged: Acknowledged | None = None
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ import torch
 from gymnasium.spaces import Box, Dict, Discrete
 from ray.rllib.core.columns import Columns
 
-from rl_server.learning.learner import DivergedError
+from rl_server.learning.model import DivergedError
 from rl_server.learning.moments import Moments
 from rl_server.stream.origin import as_tensors
 from rl_shared.layout import Spaces
@@ -120,6 +120,25 @@ def test_a_failed_update_leaves_learner_and_stream_as_they_were(memory):
         loop.train([fragment(2, memory_size=size, rewards=np.float32([1, np.nan]))])
     torch.testing.assert_close(loop.trainer.learner.snapshot(), before, rtol=0, atol=0)
     loop.train([fragment(32, memory_size=size)])
+    assert loop.follower.version == 2
+
+
+def test_finite_weights_that_give_no_finite_policy_are_never_published(monkeypatch):
+    loop = Loop(DISCRETE)
+    loop.train([fragment(32)])
+    learner, before = loop.trainer.learner, loop.trainer.state()
+
+    def overflow(*arguments, update=learner.update):
+        figures = update(*arguments)
+        learner.module.actor.senses.scales[0].log_std.fill_(torch.nan)
+        return figures
+
+    with monkeypatch.context() as patch, pytest.raises((DivergedError, torch.linalg.LinAlgError)):  # noqa: PT012
+        patch.setattr(learner, "update", overflow)
+        loop.train([fragment(32)])
+    after = loop.trainer.state()
+    np.testing.assert_equal(*({k: v for k, v in s.items() if "sample." not in k} for s in (before, after)))
+    loop.train([fragment(32)])
     assert loop.follower.version == 2
 
 

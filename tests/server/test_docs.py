@@ -33,6 +33,13 @@ def test_a_pages_example_loads(page, batch_size, tmp_path):
 
 def test_the_protocol_page_names_every_field():
     page = (DOCS / "protocol.md").read_text()
-    parts = messages.Model, messages.Holding, messages.Begun, messages.Outcome, TensorSpec
+    parts = (
+        messages.Model,
+        messages.Holding,
+        messages.Begun,
+        messages.Acknowledged,
+        messages.Outcome,
+        TensorSpec,
+    )
     for kind in (*get_args(messages.Message), *parts):
         assert [field.name for field in dataclasses.fields(kind) if f"`{field.name}`" not in page] == []

@@ -19,7 +19,7 @@ from rl_shared.errors import ProtocolError
 from rl_shared.messages import Delta, Keyframe, Welcome
 from tests.support.edits import random_edits
 from tests.support.games import DISCRETE
-from tests.support.pair import Pair
+from tests.support.pair import Pair, StoredPair
 
 EVENTS = ["play", "end_episode", "tick", "publish", "reconnect", "exchange"]
 EVENTS += 2 * ["client_sends", "server_sends", "server_reads", "client_reads"]
@@ -61,6 +61,46 @@ def test_every_step_and_return_counts_exactly_once_whenever_the_link_is_cut(even
     pair.settle()
     assert pair.made == pair.run.inbox.received + len(pair.outbox) + sum(pair.outbox.dropped().values())
     assert pair.run.status()["episodes"] == pair.ended
+
+
+@settings(max_examples=50)
+@given(
+    st.lists(
+        st.sampled_from([*EVENTS, "checkpoint", "crash", "duplicate", "play_on"]), min_size=30, max_size=90
+    )
+)
+def test_through_crashes_and_duplicates_every_step_counts_once_and_no_weights_are_sent_again(events):
+    with tempfile.TemporaryDirectory() as folder:
+        pair = StoredPair(Path(folder))
+        pair.exchange()
+        pair.delivered.clear()
+        for event in events:
+            getattr(pair, event)()
+            assert pair.run.inbox.received <= pair.client.uploader.steps_sent
+        pair.settle()
+    inbox = pair.run.inbox
+    assert (
+        inbox.received
+        == pair.client.uploader.steps_sent
+        == inbox.trained + inbox.queued + inbox.dropped.total()
+    )
+    assert [m.version for m in pair.delivered if isinstance(m, Delta | Keyframe)] == [
+        *range(1, inbox.version + 1)
+    ]
+    assert not any(m.model for m in pair.delivered if isinstance(m, Welcome))
+
+
+def test_a_crash_loses_only_the_steps_since_the_checkpoint_and_says_how_many(tmp_path):
+    pair = StoredPair(tmp_path)
+    pair.exchange()
+    pair.play_on()
+    pair.checkpoint()
+    pair.play_on()
+    pair.reconnect()  # Which brings an acknowledgement, so the client lets go of its uploads.
+    pair.exchange()
+    pair.crash()
+    pair.settle()
+    assert (pair.run.inbox.queued, pair.run.inbox.dropped) == (5, {"crash": 5})
 
 
 @settings(max_examples=40)

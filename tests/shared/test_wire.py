@@ -39,7 +39,7 @@ MESSAGES = {
         *(protocol, st.text(), blob, st.text(), st.text()),
         *(st.none() | description, st.none() | description, st.none() | count),
         st.none() | st.builds(m.Holding, blob, st.none() | count, blob, st.none() | begun),
-        *(st.booleans(), st.booleans()),
+        *(st.booleans(), st.booleans(), st.none() | st.builds(m.Acknowledged, blob, count, count)),
     ),
     m.Welcome: st.builds(m.Welcome, protocol, blob, count, count, number, st.none() | model, number),
     m.Delta: st.builds(m.Delta, count, blob, blob),

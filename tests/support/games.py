@@ -73,3 +73,8 @@ def play_until(client, condition, steps=10):
             return
         play(client, steps, wait=True)
     raise AssertionError("the condition never held")
+
+
+def trains_further(client):
+    version = client.status().version
+    play_until(client, lambda: client.status().version >= version + 2)

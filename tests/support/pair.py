@@ -10,8 +10,11 @@ from rl_client.recorder import Choice, Step
 from rl_client.session import Session as ClientSession
 from rl_server.gateway.feed import Errand
 from rl_server.gateway.session import Session as ServerSession
+from rl_server.recovery import recover
 from rl_server.run import Run, Update
+from rl_server.scribe import Scribe
 from rl_server.settings import Settings, TrainSettings
+from rl_server.storage.data_folder import PolicyFiles
 from rl_server.storage.demonstrations import Demonstrations
 from rl_server.stream.history import Encoded
 from rl_server.stream.keyframes import Keyframer
@@ -53,6 +56,10 @@ class Pair:
             self.outbox.put(Step(0, self.made, choice, bytes(16), terminated=False))
             self.made += 1
 
+    def play_on(self):
+        self.play()
+        self.settle()
+
     def demonstrate(self):
         for _ in range(3):
             self.outbox.put(Step(1, self.shown, Choice(None, 0, *STEP, demonstrated=True), bytes(16), False))
@@ -82,10 +89,11 @@ class Pair:
 
         new = edited(run.history.replica)
         whole = Keyframer(run.start.model.seed).make(version, new.replica, (), (), new.replica.checksum)
-        run.publish(
-            Update(Encoded(new.data, new.replica, whole if keyframe else None, approach), {}), self.now
-        )
+        self.make_public(Update(Encoded(new.data, new.replica, whole if keyframe else None, approach), {}))
         self.weights[run.id, version] = new.replica
+
+    def make_public(self, update):
+        self.run.publish(update, self.now)
 
     def publish_keyframe(self):
         self.publish(keyframe=True)
@@ -137,3 +145,32 @@ class Pair:
     def kinds_delivered(self):
         kinds, self.delivered = [type(m) for m in self.delivered if not isinstance(m, Grant)], []
         return kinds
+
+
+class StoredPair(Pair):
+    """Its server has a real journal and real checkpoints, and so can crash and go on."""
+
+    def __init__(self, folder):
+        self.files = PolicyFiles.inside(folder)
+        super().__init__(folder=folder)
+        self.scribe = Scribe(self.run, self.files, dict)
+        self.scribe.begin()
+
+    def make_public(self, update):
+        self.tick()  # Or versions would seem to come so fast that the client needs a detour.
+        self.scribe.record(update)()
+        super().make_public(update)
+
+    def checkpoint(self):
+        self.scribe.save()()
+
+    def crash(self):
+        past = recover(self.files, self.run.settings)
+        self.run = Run("default", self.start, self.run.settings, self.store, past.record, past.backlog())
+        self.scribe = Scribe(self.run, self.files, dict)
+        self.reconnect()
+
+    def duplicate(self):
+        """An upload arrives twice, as when the old connection's last bytes come after the new one's."""
+        if self.up and isinstance(wire.decode(self.up[0]), Upload):
+            self.up.append(self.up[0])

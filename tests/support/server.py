@@ -26,6 +26,12 @@ class Server:
         self._thread = threading.Thread(target=self._server.run, args=([self._listener],), daemon=True)
         self._thread.start()
 
+    def health(self):
+        try:
+            return self.get("/healthz", token=None)["status"] == "ok"
+        except urllib.error.HTTPError as error:
+            return error.code
+
     def get(self, path, token=TOKEN):
         return self._ask("GET", path, token)
 

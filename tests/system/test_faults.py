@@ -16,16 +16,11 @@ from rl_server.trainer import Trainer
 from rl_shared import wire
 from rl_shared.fragment import encode
 from rl_shared.messages import PROTOCOL, Grant, Hello, Outcome, Refusal, Upload
-from tests.support.games import CONTINUOUS, DISCRETE, fragment, play, play_until
+from tests.support.games import CONTINUOUS, DISCRETE, fragment, play, play_until, trains_further
 from tests.support.server import TOKEN
 from tests.support.waiting import eventually
 
 HELLO = wire.encode(Hello(PROTOCOL, TOKEN, bytes(16), name="raw"))
-
-
-def trains_further(client):
-    version = client.status().version
-    play_until(client, lambda: client.status().version >= version + 2)
 
 
 def test_with_the_link_stalled_the_game_plays_on_in_bounded_memory(serve, between, join):

@@ -112,14 +112,14 @@ def test_a_restart_and_start_from_both_take_up_weights_and_normalisers(serve, se
 
     again = serve_here("stop.steps=300")
     assert greedy(join(again, spaces=None))[0].tolist() == expected.tolist()
-    assert (again.policy()["steps_lifetime"], again.policy()["state"][:8]) == (steps, "finished")
+    assert (again.policy()["steps_trained"], again.policy()["state"][:8]) == (steps, "finished")
     with pytest.raises(RefusedError, match=r"observation_space\.shape"):
         join(again, CONTINUOUS)
 
     for source in (folder.path, folder.policy("default").latest):
         heir = serve(f"start_from={source}", "train.lr=0", "train.batch_size=10")
         client = join(heir, FAR_OFF)
-        assert (greedy(client)[0].tolist(), heir.policy()["steps_lifetime"]) == (expected.tolist(), 0)
+        assert (greedy(client)[0].tolist(), heir.policy()["steps_trained"]) == (expected.tolist(), 0)
         episode = client.episode()
         for _ in range(11):
             episode.act([0, 0, 0])
@@ -129,7 +129,7 @@ def test_a_restart_and_start_from_both_take_up_weights_and_normalisers(serve, se
         join(heir, CONTINUOUS, policy="other")
 
 
-def test_a_stored_policy_that_does_not_fit_or_is_damaged_stops_the_start_and_is_left_alone(
+def test_an_actor_with_no_checkpoint_that_does_not_fit_or_is_damaged_stops_the_start_and_is_left_alone(
     serve_here, join, folder
 ):
     server = serve_here()
@@ -137,6 +137,7 @@ def test_a_stored_policy_that_does_not_fit_or_is_damaged_stops_the_start_and_is_
     server.stop()
     stored = folder.policy("default").latest
     whole = stored.read_bytes()
+    shutil.rmtree(folder.policy("default").checkpoints)
     with pytest.raises(Error, match=r"first\.bias is \(16,\) there, but \(8,\) here"):
         serve_here("model.hidden=8")
     assert stored.read_bytes() == whole
@@ -178,6 +179,7 @@ def test_recorded_play_is_stored_teaches_at_once_and_teaches_a_later_run_again(s
 
     server.stop()
     folder.policy("default").latest.unlink()
+    shutil.rmtree(folder.policy("default").checkpoints)
     server = serve_here("model.hidden=32,32,32")
     with pytest.raises(RefusedError, match="recorded with other spaces"):
         join(server, Spaces(game.spaces.observation, Discrete(4)))
@@ -246,6 +248,6 @@ def test_demonstrations_that_cannot_be_stored_are_not_acknowledged_and_come_agai
     with monkeypatch.context() as patch:
         patch.setattr(sqlite3, "connect", full)
         demonstrate(client, 5)
-        eventually(lambda: "cannot store demonstrations" in (client.status().error or ""))
+        eventually(lambda: "cannot write to its disk" in (client.status().error or ""))
         assert (client.status().demonstrations_stored, client.status().demonstrations_queued) == (0, 5)
     eventually(lambda: client.status().demonstrations_stored == server.policy()["demonstration_steps"] == 5)

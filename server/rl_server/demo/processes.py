@@ -29,13 +29,23 @@ class Processes(contextlib.ExitStack):
         super().__init__()
         self.token = secrets.token_hex(16)
         self.port = 0
+        self._flags: tuple[str, ...] = ()
         self.children: dict[str, subprocess.Popen[bytes]] = {}
         self._folder = Path(self.enter_context(tempfile.TemporaryDirectory(prefix="rl-demo-")))
         self.data_dir = self._folder / "data"
 
     def start_server(self, *flags: str) -> None:
         """Returns once it listens."""
-        self._start("server", "rl_server", "serve", "--port", "0", "--data-dir", str(self.data_dir), *flags)
+        self._flags = flags
+        self.restart_server()
+
+    def restart_server(self) -> None:
+        """After the last one has been told to stop. It has the same flags, folder and port."""
+        if "server" in self.children:
+            self.children["server"].wait()
+            (self.data_dir / "link").unlink()
+        place = "--port", str(self.port), "--data-dir", str(self.data_dir)
+        self._start("server", "rl_server", "serve", *place, *self._flags)
         deadline = time.monotonic() + _START_S
         while not (self.data_dir / "link").exists():
             self.check()
@@ -70,7 +80,7 @@ class Processes(contextlib.ExitStack):
         environment = {k: v for k, v in os.environ.items() if not k.startswith("RL_")} | {
             "RL_TOKEN": self.token
         }
-        with (self._folder / f"{name}.log").open("wb") as log:
+        with (self._folder / f"{name}.log").open("ab") as log:
             child = self.children[name] = subprocess.Popen(
                 [sys.executable, "-m", module, *arguments],
                 env=environment,

@@ -5,7 +5,7 @@ from collections.abc import AsyncIterator
 from typing import Annotated, Any
 
 import uvicorn
-from fastapi import Depends, FastAPI, Header, HTTPException, WebSocket
+from fastapi import Depends, FastAPI, Header, HTTPException, Response, WebSocket
 
 from rl_server.gateway.auth import Auth
 from rl_server.gateway.connection import MAX_MESSAGE_BYTES, Connection
@@ -43,8 +43,11 @@ def build_app(hub: Hub, auth: Auth, uplink: Uplink) -> FastAPI:
 
     # Every route is async, which keeps it on the event loop that owns the state.
     @app.get("/healthz")
-    async def health() -> dict[str, str]:
-        return {"status": "ok"}
+    async def health(response: Response) -> dict[str, str]:
+        if hub.is_healthy():
+            return {"status": "ok"}
+        response.status_code = 503
+        return {"status": "a policy cannot train; /api/status has the cause"}
 
     @app.get("/api/status", dependencies=[Depends(admin)])
     async def status() -> dict[str, Any]:

@@ -13,7 +13,7 @@ from rl_server.gateway.feed import Errand
 from rl_server.gateway.pacing import Lane, Uplink
 from rl_server.gateway.session import Session
 from rl_server.hub import Hub
-from rl_server.storage.demonstrations import StorageError
+from rl_server.storage.data_folder import StorageError
 from rl_shared import fragment, wire
 from rl_shared.errors import ProtocolError, RefusedError
 from rl_shared.messages import Hello, Message, Refusal, Upload
@@ -56,7 +56,7 @@ class Connection:
                 await self._refuse(Refusal(error.code, str(error)))
             except StorageError as error:
                 _log.error("%s", error)
-                await self._refuse(Refusal("storage", "the server cannot store demonstrations; see its log"))
+                await self._refuse(Refusal("storage", "the server cannot write to its disk; see its log"))
             except WebSocketDisconnect:
                 raise
             except Exception:

@@ -18,6 +18,7 @@ from rl_shared.messages import (
     MAX_METRICS,
     MAX_TOTAL,
     PROTOCOL,
+    Acknowledged,
     Delta,
     Detour,
     Grant,
@@ -49,7 +50,9 @@ class Session:
         self.run = run
         self.client = hello.client
         self.name = hello.name[:_MAX_TEXT]
-        holding = hello.holding if hello.holding and hello.holding.run == run.id else None
+        holding = hello.holding
+        if holding and (holding.run != run.id or run.history.contradicts(holding)):
+            holding = None
         self._welcome: Welcome | None = Welcome(
             PROTOCOL,
             run.id,
@@ -71,6 +74,8 @@ class Session:
         self._steps_invalid = 0
         self._skipped: dict[str, int] = {}
         run.inbox.expect(self.client)
+        if hello.acknowledged and hello.acknowledged.run == run.id:
+            self._count_lost(hello.acknowledged)
 
     def receive(self, message: Message) -> None:
         if isinstance(message, Upload):
@@ -130,6 +135,14 @@ class Session:
             "steps_skipped": self._skipped,
         }
 
+    def _count_lost(self, told: Acknowledged) -> None:
+        """If the client has heard of later uploads than the run remembers, they were lost in a crash."""
+        known = self.run.senders[self.client]
+        if told.sequence > known.sequence:
+            lost = max(0, told.steps - known.steps)
+            self.run.senders.advance(self.client, told.sequence, lost)
+            self.run.inbox.reject(lost, "crash")
+
     def _arrived(self, at: float) -> None:
         self._meter.arrived(at)
         if (rate := self._meter.rate) is not None:
@@ -138,7 +151,7 @@ class Session:
     def _accept(self, message: Upload) -> None:
         run = self.run
         self._unacknowledged += 1
-        if message.sequence <= run.last_sequence(self.client):
+        if message.sequence <= run.senders[self.client].sequence:
             self._granted_for = None  # The client has spent credit on it, and needs that back.
             return
         try:
@@ -149,9 +162,9 @@ class Session:
                 self._store(message)
         except ProtocolError:
             # Noted all the same, or the client would send it again and again.
-            run.note_sequence(self.client, message.sequence)
+            run.senders.advance(self.client, message.sequence, 0)
             raise
-        run.note_sequence(self.client, message.sequence)
+        run.senders.advance(self.client, message.sequence, sum(piece.steps for piece in fragments))
         for piece in fragments:
             self._admit(piece)
         for outcome in message.outcomes:
@@ -166,7 +179,7 @@ class Session:
             if flaw := fragment.flaw(piece, run.start.spaces):
                 raise ProtocolError(f"in a demonstration, {flaw}")
             steps += piece.steps
-        run.demonstrations.add(self.client, upload.sequence, steps, upload.demonstrations, run.lifetime_steps)
+        run.demonstrations.add(self.client, upload.sequence, steps, upload.demonstrations, run.inbox.trained)
         self._unacknowledged = _ACK_EVERY  # A game that is closing waits to hear that they are safe.
 
     def _admit(self, piece: fragment.Fragment) -> None:
@@ -182,7 +195,7 @@ class Session:
         if not self._steps_invalid:
             _log.warning("Dropping steps from %r: %s. The status counts any more.", self.name, flaw)
         self._steps_invalid += piece.steps
-        inbox.reject(piece, "invalid")
+        inbox.reject(piece.steps, "invalid")
 
     def _due_grant(self) -> Grant | None:
         inbox = self.run.inbox
@@ -194,7 +207,9 @@ class Session:
         elif self._unacknowledged < _ACK_EVERY:
             return None
         self._unacknowledged = 0
-        return Grant(self.run.last_sequence(self.client), max(0, self._credit), inbox.min_version, finished)
+        return Grant(
+            self.run.senders[self.client].sequence, max(0, self._credit), inbox.min_version, finished
+        )
 
 
 def _check_spaces(hello: Hello, run: Run) -> None:

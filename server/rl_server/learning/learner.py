@@ -11,22 +11,18 @@ from ray.rllib.utils.metrics import NUM_ENV_STEPS_SAMPLED_LIFETIME, NUM_ENV_STEP
 from torch import Tensor
 
 from rl_server.learning import batches
-from rl_server.learning.bodies import Factory
+from rl_server.learning.bodies import Factory, ModelError
 from rl_server.learning.imitation import Imitation
 from rl_server.learning.learners import build_learner_group
+from rl_server.learning.model import DivergedError
 from rl_server.learning.module import ActorCritic
 from rl_server.learning.slots import Rows, Slots
 from rl_server.learning.survey import survey
 from rl_server.settings import Settings
-from rl_shared.errors import Error
 from rl_shared.layout import Spaces
 
 _REPORTED = ("policy_loss", "vf_loss", "entropy")
 _OPTIMISERS = ("actor", "critic")
-
-
-class DivergedError(Error):
-    """An update left numbers that are not finite."""
 
 
 class Learner:
@@ -145,9 +141,11 @@ class Learner:
         def under(prefix: str) -> dict[str, Tensor]:
             return {k.removeprefix(prefix): v.clone() for k, v in snapshot.items() if k.startswith(prefix)}
 
-        self.module.load_state_dict(under("module."))
+        held = under("module.")
+        require_same_shapes(held, self.module.state_dict())
+        self.module.load_state_dict(held)
         for prefix, optimiser, parameter in self._optimised():
-            optimiser.state[parameter] = under(prefix)
+            optimiser.state[parameter] = {k: v.to(parameter.device) for k, v in under(prefix).items()}
 
     def _optimised(self) -> list[tuple[str, torch.optim.Optimizer, Tensor]]:
         return [
@@ -155,3 +153,10 @@ class Learner:
             for network in _OPTIMISERS
             for name, parameter in getattr(self.module, network).named_parameters()
         ]
+
+
+def require_same_shapes(stored: Mapping[str, Tensor], own: Mapping[str, Tensor]) -> None:
+    for name in sorted({*stored, *own}):
+        there, here = (tuple(each[name].shape) if name in each else "absent" for each in (stored, own))
+        if there != here:
+            raise ModelError(f"{name} is {there} there, but {here} here")

@@ -11,9 +11,14 @@ from rl_server.learning.memories import LSTM, Attention
 from rl_server.learning.moments import Moments
 from rl_server.learning.senses import Seen, Senses
 from rl_server.settings import ModelSettings
+from rl_shared.errors import Error
 from rl_shared.layout import Spaces
 
 _LOG_STD_RANGE = -7.0, 0.5
+
+
+class DivergedError(Error):
+    """An update left numbers that are not finite."""
 
 
 class Steps(NamedTuple):

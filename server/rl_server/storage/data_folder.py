@@ -1,14 +1,30 @@
 """Where each file lies, and how it is written: whole or not at all, and for its owner's eyes only."""
 
+import contextlib
 import hashlib
 import os
 import re
 import secrets
 import tempfile
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import IO
 
-from rl_shared.errors import InputError
+import filelock
+
+from rl_shared.errors import Error, InputError
+
+_DRAFT = ".draft-"
+
+
+class StorageError(Error):
+    """Something in the data folder could not be written or read."""
+
+
+class NewerFormatError(Error):
+    def __init__(self, path: Path, found: int, known: int) -> None:
+        super().__init__(f"{path} has format {found}, and this release reads {known}: upgrade the server")
 
 
 @dataclass(frozen=True)
@@ -16,57 +32,101 @@ class PolicyFiles:
     latest: Path
     best: Path
     demonstrations: Path
+    journal: Path
+    checkpoints: Path
+
+    @classmethod
+    def inside(cls, folder: Path) -> "PolicyFiles":
+        names = "latest.onnx", "best.onnx", "demonstrations.sqlite", "journal.sqlite", "checkpoints"
+        return cls(*(folder / name for name in names))
 
 
 class DataFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
 
+    @contextlib.contextmanager
+    def claimed(self) -> Iterator[None]:
+        """For one server at a time. The system lifts the lock when its process ends, in whatever way."""
+        lock = filelock.FileLock(self.path / "lock")
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            lock.acquire(blocking=False)
+            for unfinished in self.path.glob(f"policies/**/{_DRAFT}*"):
+                unfinished.unlink()
+        except filelock.Timeout:
+            advice = "stop it, or give this one another --data-dir"
+            raise InputError(f"another server is using the data folder {self.path}; {advice}") from None
+        except OSError as error:
+            raise StorageError(f"cannot use the data folder {self.path}: {error.strerror}") from error
+        try:
+            yield
+        finally:
+            lock.release()
+
     def token(self) -> str:
         """The stored token, made on first use, so that a link outlives a restart."""
-        token = self._read("token")
-        if not token:
-            token = secrets.token_hex(16)
-            write_whole(self.path / "token", f"{token}\n".encode())
+        self.write("token", token := self.read("token") or secrets.token_hex(16))
         return token
 
     def link(self) -> str:
-        link = self._read("link")
-        if not link:
+        if not (link := self.read("link")):
             raise InputError(f"no server has run with the data folder {self.path}; pass its --data-dir")
         return link
-
-    def save_link(self, link: str) -> None:
-        write_whole(self.path / "link", f"{link}\n".encode())
 
     def policy(self, name: str) -> PolicyFiles:
         # A name comes from the wire. The hash keeps it unique, and what is left of it is only for the eye.
         readable, unique = re.sub(r"[^a-z0-9]+", "-", name.lower()), hashlib.sha256(name.encode()).hexdigest()
-        folder = self.path / "policies" / f"{readable}-{unique[:12]}".lstrip("-")
-        return PolicyFiles(folder / "latest.onnx", folder / "best.onnx", folder / "demonstrations.sqlite")
+        return PolicyFiles.inside(self.path / "policies" / f"{readable}-{unique[:12]}".lstrip("-"))
+
+    def policies(self) -> list[PolicyFiles]:
+        return [PolicyFiles.inside(folder) for folder in sorted(self.path.glob("policies/*"))]
 
     def stored_policies(self) -> list[Path]:
-        return sorted(self.path.glob("policies/*/latest.onnx"))
+        return [files.latest for files in self.policies() if files.latest.exists()]
 
-    def _read(self, name: str) -> str:
+    def read(self, name: str) -> str:
+        """Empty if there is no such file."""
         try:
             return (self.path / name).read_text(encoding="utf-8-sig").strip()
         except FileNotFoundError:
             return ""
         except (OSError, UnicodeDecodeError) as error:
-            raise InputError(f"cannot read {name} in the data folder {self.path}: {error}") from error
+            raise StorageError(f"cannot read {name} in the data folder {self.path}: {error}") from error
+
+    def write(self, name: str, text: str) -> None:
+        """A file that needs no change is left alone, so that a server can start on a full disk."""
+        if self.read(name) != text.strip():
+            write_whole(self.path / name, f"{text.strip()}\n".encode())
 
 
 def write_whole(path: Path, data: bytes) -> None:
+    with replacing(path) as file:
+        file.write(data)
+
+
+@contextlib.contextmanager
+def replacing(path: Path) -> Iterator[IO[bytes]]:
+    """A new file of mode 0600, which takes the place of `path` once all of it is on the disk."""
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=path.parent) as drafts:
-            draft = Path(drafts) / path.name
-            draft.touch(mode=0o600)
-            with draft.open("wb") as file:
-                file.write(data)
+        descriptor, draft = tempfile.mkstemp(prefix=_DRAFT, dir=path.parent)
+        try:
+            with os.fdopen(descriptor, "wb") as file:
+                yield file
                 file.flush()
-                os.fsync(file.fileno())
-            draft.replace(path)
+                os.fsync(descriptor)
+            Path(draft).replace(path)
+        finally:
+            Path(draft).unlink(missing_ok=True)
+        _sync_folder(path.parent)
     except OSError as error:
-        raise InputError(f"cannot write {path} in the data folder: {error.strerror}") from error
+        raise StorageError(f"cannot write {path} in the data folder: {error.strerror}") from error
+
+
+def _sync_folder(folder: Path) -> None:
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

@@ -1,15 +1,14 @@
 """Recorded play, in an SQLite file. An upload is on the disk before it is acknowledged."""
 
-import contextlib
 import json
 import random
-import sqlite3
-from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 
 from rl_server.chains import rejoined
+from rl_server.storage.database import stored_format, transaction
 from rl_shared import fragment
-from rl_shared.errors import Error, InputError
+from rl_shared.errors import InputError
 from rl_shared.fragment import Fragment
 from rl_shared.layout import Spaces
 
@@ -32,15 +31,12 @@ _BLOCK_STEPS = 64
 """Uploads are drawn in unbroken blocks of at least this many steps, so that a memory has a past to use."""
 
 
-class StorageError(Error):
-    """Demonstrations could not be stored or read."""
-
-
 class Demonstrations:
-    """Each call has a connection of its own, so the event loop may add while the trainer draws."""
+    """The event loop may add while the trainer draws."""
 
     def __init__(self, path: Path, spaces: Spaces, trained_steps: int = 0) -> None:
         self._path, self._spaces = path, spaces
+        self._connect = partial(transaction, path, "the demonstrations")
         self._description = json.dumps(spaces.descriptions)
         self.steps = 0
         self.newest_at = 0
@@ -85,12 +81,7 @@ class Demonstrations:
 
     def _open(self, trained_steps: int) -> None:
         with self._connect() as database:
-            ((found,),) = database.execute("PRAGMA user_version")
-            if found > _FORMAT:
-                raise InputError(
-                    f"{self._path} has format {found}, and this release reads {_FORMAT}: upgrade"
-                )
-            if not found:
+            if not stored_format(database, self._path, _FORMAT):
                 return
             if database.execute(
                 "SELECT 1 FROM spaces WHERE description != ?", (self._description,)
@@ -103,12 +94,3 @@ class Demonstrations:
             ((self.steps, self.newest_at),) = database.execute(
                 "SELECT coalesce(sum(steps), 0), coalesce(max(trained_steps), 0) FROM uploads"
             )
-
-    @contextlib.contextmanager
-    def _connect(self) -> Iterator[sqlite3.Connection]:
-        try:
-            self._path.parent.mkdir(parents=True, exist_ok=True)
-            with contextlib.closing(sqlite3.connect(self._path)) as database, database:
-                yield database
-        except (OSError, sqlite3.Error) as error:
-            raise StorageError(f"cannot use the demonstrations in {self._path}: {error}") from error

@@ -5,12 +5,15 @@ the residual between it and the learner. What one delta leaves out competes agai
 never add up.
 """
 
+import copy
 import math
 import threading
 from functools import partial
 from typing import NamedTuple
 
-from rl_server.learning.model import Actor
+import torch
+
+from rl_server.learning.model import Actor, DivergedError
 from rl_server.stream import keyframes
 from rl_server.stream.coder import Aim, Coder, Weights
 from rl_server.stream.history import Approach, Encoded
@@ -36,10 +39,10 @@ class Encoder:
     def __init__(self, actor: Actor, origin: Origin, kl_fraction: float) -> None:
         """`actor` has the learner's first weights."""
         self.replica = origin.replica
-        self._version = 0
+        self._version = origin.version
         self._coder = Coder(actor, self.replica.specs)
         self._rate = RateControl(kl_fraction)
-        self._keyframer, self._keyframe_due = origin.keyframer, False
+        self._keyframer = origin.keyframer
         self._previous = {
             name: tensor.detach().to("cpu", copy=True) for name, tensor in actor.weights().items()
         }
@@ -49,8 +52,11 @@ class Encoder:
     def encode(
         self, weights: Weights, fresh: Sample, sample: Sample, budget_bytes: float = math.inf
     ) -> tuple[Encoded, Divergences]:
-        """Moves the replica towards `weights`, in the directions that matter on `sample`."""
-        coder, rate = self._coder, self._rate
+        """Moves the replica towards `weights`, in the directions that matter on `sample`.
+
+        If it raises, nothing has changed.
+        """
+        coder, rate = self._coder, copy.copy(self._rate)
         aim = coder.aim(weights, sample)
         previous = coder.think(self._previous, fresh).outputs
         # The first update has none before it, and stands in for that one.
@@ -60,20 +66,32 @@ class Encoder:
         )
         rate.observe(update_kl, replica_kl)
 
-        rounds = keyframes.roundings(self.replica) if self._keyframe_due else []
+        rounds = keyframes.roundings(self.replica) if self._keyframer.due else []
         drafts = coder.drafts(aim, self.replica, rate.caution, rounds)
         draft = rate.choose(drafts, budget_bytes) if aim.felt else drafts(rate.coarseness)
+        if not math.isfinite(update_kl + replica_kl + draft.kl):
+            raise DivergedError("the updated policy gives numbers that are not finite")
 
         keyframe = None
-        if self._keyframe_due:
+        if self._keyframer.due:
             base, rest = edits.apply(self.replica, rounds), draft.edits[len(rounds) :]
             keyframe = self._keyframer.make(self._version + 1, base, rounds, rest, draft.replica.checksum)
-        self._keyframe_due = self._keyframer.due(len(draft.data))
-        self.replica, self._version = draft.replica, self._version + 1
+        self._keyframer.count(len(draft.data))
+        self.replica, self._version, self._rate = draft.replica, self._version + 1, rate
         self._earlier, self._previous = self._previous, aim.weights
         approach: Approach = partial(self._approach, aim, rate.caution, rate.coarseness)
         encoded = Encoded(draft.data, draft.replica, keyframe, approach if aim.felt else None)
         return encoded, Divergences(update_kl, replica_kl, draft.kl)
+
+    def state(self) -> Weights:
+        earlier = {f"earlier.{name}": tensor for name, tensor in (self._earlier or {}).items()}
+        return earlier | {"rate": torch.tensor(self._rate.state(), dtype=torch.float64)}
+
+    def restore(self, state: Weights, *, at_its_version: bool) -> None:
+        """If the stream has gone on since, the replica's distance from the learner is no delta's fault."""
+        self._rate.restore(state["rate"].tolist(), judge_last=at_its_version)
+        if len(state) > 1:
+            self._earlier = {name: state[f"earlier.{name}"] for name in self._previous}
 
     def _approach(
         self, aim: Aim, caution: float, coarseness: float, replica: Replica, budget_bytes: float

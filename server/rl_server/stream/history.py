@@ -1,12 +1,12 @@
 """The recent keyframes and deltas of a stream. They lead any client to any recent version."""
 
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from rl_shared import delta, edits, wire
-from rl_shared.messages import Delta, Holding, Keyframe
+from rl_shared.messages import Delta, Holding, Keyframe, Model
 from rl_shared.replica import Replica
 
 _MAX_DELTAS, _MAX_BYTES = 4096, 16 << 20
@@ -32,13 +32,28 @@ class _Mark(NamedTuple):
 
 class History:
     def __init__(self, replica: Replica, seed: bytes, keyframe: Keyframe) -> None:
-        self.version = 0
+        self.version = keyframe.version
         self.replica = replica
         self.approach: Approach | None = None
         self._seed = seed
         self._keyframes = deque([keyframe])
         self._deltas: dict[int, Delta] = {}
-        self._marks = {0: _Mark(replica.checksum, 0)}
+        self._marks = {keyframe.version: _Mark(keyframe.checksum, 0)}
+
+    @classmethod
+    def replayed(cls, model: Model, keyframes: Sequence[Keyframe], deltas: Sequence[Delta]) -> "History":
+        """From stored messages, oldest first. Raises unless they lead to the weights that they name."""
+        history = cls(Replica.seeded(model.tensors, model.seed), model.seed, keyframes[0])
+        by_version = {each.version: each for each in keyframes}
+        for each in deltas:
+            if each.version == history.version + 1:
+                history._add(each, by_version.get(each.version))
+            elif each.version != keyframes[0].version:
+                raise ValueError(f"delta {history.version + 1} is missing")
+        history.replica = history._from_keyframe(history.version)()
+        if history.replica.checksum != history._marks[history.version].checksum:
+            raise ValueError(f"the weights of version {history.version} do not match their checksum")
+        return history
 
     @property
     def oldest(self) -> int:
@@ -47,12 +62,15 @@ class History:
 
     def append(self, encoded: Encoded) -> int:
         """Returns the size of the new delta's message."""
-        self.version, self.replica, self.approach = self.version + 1, encoded.replica, encoded.approach
-        newest = self._deltas[self.version] = Delta(self.version, self.replica.checksum, encoded.data)
+        self.replica, self.approach = encoded.replica, encoded.approach
+        return self._add(Delta(self.version + 1, self.replica.checksum, encoded.data), encoded.keyframe)
+
+    def _add(self, newest: Delta, keyframe: Keyframe | None) -> int:
+        self.version, self._deltas[newest.version] = newest.version, newest
         size = len(wire.encode(newest))
         self._marks[self.version] = _Mark(newest.checksum, self._marks[self.version - 1].bytes_so_far + size)
-        if encoded.keyframe is not None:
-            self._keyframes.append(encoded.keyframe)
+        if keyframe is not None:
+            self._keyframes.append(keyframe)
         while len(self._keyframes) > 2 and self._too_long():
             for version in range(self._keyframes.popleft().version, self.oldest):
                 del self._marks[version], self._deltas[version + 1]
@@ -62,6 +80,15 @@ class History:
         """Whether deltas can start from this replica. A version number alone does not name one."""
         mark = None if holding.version is None else self._marks.get(holding.version)
         return mark is not None and mark.checksum == holding.checksum
+
+    def contradicts(self, holding: Holding) -> bool:
+        """Whether this replica is from a future that the run no longer has, as after a backup is restored."""
+        return holding.version is not None and holding.version >= self.oldest and not self.knows(holding)
+
+    def tail(self) -> tuple[Keyframe, list[Delta]]:
+        """The newest keyframe, and the deltas from its own on."""
+        keyframe = self._keyframes[-1]
+        return keyframe, [each for version, each in self._deltas.items() if version >= keyframe.version]
 
     def keyframe(self, version: int) -> Keyframe | None:
         return next((each for each in self._keyframes if each.version == version), None)
@@ -80,9 +107,11 @@ class History:
 
     def rebuilder(self, version: int) -> Callable[[], Replica]:
         """A function that makes this version's replica. It may take a while, and any thread may call it."""
-        newest, specs = self.replica, self.replica.specs
-        if version == self.version:
-            return lambda: newest
+        newest = self.replica
+        return (lambda: newest) if version == self.version else self._from_keyframe(version)
+
+    def _from_keyframe(self, version: int) -> Callable[[], Replica]:
+        specs = self.replica.specs
         start = max(
             (each for each in self._keyframes if each.version <= version), key=lambda each: each.version
         )

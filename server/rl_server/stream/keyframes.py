@@ -10,6 +10,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from rl_server.stream.history import History
 from rl_shared import delta, edits
 from rl_shared.edits import Edit, Round
 from rl_shared.messages import Keyframe
@@ -35,14 +36,15 @@ def roundings(replica: Replica) -> list[Round]:
 
 class Keyframer:
     def __init__(self, seed: bytes) -> None:
+        self.due = False
+        """Whether the keyframe and the deltas since have no room for two more like the last."""
         self._seed = seed
         self._room_bytes = self._room_deltas = 0.0
 
-    def due(self, last_delta_bytes: int) -> bool:
-        """Counts a delta. True if the keyframe and the deltas since have no room for two more like it."""
-        cost = last_delta_bytes + _DELTA_OVERHEAD_BYTES
+    def count(self, delta_bytes: int) -> None:
+        cost = delta_bytes + _DELTA_OVERHEAD_BYTES
         self._room_bytes, self._room_deltas = self._room_bytes - cost, self._room_deltas - 1
-        return self._room_bytes < 2 * cost or self._room_deltas <= 0
+        self.due = self._room_bytes < 2 * cost or self._room_deltas <= 0
 
     def make(
         self, version: int, base: Replica, rounds: Sequence[Round], rest: Sequence[Edit], checksum: bytes
@@ -50,8 +52,17 @@ class Keyframer:
         """`base` has had `rounds`, and `rest` leads from it to the version."""
         seeded = edits.apply(Replica.seeded(base.specs, self._seed), rounds)
         data = delta.encode([*rounds, *edits.between(seeded, base), *rest], base.specs)
-        # Exact tensors cannot be rounded. Where they alone pass the aim, fewer keyframes are better.
-        room = _JOIN_BYTES_PER_WEIGHT * base.size - len(data)
-        room = 4 * len(data) if len(data) > 2 * base.size else max(room, len(data) / 16)
-        self._room_bytes, self._room_deltas = max(room, _MIN_CHAIN_BYTES), _MAX_CHAIN_DELTAS
+        self._count_afresh(len(data), base.size)
         return Keyframe(version, checksum, len(data), data)
+
+    def resume(self, history: History) -> None:
+        keyframe, deltas = history.tail()
+        self._count_afresh(keyframe.size, history.replica.size)
+        for each in deltas:
+            self.count(len(each.data))
+
+    def _count_afresh(self, keyframe_bytes: int, weights: int) -> None:
+        # Exact tensors cannot be rounded. Where they alone pass the aim, fewer keyframes are better.
+        room = _JOIN_BYTES_PER_WEIGHT * weights - keyframe_bytes
+        room = 4 * keyframe_bytes if keyframe_bytes > 2 * weights else max(room, keyframe_bytes / 16)
+        self._room_bytes, self._room_deltas = max(room, _MIN_CHAIN_BYTES), _MAX_CHAIN_DELTAS

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from rl_server.stream.history import History
 from rl_server.stream.keyframes import Keyframer, roundings
 from rl_shared import edits
 from rl_shared.messages import Keyframe
@@ -24,6 +25,7 @@ class Origin(NamedTuple):
     replica: Replica
     keyframe: Keyframe
     keyframer: Keyframer
+    version: int = 0
 
 
 def origin(
@@ -38,6 +40,13 @@ def origin(
     return Origin(
         as_tensors(whole), replica, keyframer.make(0, replica, rounds, (), replica.checksum), keyframer
     )
+
+
+def continuation(weights: dict[str, Tensor], seed: bytes, history: History) -> Origin:
+    """Where a stored stream left off."""
+    keyframer = Keyframer(seed)
+    keyframer.resume(history)
+    return Origin(weights, history.replica, history.tail()[0], keyframer, history.version)
 
 
 def words_of(tensor: Tensor, spec: TensorSpec) -> np.typing.NDArray[np.int32]:

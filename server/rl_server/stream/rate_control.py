@@ -5,7 +5,7 @@ this is a feedback loop that runs one update late, and nearly every delta takes 
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Protocol, TypeVar
 
 from rl_server.stream.factors import kl_per_byte
@@ -46,6 +46,16 @@ class RateControl:
         self._update_kl: float | None = None
         self._fitted_kl: float | None = None
         self._starved = self._spent = False
+
+    def state(self) -> list[float]:
+        kls = (math.nan if kl is None else kl for kl in (self._update_kl, self._fitted_kl))
+        return [self.coarseness, self.caution, self._starved, self._spent, *kls]
+
+    def restore(self, state: Sequence[float], *, judge_last: bool) -> None:
+        self.coarseness, self.caution, starved, spent, *kls = state
+        self._starved, self._spent = bool(starved), bool(spent)
+        self._update_kl, fitted_kl = (None if math.isnan(kl) else kl for kl in kls)
+        self._fitted_kl = fitted_kl if judge_last else None
 
     @property
     def target(self) -> float:

@@ -19,6 +19,7 @@ _SAMPLE_STEPS = 1024
 _SAMPLE_FLOATS = 1 << 25
 _RENEWED = 1 / 3
 _SHORT_STEPS = 4
+_COLUMNS = ("steps", "observations", "masks", "memories")
 _GROUPS = 8
 """For a model with layers whose sensitivity takes a gradient from each of several groups of states."""
 
@@ -70,6 +71,22 @@ class Pool:
             fresh += new[:renewed]
         return Sample.of(fresh, 1), Sample.of([*chain(*self._held.values())], self._groups)
 
+    def state(self) -> dict[str, Tensor]:
+        state: dict[str, Tensor] = {}
+        for length, held in self._held.items():
+            if held:
+                observations, masks, memories = zip(*held, strict=True)
+                steps = torch.tensor([len(each) for each in observations])
+                columns = steps, torch.cat(observations), torch.cat(masks), torch.stack(memories)
+                state |= {f"{length}.{name}": each for name, each in zip(_COLUMNS, columns, strict=True)}
+        return state
+
+    def restore(self, state: dict[str, Tensor]) -> None:
+        for length in self._held:
+            if f"{length}.steps" in state:
+                steps, observations, masks, memories = (state[f"{length}.{name}"] for name in _COLUMNS)
+                self._held[length] = _stretches(observations, masks, memories, steps.tolist())
+
     def _draw(self, slots: Slots, rows: Rows, length: int, count: int) -> list[Stretch]:
         if self._remembers:
             rows = rows.pick(torch.randperm(len(rows.starts))[:count])
@@ -82,9 +99,13 @@ class Pool:
         where, sizes = torch.cat(spans), [len(span) for span in spans]
         masks = slots.masks(where.to(slots.device))
         legal = torch.ones(len(where), self._choices, dtype=torch.bool) if masks is None else masks.cpu()
-        columns = slots.observations(where).cpu().split(sizes), legal.split(sizes), memories
-        # Copies, or one surviving stretch would keep its whole draw alive.
-        return [Stretch(*(part.clone() for part in parts)) for parts in zip(*columns, strict=True)]
+        return _stretches(slots.observations(where).cpu(), legal, memories, sizes)
+
+
+def _stretches(observations: Tensor, masks: Tensor, memories: Tensor, sizes: list[int]) -> list[Stretch]:
+    columns = observations.split(sizes), masks.split(sizes), memories
+    # Copies, or one surviving stretch would keep all the others' numbers alive.
+    return [Stretch(*(part.clone() for part in parts)) for parts in zip(*columns, strict=True)]
 
 
 def _packed(stretches: Sequence[Stretch]) -> Steps:

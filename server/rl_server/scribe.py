@@ -1,0 +1,86 @@
+"""Puts one run on disk: each version in the journal, and now and then the learner in a checkpoint.
+
+A method looks at the run, on the event loop, and returns the slow part as a function for another thread. Only
+one of those may be under way at a time, and none during an update.
+"""
+
+import dataclasses
+import time
+from collections.abc import Callable, Sequence
+
+from rl_server.recovery import recorded
+from rl_server.run import Run, Update
+from rl_server.storage import backlog, checkpoints
+from rl_server.storage.data_folder import PolicyFiles
+from rl_server.storage.journal import Journal
+from rl_server.tally import Tally
+from rl_shared.messages import Delta, Keyframe
+from rl_shared.packing import Array
+
+_REST_PER_WRITE = 10
+"""Training waits for a checkpoint, so a slow one puts off the next by this many times as long."""
+
+Job = Callable[[], None]
+
+
+class Scribe:
+    def __init__(self, run: Run, files: PolicyFiles, learner_state: Callable[[], dict[str, Array]]) -> None:
+        self.due_at = time.monotonic() + run.settings.checkpoint.every_s
+        self._run, self._files, self._learner_state = run, files, learner_state
+        self._journal = Journal(files.journal)
+        self._journalled: tuple[Tally, int] = run.tally(), 0
+        self._checkpointed: tuple[int, int, int] | None = None
+
+    def begin(self) -> None:
+        """For a new run, before anyone has joined it."""
+        run = self._run
+        self._checkpoint(run.tally())()
+        self._journal.begin(run.id, run.start.model, run.start.keyframe, run.tally())
+
+    def record(self, update: Update) -> Job:
+        """What the run will be once this update is published."""
+        run, encoded, tally = self._run, update.encoded, self._run.tally()
+        delta = Delta(run.history.version + 1, encoded.replica.checksum, encoded.data)
+        tally = dataclasses.replace(tally, trained=tally.trained + run.inbox.training_steps)
+        return self._entry([delta, encoded.keyframe] if encoded.keyframe else [delta], tally)
+
+    def save(self) -> Job:
+        """Whatever has changed. The journal goes first, so that it has counted the checkpoint's steps."""
+        tally, every_s = self._run.tally(), self._run.settings.checkpoint.every_s
+        jobs = self._entry([], tally), self._checkpoint(tally)
+
+        def write() -> None:
+            started = time.monotonic()
+            try:
+                for job in jobs:
+                    job()
+            finally:
+                self.due_at = started + max(every_s, _REST_PER_WRITE * (time.monotonic() - started))
+
+        return write
+
+    def _entry(self, weights: Sequence[Delta | Keyframe], tally: Tally) -> Job:
+        run = self._run
+        oldest, changes = run.history.oldest, run.senders.changes
+        senders = run.senders.since(self._journalled[1])
+
+        def write() -> None:
+            if weights or (tally, changes) != self._journalled:
+                self._journal.append(weights, oldest, tally, senders)
+                self._journalled = tally, changes
+
+        return write
+
+    def _checkpoint(self, tally: Tally) -> Job:
+        run, spaces, waiting = self._run, self._run.start.spaces, self._run.inbox.backlog()
+        names = checkpoints.FORMAT, run.name, run.id.hex(), run.history.version
+        heading = checkpoints.Heading(*names, *spaces.descriptions, recorded(run.settings), tally)
+        progress = heading.version, tally.received, tally.queued
+
+        def write() -> None:
+            if progress != self._checkpointed:
+                arrays = self._learner_state() | backlog.to_arrays(waiting, spaces)
+                checkpoints.write(self._files.checkpoints, heading, arrays, run.settings.checkpoint.keep)
+                self._checkpointed = progress
+
+        return write

@@ -1,0 +1,44 @@
+"""The steps that wait for the learner, as arrays for a checkpoint. They may have taken hours to play."""
+
+from collections.abc import Iterator, Mapping, Sequence
+
+import numpy as np
+
+from rl_server.inbox import Backlog
+from rl_shared import fragment
+from rl_shared.fragment import Fragment
+from rl_shared.layout import Spaces
+from rl_shared.packing import Array
+
+_CHUNK_BYTES = fragment.MAX_BYTES // 3
+
+
+def to_arrays(backlog: Backlog, spaces: Spaces) -> dict[str, Array]:
+    chunks = [fragment.encode(each, spaces) for each in _chunks([piece for _, piece in backlog.fragments])]
+    return {
+        "queue.senders": np.frombuffer(b"".join(sender for sender, _ in backlog.fragments), np.uint8),
+        "queue.data": np.frombuffer(b"".join(chunks), np.uint8),
+        "queue.sizes": np.array([len(chunk) for chunk in chunks], np.int64),
+        "queue.batch": np.array(backlog.batch),
+    }
+
+
+def from_arrays(arrays: Mapping[str, Array], spaces: Spaces, memory_size: int) -> Backlog:
+    chunks = np.split(arrays["queue.data"], arrays["queue.sizes"].cumsum())
+    pieces = [piece for chunk in chunks for piece in fragment.decode(chunk.tobytes(), spaces, memory_size)]
+    senders = (row.tobytes() for row in arrays["queue.senders"].reshape(-1, 16))
+    return Backlog(tuple(zip(senders, pieces, strict=True)), int(arrays["queue.batch"]))
+
+
+def _chunks(pieces: Sequence[Fragment]) -> Iterator[list[Fragment]]:
+    """Each within the limits of one upload."""
+    chunk: list[Fragment] = []
+    steps = size = 0
+    for piece in pieces:
+        own = sum(value.nbytes for value in vars(piece).values() if isinstance(value, np.ndarray))
+        if chunk and (steps + piece.steps > fragment.MAX_STEPS or size + own > _CHUNK_BYTES):
+            yield chunk
+            chunk, steps, size = [], 0, 0
+        chunk.append(piece)
+        steps, size = steps + piece.steps, size + own
+    yield chunk

@@ -1,0 +1,88 @@
+"""All that a learner needs to go on, as a ZIP of JSON and NumPy arrays. docs/storage.md has the format."""
+
+import io
+import json
+import logging
+import zipfile
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+import numpy as np
+
+from rl_server.storage.data_folder import NewerFormatError, StorageError, replacing
+from rl_server.tally import Tally
+from rl_shared import wire
+from rl_shared.packing import Array
+from rl_shared.spaces import Description
+
+_log = logging.getLogger(__name__)
+
+FORMAT = 1
+_HEADING = "checkpoint.json"
+
+
+@dataclass(frozen=True)
+class Heading:
+    format: int
+    policy: str
+    run: str
+    version: int
+    observation_space: Description
+    action_space: Description
+    settings: dict[str, str]
+    tally: Tally
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    path: Path
+    heading: Heading
+    arrays: dict[str, Array]
+
+
+def write(folder: Path, heading: Heading, arrays: Mapping[str, Array], keep: int) -> None:
+    """Older ones go only once the new one is whole."""
+    older = _newest_first(folder)
+    serial = int(older[0].stem) + 1 if older else 1
+    with replacing(folder / f"{serial:08}.zip") as file, zipfile.ZipFile(file, "w") as archive:
+        archive.writestr(_HEADING, json.dumps(asdict(heading) | {"arrays": list(arrays)}, indent=1))
+        for name, array in arrays.items():
+            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                np.save(member, array, allow_pickle=False)
+    for path in older[keep - 1 :]:
+        path.unlink(missing_ok=True)
+
+
+def newest(folder: Path) -> Checkpoint | None:
+    """The newest that is whole. None only if there is no checkpoint at all."""
+    paths = _newest_first(folder)
+    for path in paths:
+        try:
+            return _read(path)
+        except NewerFormatError:
+            raise
+        except Exception as error:  # For damaged bytes, zipfile raises at least seven kinds.
+            _log.error("The checkpoint %s is DAMAGED (%s). Trying the one before it.", path, error)
+    if paths:
+        raise StorageError(
+            f"no checkpoint in {folder} can be read. Restore a backup, or move that folder away to go on "
+            "from the actor in latest.onnx alone"
+        )
+    return None
+
+
+def _read(path: Path) -> Checkpoint:
+    # Each member is read whole, so that its CRC has been checked before anything parses it.
+    with zipfile.ZipFile(path) as archive:
+        raw = json.loads(archive.read(_HEADING))
+        if raw["format"] > FORMAT:
+            raise NewerFormatError(path, raw["format"], FORMAT)
+        members = ((name, io.BytesIO(archive.read(f"{name}.npy"))) for name in raw["arrays"])
+        arrays = {name: np.load(member, allow_pickle=False) for name, member in members}
+    return Checkpoint(path, wire.read(Heading, raw, _HEADING), arrays)
+
+
+def _newest_first(folder: Path) -> list[Path]:
+    numbered = (path for path in folder.glob("*.zip") if path.stem.isdecimal())
+    return sorted(numbered, key=lambda path: int(path.stem), reverse=True)

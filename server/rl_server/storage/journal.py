@@ -1,0 +1,105 @@
+"""What clients have been told: a run's model, its stream and its counters, in an SQLite file.
+
+A delta is here before any client gets it. So no crash can leave a client ahead of the server, and a version's
+number is never given to other weights.
+"""
+
+import json
+import sqlite3
+import zlib
+from collections.abc import Sequence
+from dataclasses import asdict
+from pathlib import Path
+from typing import NamedTuple
+
+from rl_server.senders import REMEMBERED, Sender
+from rl_server.storage.data_folder import StorageError
+from rl_server.storage.database import stored_format, transaction
+from rl_server.stream.history import History
+from rl_server.tally import Tally
+from rl_shared import wire
+from rl_shared.errors import ProtocolError
+from rl_shared.messages import PROTOCOL, Delta, Keyframe, Model, Welcome
+
+_FORMAT = 1
+_SCHEMA = f"""
+BEGIN;
+CREATE TABLE messages (version INTEGER, message BLOB NOT NULL, crc32 INTEGER NOT NULL);
+CREATE INDEX by_version ON messages (version);
+CREATE TABLE senders (client BLOB PRIMARY KEY, sequence TEXT NOT NULL, steps TEXT NOT NULL);
+CREATE TABLE tally (one INTEGER PRIMARY KEY, json TEXT NOT NULL);
+PRAGMA user_version = {_FORMAT};
+"""
+"""The welcome has no version, and so is never trimmed. Numbers from the wire can pass SQLite's integers."""
+
+
+class Record(NamedTuple):
+    run: bytes
+    model: Model
+    history: History
+    tally: Tally
+    senders: list[Sender]
+
+
+class Journal:
+    def __init__(self, path: Path) -> None:
+        self._path = path
+
+    def begin(self, run: bytes, model: Model, keyframe: Keyframe, tally: Tally) -> None:
+        """Replaces the journal of any earlier run."""
+        self._path.unlink(missing_ok=True)
+        with transaction(self._path, "the journal") as database:
+            database.executescript(_SCHEMA)
+            _insert(database, None, Welcome(PROTOCOL, run, 0, 0, 0, model))
+            _insert(database, keyframe.version, keyframe)
+            _set_tally(database, tally)
+
+    def append(
+        self, weights: Sequence[Delta | Keyframe], oldest: int, tally: Tally, senders: Sequence[Sender]
+    ) -> None:
+        """All of it or none. Versions before `oldest` are forgotten."""
+        with transaction(self._path, "the journal") as database:
+            for message in weights:
+                _insert(database, message.version, message)
+            database.execute("DELETE FROM messages WHERE version < ?", (oldest,))
+            rows = [(client, str(sequence), str(steps)) for client, sequence, steps in senders]
+            database.executemany("INSERT OR REPLACE INTO senders VALUES (?, ?, ?)", rows)
+            newest_forgotten = "SELECT rowid FROM senders ORDER BY rowid DESC LIMIT 1 OFFSET ?"
+            database.execute(f"DELETE FROM senders WHERE rowid <= ({newest_forgotten})", (REMEMBERED,))
+            _set_tally(database, tally)
+
+    def read(self) -> Record:
+        with transaction(self._path, "the journal") as database:
+            stored_format(database, self._path, _FORMAT)
+            try:
+                return _record(database)
+            except (ProtocolError, ValueError, TypeError, LookupError) as error:
+                raise StorageError(f"the journal {self._path} is damaged: {error}") from error
+
+
+def _insert(database: sqlite3.Connection, version: int | None, message: Welcome | Delta | Keyframe) -> None:
+    data = wire.encode(message)
+    database.execute("INSERT INTO messages VALUES (?, ?, ?)", (version, data, zlib.crc32(data)))
+
+
+def _set_tally(database: sqlite3.Connection, tally: Tally) -> None:
+    database.execute("INSERT OR REPLACE INTO tally VALUES (1, ?)", (json.dumps(asdict(tally)),))
+
+
+def _record(database: sqlite3.Connection) -> Record:
+    rows = database.execute("SELECT message, crc32 FROM messages ORDER BY version").fetchall()
+    if any(zlib.crc32(data) != crc32 for data, crc32 in rows):
+        raise ValueError("a message does not match its checksum")
+    welcome, *weights = (wire.decode(data) for data, _ in rows)
+    if not isinstance(welcome, Welcome) or welcome.model is None:
+        raise ValueError("it has no model")
+    keyframes = [each for each in weights if isinstance(each, Keyframe)]
+    history = History.replayed(
+        welcome.model, keyframes, [each for each in weights if isinstance(each, Delta)]
+    )
+    ((tally,),) = database.execute("SELECT json FROM tally")
+    senders = [
+        Sender(client, int(sequence), int(steps))
+        for client, sequence, steps in database.execute("SELECT * FROM senders ORDER BY rowid")
+    ]
+    return Record(welcome.run, welcome.model, history, wire.read(Tally, json.loads(tally), "tally"), senders)
