@@ -5,7 +5,7 @@ PIP := $(BIN)/python -m pip install --quiet --no-compile --constraint constraint
 # On every core, where pip would use one. Like pip, it passes over files written for another Python.
 COMPILE := $(BIN)/python -W ignore -m compileall -qq -j0 .venv/lib || true
 
-.PHONY: demo serve test test-windows test-oldest lint lint-workflows bench
+.PHONY: demo serve test test-windows test-oldest lint lint-workflows fuzz bench
 
 demo: .venv/server-ready
 	@$(BIN)/rl-server demo $(ARGS)
@@ -33,8 +33,13 @@ lint-workflows: .platforms/actionlint
 .platforms/actionlint:
 	micromamba create --quiet --yes --prefix $(abspath $@) --override-channels --channel conda-forge actionlint
 
+# Ten minutes. An input that fails is left in .fuzz.
+fuzz: .venv/dev-ready
+	$(PIP) atheris
+	$(BIN)/python -m tests.fuzz $(ARGS)
+
 # Some hours in all. Tables and plots go to benchmarks/results. One alone: make bench BENCHMARKS=peers
-BENCHMARKS ?= peers client uploads fleet stream learning
+BENCHMARKS ?= peers client uploads fleet chaos load stream learning
 bench: .venv/bench-ready
 	set -e; for name in $(BENCHMARKS); do $(BIN)/python -m benchmarks.$$name $(ARGS); done
 

@@ -31,6 +31,7 @@ from rl_shared.spaces import describe
 _log = logging.getLogger(__name__)
 
 _CACHE_AFTER_S = 3.0
+MAX_OPEN_EPISODES = 65_536
 
 
 @dataclass(frozen=True)
@@ -110,7 +111,7 @@ class Client:
         self._session = session = Session(hello, self._outbox, upload_bps)
         self._newest: Callable[[], Policy | None] = lambda: session.policy
         cache = Cache(Path(folder).expanduser(), server.url, hello.policy)
-        self._connection = Connection(server.url, self._session, cache, patience_s)
+        self._connection = Connection(server, self._session, cache, patience_s)
         if timeout != 0:
             self._wait_for_policy(server.url, timeout)
         spaces = declared or self._session.spaces
@@ -126,13 +127,15 @@ class Client:
         return self._rules.spaces.action
 
     def episode(self, training: bool = True, explore: bool = True) -> Episode:
-        """Starts an episode; any number may be open.
+        """Starts an episode. Many may be open at once.
 
         With `training=False` it is an evaluation: it keeps the version that it starts with, and only its
         outcome is reported. `explore=False` takes the likeliest action each time, and is an evaluation too,
         since PPO can learn only from sampled actions.
         """
         self._require_open()
+        if len(self._episodes) >= MAX_OPEN_EPISODES:
+            self._make_room()
         number = next(self._numbers) % 2**32
         episode = self._episodes[number] = Episode(
             number,
@@ -207,6 +210,15 @@ class Client:
     def _require_open(self) -> None:
         if self._closed:
             raise ClosedError("this client is closed")
+
+    def _make_room(self) -> None:
+        for episode in filter(None, (reference() for reference in self._episodes.valuerefs())):
+            if episode._over:
+                self._episodes.pop(episode._number, None)
+        if len(self._episodes) >= MAX_OPEN_EPISODES:
+            raise InputError(
+                f"{MAX_OPEN_EPISODES:,} episodes are open, which is the limit; end or abandon some"
+            )
 
     def _wait_for_policy(self, url: str, timeout_s: float | None) -> None:
         try:

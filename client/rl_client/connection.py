@@ -9,17 +9,19 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from websockets.asyncio.client import ClientConnection, connect
+from websockets.asyncio.client import ClientConnection
 from websockets.exceptions import WebSocketException
 
 from rl_client.cache import Cache
+from rl_client.dial import Ear, dial
 from rl_client.follower import Weights
 from rl_client.session import Session
 from rl_client.turn import Turn
-from rl_shared import wire
+from rl_shared import lulls, wire
 from rl_shared.errors import Error, ProtocolError, RefusedError
-from rl_shared.messages import Message, Upload, Welcome
-from rl_shared.rates import HANDSHAKE_BYTES, MAX_FRAME_BYTES, Pacer
+from rl_shared.link import Link
+from rl_shared.messages import Message, Pulse, Upload, Welcome
+from rl_shared.rates import Pacer
 from rl_shared.replica import MAX_WEIGHTS
 
 _log = logging.getLogger(__name__)
@@ -34,19 +36,20 @@ _FINAL_REFUSALS = ("token", "version", "spaces", "policy")
 
 
 class Connection:
-    def __init__(self, url: str, session: Session, cache: Cache, patience_s: float) -> None:
+    def __init__(self, link: Link, session: Session, cache: Cache, patience_s: float) -> None:
         """A cached policy is used once a connection has failed, or been silent for `patience_s`."""
         self.bytes_sent = 0
         self.bytes_received = 0
         self.problem: str | None = None
         """Why the last connection ended, until another one succeeds."""
         self.refusal: RefusedError | None = None
-        self._url = url
+        self._link, self._url = link, link.url
+        self._has_joined = False
         self._session = session
         self._cache = cache
         self._patience_s = patience_s
         self._flush_s = 0.0
-        self._pacer = Pacer(None)
+        self._pacer = Pacer(None, secure=link.secure)
         self._turn = Turn(cache.path, session.max_download_bps)
         # Windows's default loop would take over the process's signal wakeups, which are the game's.
         self._loop = asyncio.SelectorEventLoop()
@@ -117,13 +120,14 @@ class Connection:
     async def _stay_connected(self) -> None:
         retry_s, jitter = _FIRST_RETRY_S, random.Random()
         while True:
-            started = time.monotonic()
+            started, only_cut = time.monotonic(), False
             try:
                 await self._turn.take()
                 self._session.follower = self._cache.load(self._session.follower)
                 await self._converse()
             except Exception as error:
                 self._report(error)
+                only_cut = self._session.caught_up and isinstance(error, OSError | WebSocketException)
             finally:
                 self._turn.give_up()
                 self._session.disconnect()
@@ -132,12 +136,14 @@ class Connection:
                 return
             self._fall_back()
             lasted = time.monotonic() - started > _LAST_RETRY_S
-            retry_s = _FIRST_RETRY_S if lasted else min(1.5 * retry_s, _LAST_RETRY_S)
+            retry_s = _FIRST_RETRY_S if lasted or only_cut else min(1.5 * retry_s, _LAST_RETRY_S)
             await asyncio.sleep(retry_s * jitter.uniform(0.5, 1))
 
     def _report(self, error: Exception) -> None:
         problem = str(error) or type(error).__name__
-        if isinstance(error, RefusedError) and error.code in _FINAL_REFUSALS:
+        # A wrong certificate at the start is a wrong link. Later it may be a passing login page.
+        final = _FINAL_REFUSALS if self._has_joined else (*_FINAL_REFUSALS, "certificate")
+        if isinstance(error, RefusedError) and error.code in final:
             self.refusal = error
             if not self._waiters:
                 _log.error("%s refused this client, which will not ask again: %s", self._url, problem)
@@ -149,18 +155,10 @@ class Connection:
         self.problem = problem
 
     async def _converse(self) -> None:
-        await asyncio.sleep(self._capped().reserve(HANDSHAKE_BYTES, time.monotonic()))
-        # Deflate is wasted on zstd, and a ping would wait behind data on a slow link and be taken for dead.
-        socket = await connect(
-            self._url,
-            compression=None,
-            proxy=None,
-            ping_interval=None,
-            user_agent_header=None,
-            max_size=4 * MAX_FRAME_BYTES,
-            open_timeout=30,
-        )
-        tasks = [asyncio.create_task(each) for each in (self._receive(socket), _awake(), self._send(socket))]
+        await asyncio.sleep(self._capped().reserve(self._pacer.handshake_bytes, time.monotonic()))
+        socket, ear = await dial(self._link)
+        work = self._receive(socket), _awake(), _listening(ear), self._send(socket), self._pulse(socket)
+        tasks = [asyncio.create_task(each) for each in work]
         try:
             # The sender never decides that it is over: after a failed send, a refusal may still be unread.
             await asyncio.wait(tasks, return_when=asyncio.FIRST_EXCEPTION)
@@ -174,9 +172,9 @@ class Connection:
         while True:
             frame = await socket.recv()
             self.bytes_received += len(frame)
-            if (message := reader.read(frame)) is not None:
+            if (message := reader.read(frame)) is not None and not isinstance(message, Pulse):
                 self._accept(message)
-                self.problem = None
+                self.problem, self._has_joined = None, True
                 self._nudged.set()
                 self._announce()
 
@@ -215,6 +213,14 @@ class Connection:
                     await self._nudged.wait()
                     poll.cancel()
 
+    async def _pulse(self, socket: ClientConnection) -> None:
+        quiet = lulls.Lull()
+        with contextlib.suppress(WebSocketException):
+            while True:
+                await asyncio.sleep(lulls.TICK_S)
+                if quiet.tick(self.bytes_sent) >= lulls.PULSE_TICKS:
+                    await self._transmit(socket, Pulse())
+
     async def _transmit(self, socket: ClientConnection, message: Message) -> None:
         for frame in wire.frames(wire.encode(message), lambda: self._capped().frame_bytes()):
             await asyncio.sleep(self._capped().reserve(len(frame), time.monotonic()))
@@ -224,6 +230,13 @@ class Connection:
     def _capped(self) -> Pacer:
         self._pacer.bps = self._session.uploader.max_bps
         return self._pacer
+
+
+async def _listening(ear: Ear) -> None:
+    silence = lulls.Lull()
+    while silence.tick(ear.heard) < lulls.DEAD_TICKS:
+        await asyncio.sleep(lulls.TICK_S)
+    raise ConnectionError(f"nothing has come from the server for {lulls.DEAD_TICKS * lulls.TICK_S:.0f} s")
 
 
 async def _awake() -> None:

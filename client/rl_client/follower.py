@@ -9,11 +9,12 @@ from rl_client.policy import Policy, load_runtime
 from rl_shared import delta, edits
 from rl_shared.errors import ProtocolError
 from rl_shared.layout import Spaces
-from rl_shared.messages import Begun, Delta, Detour, Holding, Keyframe, Model
+from rl_shared.messages import MAX_MEMORY, Begun, Delta, Detour, Holding, Keyframe, Model
 from rl_shared.packing import decompress
-from rl_shared.replica import Replica
+from rl_shared.replica import MAX_WEIGHTS, Replica
 
 _MAX_GRAPH_BYTES = 16 << 20
+_MAX_DIMENSIONS = 32
 _MAX_KEYFRAME_BYTES_PER_WEIGHT, _KEYFRAME_SLACK_BYTES = 8, 1 << 16
 
 Weights = Delta | Keyframe | Detour
@@ -26,6 +27,7 @@ class Held(NamedTuple):
 
 class Follower:
     def __init__(self, run: bytes, model: Model) -> None:
+        _check_sizes(model)
         self.run = run
         self.model = model
         self.spaces = Spaces.described(model.observation_space, model.action_space)
@@ -35,6 +37,7 @@ class Follower:
         """A stand-in for a later version, made for this client alone."""
         self._begun: Keyframe | None = None
         self._chunks = bytearray()
+        self._tried = False
         self._runtime = load_runtime(decompress(model.graph, _MAX_GRAPH_BYTES))
 
     @property
@@ -83,7 +86,11 @@ class Follower:
         newest = self.detour or self.shared
         assert newest is not None
         weights = newest.replica.floats()
-        return Policy(self.run, newest.version, self._runtime, weights, self.model.memory, not self.detour)
+        policy = Policy(self.run, newest.version, self._runtime, weights, self.model.memory, not self.detour)
+        if not self._tried:
+            policy.try_out(self.spaces)
+            self._tried = True
+        return policy
 
     @cached_property
     def _seeded(self) -> Replica:
@@ -111,6 +118,18 @@ class Follower:
         whole = dataclasses.replace(heading, data=bytes(self._chunks))
         self._begun, self._chunks = None, bytearray()
         return whole
+
+
+def _check_sizes(model: Model) -> None:
+    shapes_fit = all(
+        len(s.shape) <= _MAX_DIMENSIONS and max(s.shape, default=0) <= MAX_WEIGHTS for s in model.tensors
+    )
+    if not (
+        shapes_fit and sum(spec.size for spec in model.tensors) <= MAX_WEIGHTS and model.memory <= MAX_MEMORY
+    ):
+        raise ProtocolError(
+            f"a model may have at most {MAX_WEIGHTS:,} weights and a memory of {MAX_MEMORY:,}"
+        )
 
 
 def _edited(base: Held | None, messages: Sequence[Weights]) -> Held:

@@ -8,7 +8,10 @@ import os
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from rl_shared.errors import ProtocolError
+from rl_shared.layout import Spaces
 from rl_shared.replica import Floats
 
 
@@ -30,6 +33,16 @@ class Policy:
         outputs, remembered = self.runtime.run(None, feed | {"memory": memory[None]})
         return outputs[0], remembered[0]
 
+    def try_out(self, spaces: Spaces) -> None:
+        """So that a graph which does not fit its spaces fails here, and not in a game's call."""
+        try:
+            results = self(np.zeros((1, spaces.observations.width), "f4"), np.zeros(self.memory_size, "f4"))
+            found = [(each.shape, each.dtype) for each in results]
+        except Exception as error:  # onnxruntime's errors have no common base.
+            raise ProtocolError(f"the server's model does not run: {error}") from error
+        if found != [((size,), np.dtype("f4")) for size in (spaces.actions.outputs, self.memory_size)]:
+            raise ProtocolError("the server's model does not fit its own spaces")
+
 
 def load_runtime(model: bytes) -> Any:
     # onnxruntime's wheels send telemetry unless this is set before the import, which is why that waits.
@@ -41,6 +54,8 @@ def load_runtime(model: bytes) -> Any:
     # No thread pool: its spinning would take cores from the game.
     options.intra_op_num_threads = options.inter_op_num_threads = 1
     options.log_severity_level = 3
+    # A graph can name files to read its constants from. This puts them all where no file can be.
+    options.add_session_config_entry("session.model_external_initializers_file_folder_path", os.devnull)
     try:
         return onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
     except Exception as error:  # onnxruntime's errors have no common base.

@@ -15,6 +15,7 @@ from rl_shared.layout import Spaces
 from rl_shared.messages import Grant, Hello, Limit, Message, Receipt, Refusal, Upload, Welcome
 
 _MAX_UNCONFIRMED = 64
+_MAX_REASON = 2000
 
 
 class Session:
@@ -37,9 +38,8 @@ class Session:
     def hello(self) -> Hello:
         self._hello = dataclasses.replace(self._hello, max_download_bps=self.max_download_bps)
         holding = self.follower.holding if self.follower else None
-        return dataclasses.replace(
-            self._hello, holding=holding, acknowledged=self.uploader.acknowledged, receipts=True, detours=True
-        )
+        abilities = dataclasses.replace(self._hello, receipts=True, detours=True, pulses=True)
+        return dataclasses.replace(abilities, holding=holding, acknowledged=self.uploader.acknowledged)
 
     def fall_back(self) -> None:
         """Acts with the cached policy, if the server has brought none and the cache is for this game."""
@@ -78,7 +78,8 @@ class Session:
         self._receipt_due |= isinstance(message, Weights) or len(self._arrivals_ms) >= _MAX_UNCONFIRMED
         match message, self._welcome, self.follower:
             case Refusal(code, reason), _, _:
-                raise RefusedError(code, reason)
+                # It ends up on a terminal.
+                raise RefusedError(code, "".join(c if c.isprintable() else " " for c in reason[:_MAX_REASON]))
             case Welcome() as welcome, None, _:
                 self._join(welcome)
             case _, Welcome(), Follower() as follower if isinstance(message, Weights):
@@ -110,6 +111,8 @@ class Session:
         return Receipt(arrivals_ms)
 
     def _join(self, welcome: Welcome) -> None:
+        if not (welcome.fragment_steps and welcome.fragment_s >= 0 and 0 <= welcome.memory_grid <= 1):
+            raise ProtocolError("the welcome's fragment_steps, fragment_s or memory_grid is out of range")
         if welcome.model is not None:
             self.follower = Follower(welcome.run, welcome.model)
         follower = self.follower

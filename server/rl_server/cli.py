@@ -1,26 +1,28 @@
-"""The commands of `rl-server`, and the only place that wires its parts together."""
+"""The commands of `rl-server`."""
 
 import contextlib
-import logging
 import os
 import signal
-import socket
 import sys
-from functools import partial
+from dataclasses import replace
 from importlib.metadata import version
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
-from rl_server import config, plugins
+from rl_server import config, serving
 from rl_server.demo.show import show_demo
-from rl_server.settings import Settings
+from rl_server.logs import log_plainly
 from rl_server.storage.data_folder import DataFolder
-from rl_shared.errors import Error, InputError
-from rl_shared.link import Link
+from rl_server.storage.players import DEFAULT_PLAYER, Players
+from rl_shared.errors import Error
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
+players = typer.Typer(
+    no_args_is_help=True, help="Add, list and revoke players' tokens, with the server running or not."
+)
+app.add_typer(players, name="players")
 
 
 def _flag(key: str, metavar: str) -> Any:
@@ -69,26 +71,56 @@ def serve(
     flags |= {"device": device, "learners": learners}
     flags |= {"max_upload": max_upload, "max_upload_per_client": max_upload_per_client}
     settings = config.load(file, os.environ, assignments or (), flags)
-    folder = DataFolder(settings.data_dir)
-    # The port and the folder come first, so that a mistake shows before the seconds that torch takes to load.
-    with folder.claimed(), _listen(settings) as listener:
-        secret = settings.token or folder.token()
-        _log_plainly()
-        server = build_server(settings, secret)
-        bound_host, bound_port = listener.getsockname()[:2]
-        name = socket.gethostname() if bound_host in ("0.0.0.0", "::") else settings.host
-        join = Link.to(name, bound_port, secret).with_secret()
-        folder.write("link", join)
-        # Under a name of its own, since a policy keeps its first spaces and "default" is for the user's game.
-        trial = f"rl-client play CartPole-v1 --policy cartpole --server {join}"
-        print(f"Join link: {join}\nTry it:    {trial}", flush=True)
-        server.run([listener])
+    log_plainly()
+    with serving.prepared(settings) as (server, address):
+        if token := Players(DataFolder(settings.data_dir)).tokens().get(DEFAULT_PLAYER):
+            join = replace(address, token=token).with_secret()
+            # Under a name of its own: a policy keeps its first spaces, and "default" is for the user's game.
+            print(
+                f"Join link: {join}\nTry it:    rl-client play CartPole-v1 --policy cartpole --server {join}"
+            )
+        else:
+            print(
+                "Join link: `rl-server players add NAME` makes one, and `link --player NAME` prints it again"
+            )
+        if settings.token is None:
+            print(f"Admin:     the token for /api is in {settings.data_dir / serving.ADMIN_TOKEN_FILE}")
+        sys.stdout.flush()
+        server.run_until_stopped()
 
 
 @app.command()
-def link(file: ConfigFile = None, data_dir: DataDir = None) -> None:
-    """Print the join link of the server that last ran with this data folder."""
-    print(DataFolder(config.load(file, os.environ, flags={"data_dir": data_dir}).data_dir).link())
+def link(
+    player: Annotated[str, typer.Option(metavar="NAME", help="Whose link.")] = DEFAULT_PLAYER,
+    file: ConfigFile = None,
+    data_dir: DataDir = None,
+) -> None:
+    """Print a join link of the server that last ran with this data folder."""
+    folder = _folder(file, data_dir)
+    print(replace(folder.address(), token=Players(folder).token(player)).with_secret())
+
+
+@players.command()
+def add(name: str, file: ConfigFile = None, data_dir: DataDir = None) -> None:
+    """Make a token for one more player, and print its join link."""
+    folder = _folder(file, data_dir)
+    print(replace(folder.address(), token=Players(folder).add(name)).with_secret())
+
+
+@players.command()
+def revoke(name: str, file: ConfigFile = None, data_dir: DataDir = None) -> None:
+    """End a player's token. Its games are disconnected within seconds."""
+    (folder := _folder(file, data_dir)).address()
+    Players(folder).revoke(name)
+    print(f"Revoked {name!r}")
+
+
+@players.command("list")
+def list_players(file: ConfigFile = None, data_dir: DataDir = None) -> None:
+    """Print the players' names."""
+    (folder := _folder(file, data_dir)).address()
+    for name in Players(folder).tokens():
+        print(name)
 
 
 @app.command()
@@ -102,8 +134,7 @@ def export(
     """Write a policy as one ONNX file that a game can run without a server."""
     from rl_server.storage import policy_file
 
-    folder = DataFolder(config.load(file, os.environ, flags={"data_dir": data_dir}).data_dir)
-    manifest = policy_file.export(folder, policy, output, best=best)
+    manifest = policy_file.export(_folder(file, data_dir), policy, output, best=best)
     score = "" if manifest.evaluation_return is None else f", which scored {manifest.evaluation_return:.6g}"
     print(f"Wrote {output}: version {manifest.version} of policy {manifest.policy!r}{score}")
 
@@ -114,45 +145,8 @@ def demo(algo: Algo = None, seed: Seed = None) -> None:
     show_demo(config.load(flags={"algo": algo, "seed": seed}))
 
 
-def build_server(settings: Settings, token: str) -> Any:
-    from rl_server.gateway import app as gateway
-    from rl_server.gateway.auth import Auth
-    from rl_server.gateway.pacing import Uplink
-    from rl_server.hub import Hub
-    from rl_server.learning.devices import choose_device, limit_threads
-
-    device = choose_device(settings.device)
-    limit_threads(settings.threads)
-    from rl_server.trainer import Trainer
-
-    factory = plugins.load("model.custom", settings.model.custom)
-    hub = Hub(
-        partial(Trainer, settings, device, factory), settings, plugins.load("on_update", settings.on_update)
-    )
-    uplink = Uplink(settings.max_upload, settings.max_upload_per_client)
-    return gateway.build_server(gateway.build_app(hub, Auth(token), uplink))
-
-
-def _listen(settings: Settings) -> socket.socket:
-    family = socket.AF_INET6 if ":" in settings.host else socket.AF_INET
-    try:
-        listener = socket.create_server((settings.host, settings.port), family=family)
-    except OSError as error:
-        where = f"{settings.host} port {settings.port}"
-        raise InputError(
-            f"cannot listen on {where}: {error.strerror}. Try another --host or --port"
-        ) from error
-    # Connections inherit this. Without it, a delta waits until the grant before it is acknowledged.
-    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-    return listener
-
-
-def _log_plainly() -> None:
-    logging.basicConfig(format="%(asctime)s %(message)s", datefmt="%H:%M:%S")
-    logging.getLogger("rl_server").setLevel(logging.INFO)
-    # These warn about their own deprecated internals and about optional packages that are not used here.
-    for name in ("ray._common.deprecation", "torch.onnx._internal.exporter._registration"):
-        logging.getLogger(name).setLevel(logging.ERROR)
+def _folder(file: Path | None, data_dir: str | None) -> DataFolder:
+    return DataFolder(config.load(file, os.environ, flags={"data_dir": data_dir}).data_dir)
 
 
 def main() -> None:

@@ -91,6 +91,8 @@ class Coach:
         except Exception as error:
             _log.exception("Policy %r: %s", self._run.name, _DEAD)
             self._run.problems[_DEAD] = f"{_DEAD}: {error!r}"
+        finally:
+            self._trainer.interrupt()  # After a second Ctrl+C, the task is simply cancelled.
 
     def close(self) -> None:
         self._trainer.interrupt()

@@ -34,7 +34,7 @@ class Hub:
         # One thread for all policies: neither the ONNX exporter nor RLlib's shuffling can be shared by two.
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="trainer")
         self._side_thread = ThreadPoolExecutor(1, thread_name_prefix="detours")
-        self._creating = asyncio.Lock()
+        self._creating, self._closing = asyncio.Lock(), False
         self._staff: dict[Run, tuple[Coach, Keeper]] = {}
         self._tasks: list[asyncio.Task[None]] = []
         self._founder = Founder(make_trainer, settings)
@@ -47,6 +47,7 @@ class Hub:
     async def close(self) -> None:
         """Returns with everything on disk."""
         self._side_thread.shutdown(wait=False, cancel_futures=True)
+        self._closing = True
         for coach, _ in self._staff.values():
             coach.close()
         await asyncio.gather(*self._tasks)
@@ -59,9 +60,8 @@ class Hub:
     async def run_for(self, hello: Hello) -> Run:
         """The run that this client asks for, made from its spaces if it is the first."""
         if hello.policy not in self.runs:
-            async with self._creating:
-                if hello.policy not in self.runs:
-                    await self._create(hello.policy, self._first_spaces(hello))
+            # The client may leave meanwhile. Its policy is on disk by then, and so must be in training too.
+            await asyncio.shield(self._create_once(hello))
         return self.runs[hello.policy]
 
     async def aside(self, encode: Callable[[], Encoded]) -> Encoded:
@@ -96,6 +96,11 @@ class Hub:
         except InputError as error:
             raise RefusedError("spaces", str(error)) from error
 
+    async def _create_once(self, hello: Hello) -> None:
+        async with self._creating:
+            if hello.policy not in self.runs:
+                await self._create(hello.policy, self._first_spaces(hello))
+
     async def _create(self, name: str, spaces: Spaces) -> None:
         try:
             self._launch(await asyncio.wrap_future(self._thread.submit(self._founder.found, name, spaces)))
@@ -116,6 +121,8 @@ class Hub:
 
         coach = Coach(run, prepared.trainer, prepared.scribe, self._thread, self._on_update, announce)
         self._staff[run] = coach, keeper
+        if self._closing:
+            coach.close()
         coaching = asyncio.create_task(coach.loop())
         coaching.add_done_callback(lambda _: keeper.close())
         self._tasks += [coaching, asyncio.create_task(keeper.loop())]

@@ -63,10 +63,9 @@ def _record(files: PolicyFiles, checkpoint: Checkpoint) -> Record | None:
     except StorageError as error:
         _log.error("Policy %r: %s. Clients will have to download it again.", heading.policy, error)
         return None
-    if lost := record.history.version - heading.version:
-        _log.warning(
-            "Policy %r: the learner has lost the %d updates since its checkpoint.", heading.policy, lost
-        )
+    if record.history.version > heading.version:
+        versions = record.history.version, heading.version
+        _log.warning("Policy %r: the learner goes back from version %d to %d.", heading.policy, *versions)
     # What the learner has forgotten no longer counts as trained.
     trained = min(learned.trained, record.tally.trained)
     return record._replace(

@@ -18,7 +18,7 @@ from pydantic import (
 
 from rl_server.schedule import Schedule
 from rl_server.space_text import parse_space
-from rl_shared.link import DEFAULT_PORT
+from rl_shared.link import DEFAULT_PORT, Link
 from rl_shared.rates import parse_rate
 
 
@@ -41,6 +41,15 @@ def _importable(name: str) -> str:
     if not re.fullmatch(r"[\w.]+:[\w.]+", name) or name.partition(":")[0].endswith(".py"):
         raise ValueError("should name a module as Python imports it, and a function in it: my_code:make")
     return name
+
+
+def _reachable(address: str) -> str:
+    Link.parse(address)
+    return address
+
+
+def _switch(value: object) -> object:
+    return {"true": "on", "false": "off"}.get(word := str(value).strip().lower(), word)
 
 
 def _whole(value: object) -> object:
@@ -151,6 +160,15 @@ class CheckpointSettings(Section):
     """How many checkpoints of each policy stay on disk."""
 
 
+class TlsSettings(Section):
+    mode: Annotated[Literal["auto", "on", "off"], BeforeValidator(_switch)] = "auto"
+    """auto, on or off. `auto` is on, unless the server listens on loopback with no certificate given."""
+    certificate: Location | None = None
+    """Your own PEM certificate chain. Left out, one is made and kept in the data folder."""
+    key: Location | None = None
+    """Its PEM key, unless the same file holds that."""
+
+
 class StreamSettings(Section):
     mode: Annotated[Literal["low_rank", "lossless"], AnyCase] = "low_rank"
     """`lossless` sends the learner's exact float32 weights, as a baseline to compare with."""
@@ -164,7 +182,11 @@ class Settings(Section):
     port: int = Field(default=DEFAULT_PORT, ge=0, le=65535)
     """The one port, for games and HTTP. 0 picks a free one."""
     token: str | None = Field(default=None, min_length=1, repr=False)
-    """The secret for games and the API. Left out, one is made and kept in the data folder."""
+    """The admin's secret, for the API. It can play too. Left out, one is made and kept in the data folder."""
+    address: Annotated[str, AfterValidator(_reachable)] | None = None
+    """Where join links point, such as `rl.example.org` or a proxy's `wss://` URL. Left out, this machine."""
+    max_clients: int = Field(default=512, ge=1)
+    """How many clients may be connected at once."""
     data_dir: Location = Path("rl-data")
     """Where the server keeps its files."""
     algo: Annotated[Literal["ppo", "appo"], AnyCase] = "ppo"
@@ -189,6 +211,7 @@ class Settings(Section):
     """What policies see, such as `Box(-1, 1, (4,), float32)`. Left out, a policy's first client says."""
     action_space: WrittenSpace | None = None
     """What policies may do, such as `Discrete(2)`. Left out, a policy's first client says."""
+    tls: TlsSettings = TlsSettings()
     train: TrainSettings = TrainSettings()
     model: ModelSettings = ModelSettings()
     stream: StreamSettings = StreamSettings()

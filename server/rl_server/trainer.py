@@ -26,11 +26,9 @@ from rl_server.stream.sample import Pool
 from rl_shared.errors import Error
 from rl_shared.fragment import Fragment
 from rl_shared.layout import Spaces
-from rl_shared.messages import Model
+from rl_shared.messages import MAX_MEMORY, Model
 from rl_shared.packing import Array, compress
 from rl_shared.replica import MAX_WEIGHTS
-
-_MAX_MEMORY = 1 << 18
 
 
 class Trainer:
@@ -143,6 +141,6 @@ def _check_size(actor: Actor) -> None:
     if weights > MAX_WEIGHTS:
         reason = f"the model needs {weights:,} weights, past the limit of {MAX_WEIGHTS:,}"
         raise ModelError(f"{reason}: shrink the observation, or the model on the server")
-    if actor.memory_size > _MAX_MEMORY:
-        reason = f"the memory needs {actor.memory_size:,} numbers, past the limit of {_MAX_MEMORY:,}"
+    if actor.memory_size > MAX_MEMORY:
+        reason = f"the memory needs {actor.memory_size:,} numbers, past the limit of {MAX_MEMORY:,}"
         raise ModelError(f"{reason}: shrink model.memory_size or model.memory_steps")

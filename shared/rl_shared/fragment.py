@@ -17,6 +17,8 @@ MAX_STEPS = 4096
 _MAX_FLOAT32 = float(np.finfo(np.float32).max)
 MAX_SAMPLE = 1e6
 """The largest Gaussian draw, or element of a memory, that is believed."""
+_LEAST_LOG_PROB, _MOST_LOG_DENSITY = -100.0, 10.0
+"""For each part of an action. No sample is that unlikely, and no model's Gaussian that narrow."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -89,7 +91,8 @@ def decode(data: bytes, spaces: Spaces, memory_size: int) -> list[Fragment]:
         raise ProtocolError("Box actions have no masks")
 
     def split(column: Array, rows: Array) -> list[Array]:
-        return np.split(column, np.cumsum(rows)[:-1])
+        # Copies, or one short fragment that is kept would keep a whole upload in memory.
+        return [part.copy() for part in np.split(column, np.cumsum(rows)[:-1])]
 
     fields = [images.unpack(reader, steps + count, leaf).view(np.uint8) for leaf in seen.leaves]
     observations = split(np.hstack(fields).view(seen.dtype)[:, 0], lengths + 1)
@@ -105,7 +108,7 @@ def decode(data: bytes, spaces: Spaces, memory_size: int) -> list[Fragment]:
             *(episode, start, version, terminated != 0),
             *(observations[i], actions[i], rewards[i], log_probs[i]),
             masks=masks[i] if masked[i] else None,
-            memory=memories[i],
+            memory=memories[i].copy(),
         )
         for i, (episode, start, _, version, terminated, _) in enumerate(headers.tolist())
     ]
@@ -120,8 +123,9 @@ def flaw(fragment: Fragment, spaces: Spaces) -> str | None:
             return f"{leaf.name} is {'not finite' if leaf.is_box else 'out of range'}"
     if not np.isfinite(fragment.rewards).all():
         return "a reward is not finite"
-    if not np.isfinite(fragment.log_probs).all():
-        return "a log-probability is not finite"
+    least, most = _LEAST_LOG_PROB * (done.branches + done.numbers), _MOST_LOG_DENSITY * done.numbers + 1e-3
+    if not ((fragment.log_probs >= least) & (fragment.log_probs <= most)).all():
+        return "a log-probability is not finite, or is not that of a sampled action"
     if not (np.abs(fragment.memory) < MAX_SAMPLE).all():
         return "the memory is out of range"
     choices, numbers = np.hsplit(fragment.actions, [done.branches])

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
+import msgpack
 import numpy as np
 from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, Space, Tuple
 
@@ -14,6 +15,8 @@ from rl_shared.spaces import Description, Key, build, children, describe, differ
 
 MAX_OBSERVATION_BYTES = 8_000_000
 """One step holds two observations, and must fit in one upload."""
+MAX_DESCRIPTION_BYTES = 1_500_000
+"""Both spaces must fit in a hello. Only bounds that differ from element to element can come near it."""
 MAX_CHOICES = 1 << 20
 MAX_OUTPUTS = 1 << 17
 MASK_KEY = "action_mask"
@@ -142,6 +145,12 @@ class Spaces:
         padded = done.branches * int(done.counts.max(initial=0))
         for what, size, least, most in (
             ("an observation's bytes", seen.dtype.itemsize, 1, MAX_OBSERVATION_BYTES),
+            (
+                "the bytes that describe the spaces",
+                len(msgpack.packb(self.descriptions)),
+                0,
+                MAX_DESCRIPTION_BYTES,
+            ),
             ("the choices in observation_space", choices, 0, MAX_CHOICES),
             ("the model's outputs for action_space", done.outputs, 1, MAX_OUTPUTS),
             ("action_space's branches times its widest", padded, 0, MAX_CHOICES),

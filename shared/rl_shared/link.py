@@ -1,5 +1,7 @@
-"""The join link: where a server is and the token it wants, in one string that needs no shell quoting."""
+"""The join link: where a server is, how to know it, and the token it wants. It needs no shell quoting."""
 
+import hashlib
+import re
 from dataclasses import dataclass, field
 from urllib.parse import quote, unquote, urlsplit
 
@@ -7,6 +9,7 @@ from rl_shared.errors import InputError
 
 DEFAULT_PORT = 8765
 _SCHEMES = {"ws": "ws", "http": "ws", "wss": "wss", "https": "wss"}
+_PIN_DIGITS = 32
 
 
 @dataclass(frozen=True)
@@ -14,30 +17,54 @@ class Link:
     url: str
     """Holds no secret, so it may be logged."""
     token: str | None = field(repr=False)
+    pin: str | None = None
+    """Of the one certificate to accept. Without it, the system's authorities decide."""
 
     @classmethod
-    def to(cls, host: str, port: int, token: str | None) -> "Link":
-        return cls(f"ws://{_bracketed(host)}:{port}", token)
+    def to(cls, host: str, port: int, token: str | None, *, secure: bool = False) -> "Link":
+        return cls(f"{'wss' if secure else 'ws'}://{_bracketed(host)}:{port}", token)
 
     @classmethod
-    def parse(cls, text: str) -> "Link":
+    def parse(cls, text: str, like: "Link | None" = None) -> "Link":
+        """A bare host takes its scheme and port from `like`."""
         if not isinstance(text, str):
             raise InputError(f"the link is a {type(text).__name__}, but must look like ws://TOKEN@host:port")
-        text = text.strip().strip("\"'")
+        text, like = text.strip().strip("\"'"), like or cls.to("host", DEFAULT_PORT, None)
         try:
-            parts = urlsplit(text if "://" in text else f"ws://{text}")
+            parts = urlsplit(text if "://" in text else f"{'wss' if like.secure else 'ws'}://{text}")
             scheme, host, port = _SCHEMES[parts.scheme], parts.hostname, parts.port
             if not host or " " in host:
                 raise ValueError
         except (KeyError, ValueError):
             # The text may hold a token, so it is not repeated.
             raise InputError("the link must look like ws://TOKEN@host:port or ws://host:port") from None
-        port = port or (443 if scheme == "wss" else DEFAULT_PORT)
+        pin = parts.password.lower() if parts.password else None
+        if pin and not re.fullmatch(f"[0-9a-f]{{{_PIN_DIGITS}}}", pin):
+            raise InputError(
+                f"the pin in wss://TOKEN:PIN@host:port has {_PIN_DIGITS} hex digits; copy the whole link"
+            )
+        if pin and scheme != "wss":
+            raise InputError("a link with a pin must look like wss://TOKEN:PIN@host:port, with wss")
+        port = port or (like.address[1] if "://" not in text else 443 if scheme == "wss" else DEFAULT_PORT)
         url = f"{scheme}://{_bracketed(host)}:{port}{parts.path.rstrip('/') and parts.path}"
-        return cls(url, unquote(parts.username) if parts.username else None)
+        return cls(url, unquote(parts.username) if parts.username else None, pin)
+
+    @property
+    def secure(self) -> bool:
+        return self.url.startswith("wss:")
+
+    @property
+    def address(self) -> tuple[str, int]:
+        parts = urlsplit(self.url)
+        return parts.hostname or "", parts.port or DEFAULT_PORT
 
     def with_secret(self) -> str:
-        return self.url.replace("://", f"://{quote(self.token, safe='')}@", 1) if self.token else self.url
+        before = quote(self.token or "", safe="") + (f":{self.pin}" if self.pin else "")
+        return self.url.replace("://", f"://{before}@", 1) if before else self.url
+
+
+def pin_of(certificate_der: bytes) -> str:
+    return hashlib.sha256(certificate_der).hexdigest()[:_PIN_DIGITS]
 
 
 def _bracketed(host: str) -> str:

@@ -6,6 +6,8 @@ from rl_shared.replica import TensorSpec
 from rl_shared.spaces import Description
 
 PROTOCOL = 1
+MAX_HELLO_BYTES = 2 << 20
+MAX_MEMORY = 1 << 18
 
 
 @dataclass(frozen=True)
@@ -49,6 +51,7 @@ class Hello:
     receipts: bool = False
     detours: bool = False
     acknowledged: Acknowledged | None = None
+    pulses: bool = False
 
 
 @dataclass(frozen=True)
@@ -159,6 +162,11 @@ class Limit:
 
 
 @dataclass(frozen=True)
+class Pulse:
+    """Says only that its sender is there."""
+
+
+@dataclass(frozen=True)
 class Refusal:
     code: str
     reason: str
@@ -172,4 +180,6 @@ class Part:
     last: bool
 
 
-Message = Hello | Welcome | Delta | Keyframe | Detour | Grant | Upload | Receipt | Limit | Refusal | Part
+Message = (
+    Hello | Welcome | Delta | Keyframe | Detour | Grant | Upload | Receipt | Limit | Pulse | Refusal | Part
+)

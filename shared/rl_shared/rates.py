@@ -7,8 +7,6 @@ from rl_shared.errors import InputError
 
 MIN_BPS = 1000
 MAX_FRAME_BYTES = 16_384
-HANDSHAKE_BYTES = 300
-"""About what either side's half of the HTTP upgrade takes."""
 
 _RATE = re.compile(
     r"(?P<number>\d+(?:\.\d*)?|\.\d+)\s*(?P<prefix>(?:[kmg]i?)?)(?P<unit>[a-z/ ]*)", re.IGNORECASE
@@ -21,7 +19,9 @@ _BURST_S = 0.25
 _FRAME_S = 0.25
 _SEGMENT_BYTES = 1448
 _TCP_IP_HEADER_BYTES = 52
-_WEBSOCKET_HEADER_BYTES = 8
+_WEBSOCKET_HEADER_BYTES, _TLS_RECORD_BYTES = 8, 22
+_UPGRADE_BYTES, _TLS_HANDSHAKE_BYTES = 300, 1500
+"""About what either side's half takes."""
 
 
 def parse_rate(rate: object) -> int:
@@ -47,11 +47,13 @@ def parse_rate(rate: object) -> int:
 
 
 class Pacer:
-    """Spaces frames out so that they, with their WebSocket and TCP/IP headers, keep under a cap."""
+    """Spaces frames out so that they, with their WebSocket, TLS and TCP/IP headers, keep under a cap."""
 
-    def __init__(self, bps: int | None) -> None:
+    def __init__(self, bps: int | None, *, secure: bool = False) -> None:
         self.bps = bps
         """It may be changed at any time."""
+        self.secure = secure
+        self.handshake_bytes = _UPGRADE_BYTES + secure * _TLS_HANDSHAKE_BYTES
         self._paid_until = -math.inf
 
     @property
@@ -64,7 +66,7 @@ class Pacer:
 
     def reserve(self, size: int, now: float) -> float:
         """Books a frame of `size` bytes, and returns the seconds to wait before sending it."""
-        size += _WEBSOCKET_HEADER_BYTES
+        size += _WEBSOCKET_HEADER_BYTES + self.secure * _TLS_RECORD_BYTES
         size += _TCP_IP_HEADER_BYTES * math.ceil(size / _SEGMENT_BYTES)
         self._paid_until = max(self._paid_until, now - _BURST_S) + size / self._bytes_per_s
         return max(0.0, self._paid_until - now)

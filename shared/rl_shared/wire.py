@@ -17,6 +17,10 @@ from rl_shared.messages import PROTOCOL, Hello, Message, Part, Welcome
 
 _TYPES = {kind.__name__.lower(): kind for kind in get_args(Message)}
 _PART_OVERHEAD_BYTES = 26
+_MAX_VALUES, _VALUES_PER_CONTAINER = 1 << 21, 16
+"""One byte of msgpack can stand for a hundred of memory."""
+_MAX_ENTRIES = 1 << 16
+"""Of an array or a map in the schema, each of which is checked one by one."""
 _NAMES = {int: "an integer", float: "a number", str: "a string", bytes: "binary", bool: "a boolean"}
 
 
@@ -26,10 +30,7 @@ def encode(message: Message) -> bytes:
 
 
 def decode(data: bytes) -> Message:
-    try:
-        raw = msgpack.unpackb(data, strict_map_key=True)
-    except (ValueError, TypeError, msgpack.UnpackException) as error:
-        raise ProtocolError(f"the message is not valid msgpack ({type(error).__name__})") from error
+    raw = _unpack(data)
     if not isinstance(raw, dict) or not isinstance(raw.get("type"), str):
         raise ProtocolError("a message must be a map with a string 'type'")
     kind = _TYPES.get(raw["type"])
@@ -57,23 +58,47 @@ class Reader:
     """The inverse of `frames`, for one direction of one connection."""
 
     def __init__(self, max_bytes: int) -> None:
-        self._max_bytes = max_bytes
+        self.max_bytes = max_bytes
         self._parts = bytearray()
 
     def read(self, frame: bytes | str) -> Message | None:
         """The message that this frame completes, if it does."""
         if isinstance(frame, str):
             raise ProtocolError("messages must be binary, not text")
+        self._check_size(len(frame))
         message = decode(frame)
         if not isinstance(message, Part):
             return message
-        if len(self._parts) + len(message.data) > self._max_bytes:
-            raise ProtocolError(f"a message may have at most {self._max_bytes:,} bytes")
+        self._check_size(len(self._parts) + len(message.data))
         self._parts += message.data
         if not message.last:
             return None
         whole, self._parts = bytes(self._parts), bytearray()
         return decode(whole)
+
+    def _check_size(self, size: int) -> None:
+        if size > self.max_bytes:
+            raise ProtocolError(f"this message may have at most {self.max_bytes:,} bytes")
+
+
+def _unpack(data: bytes) -> Any:
+    room = _MAX_VALUES
+
+    def counted(container: list[Any] | dict[Any, Any]) -> object:
+        nonlocal room
+        if (room := room - len(container) - _VALUES_PER_CONTAINER) < 0:
+            raise ProtocolError(f"a message may hold at most {_MAX_VALUES:,} values")
+        return container
+
+    try:
+        # A dry run first, since msgpack allocates whatever length an array claims to have.
+        scout = msgpack.Unpacker(max_buffer_size=len(data) + 1)
+        scout.feed(data)
+        scout.skip()
+        limits = {"max_array_len": _MAX_VALUES, "max_map_len": _MAX_ENTRIES}
+        return msgpack.unpackb(data, list_hook=counted, object_hook=counted, **limits)
+    except (ValueError, TypeError, msgpack.UnpackException) as error:
+        raise ProtocolError(f"the message is not valid msgpack ({type(error).__name__})") from error
 
 
 def _check_protocol(theirs: int, *, from_client: bool) -> None:
@@ -112,6 +137,7 @@ def read(kind: Any, value: Any, path: str) -> Any:
         return None if value is None else read(arguments[0], value, path)
     if origin is tuple:
         _expect(isinstance(value, list), path, "an array")
+        _expect(len(value) <= _MAX_ENTRIES, path, f"at most {_MAX_ENTRIES:,} long")
         return tuple(read(arguments[0], item, f"{path}[]") for item in value)
     if origin is dict:
         _expect(isinstance(value, dict) and all(type(key) is str for key in value), path, "a map of strings")

@@ -20,7 +20,7 @@ def link():
     from tests.support.server import TOKEN, Server
 
     with Server(*SETTINGS) as server:
-        yield Link(server.url, TOKEN).with_secret()
+        yield Link(server.url, TOKEN, server.address.pin).with_secret()
 
 
 @pytest.fixture

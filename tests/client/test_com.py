@@ -1,4 +1,5 @@
 import json
+import ssl
 import subprocess
 import sys
 import urllib.request
@@ -42,11 +43,15 @@ def test_a_worker_is_in_an_apartment_and_handles_messages_while_it_waits(
 
 
 def test_the_example_trains_with_two_workers(link, tmp_path):
+    any_certificate = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    any_certificate.check_hostname, any_certificate.verify_mode = False, ssl.CERT_NONE
+
     def status():
         server = Link.parse(link)
         headers = {"Authorization": f"Bearer {server.token}"}
         request = urllib.request.Request(server.url.replace("ws", "http", 1) + "/api/status", None, headers)
-        with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request) as response:
+        handlers = urllib.request.ProxyHandler({}), urllib.request.HTTPSHandler(context=any_certificate)
+        with urllib.request.build_opener(*handlers).open(request) as response:
             return json.load(response)["policies"].get("tank", {})
 
     play = "play", "com_tank:Tank", "--policy", "tank", "--server", link, "--targets", "1", "2"

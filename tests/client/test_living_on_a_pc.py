@@ -5,11 +5,12 @@ import signal
 import socket
 import sqlite3
 import time
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
 
-from rl_client import Client, connection
+from rl_client import Client, InputError, connection
 from rl_client.follower import Follower
 from rl_shared.link import Link
 from rl_shared.messages import Delta
@@ -25,14 +26,14 @@ def cache(tmp_path):
 
 @pytest.fixture
 def proxy(link, stack):
-    return stack.enter_context(Proxy(int(Link.parse(link).url.rpartition(":")[2])))
+    return stack.enter_context(Proxy(Link.parse(link).address[1]))
 
 
 @pytest.fixture
 def join(link, proxy, cache, stack):
     def join():
-        url, token = f"ws://127.0.0.1:{proxy.port}", Link.parse(link).token
-        return stack.enter_context(Client(url, token=token, cache_dir=cache))
+        through = replace(Link.parse(link), url=f"wss://127.0.0.1:{proxy.port}")
+        return stack.enter_context(Client(through.with_secret(), cache_dir=cache))
 
     return join
 
@@ -111,3 +112,13 @@ def test_a_client_leaves_the_games_signal_wakeups_alone(dead_link, cache, stack)
     spaces = {"observation_space": DISCRETE.observation, "action_space": DISCRETE.action}
     Client(dead_link, timeout=0, cache_dir=cache, **spaces).close()
     assert signal.set_wakeup_fd(-1) == writer.fileno()
+
+
+def test_open_episodes_have_a_limit_and_ended_ones_do_not_count(join, monkeypatch):
+    monkeypatch.setattr("rl_client.client.MAX_OPEN_EPISODES", 3)
+    client = join()
+    episodes = [client.episode() for _ in range(3)]
+    with pytest.raises(InputError, match="3 episodes are open"):
+        client.episode()
+    episodes[0].end()
+    client.episode()

@@ -96,7 +96,7 @@ def test_after_a_crash_the_learner_is_the_checkpoints_and_one_delta_leads_the_cl
     stored = crashed.trainer.learner.snapshot()
     crashed.train(12)
     resumed = Stored(tmp_path)
-    assert "has lost the 12 updates" in caplog.text
+    assert "goes back from version 14 to 2" in caplog.text
     torch.testing.assert_close(resumed.trainer.learner.snapshot(), stored, rtol=0, atol=0)
     assert (resumed.run.inbox.trained, resumed.run.inbox.dropped) == (2 * 24, {"crash": 12 * 24})
     assert resumed.run.history.replica.checksum == crashed.run.history.replica.checksum

@@ -5,9 +5,11 @@ import shutil
 import subprocess
 import sys
 import tempfile
+from dataclasses import replace
 from pathlib import Path
 
 from rl_server.demo.processes import Processes
+from rl_server.storage.data_folder import DataFolder
 from tests.platforms import oldest, windows
 from tests.platforms.installing import ROOT, run
 from tests.support.shared_server import LINK_VARIABLE, SETTINGS
@@ -35,7 +37,9 @@ def main() -> int:
         python, variables = stack.enter_context(platform.python(wheel))
         processes = stack.enter_context(Processes())
         processes.start_server(*(f"--set={each}" for each in SETTINGS))
-        variables[LINK_VARIABLE] = f"ws://{processes.token}@127.0.0.1:{processes.port}"
+        variables[LINK_VARIABLE] = replace(
+            DataFolder(processes.data_dir).address(), token=processes.token
+        ).with_secret()
         inherited = {name: value for name, value in os.environ.items() if not name.startswith("PYTHON")}
         with subprocess.Popen(
             [

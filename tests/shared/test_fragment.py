@@ -57,6 +57,9 @@ def test_an_upload_past_the_limit_is_refused():
     [
         (DISCRETE, {"rewards": np.array([np.nan])}, "reward"),
         (DISCRETE, {"log_probs": np.array([-np.inf])}, "log-probability"),
+        (DISCRETE, {"log_probs": np.array([0.1])}, "log-probability"),
+        (DISCRETE, {"log_probs": np.array([-1e4])}, "log-probability"),
+        (CONTINUOUS, {"log_probs": np.array([50.0])}, "log-probability"),
         (DISCRETE, {"observations": records(np.full((2, 4), np.inf))}, "observation is not finite"),
         (
             Spaces(Discrete(9), Discrete(2)),

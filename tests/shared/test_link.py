@@ -31,6 +31,17 @@ def test_a_bad_link_is_refused_without_repeating_its_token(text):
     assert "hush" not in str(error.value)
 
 
+def test_a_pin_is_read_in_any_case_and_one_that_was_cut_short_is_named():
+    pin = "0123456789abcdef" * 2
+    for token in ("abc", None):
+        link = Link("wss://host:1", token, pin)
+        assert Link.parse(link.with_secret().replace(pin, pin.upper())) == link
+    with pytest.raises(InputError, match="copy the whole link"):
+        Link.parse(f"wss://abc:{pin[:-1]}@host:1")
+    with pytest.raises(InputError, match="with wss"):
+        Link.parse(f"ws://abc:{pin}@host:1")
+
+
 @given(st.text(min_size=1))
 def test_any_token_survives_its_link(token):
     link = Link.to("::1", 80, token)

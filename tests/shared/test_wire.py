@@ -40,6 +40,7 @@ MESSAGES = {
         *(st.none() | description, st.none() | description, st.none() | count),
         st.none() | st.builds(m.Holding, blob, st.none() | count, blob, st.none() | begun),
         *(st.booleans(), st.booleans(), st.none() | st.builds(m.Acknowledged, blob, count, count)),
+        st.booleans(),
     ),
     m.Welcome: st.builds(m.Welcome, protocol, blob, count, count, number, st.none() | model, number),
     m.Delta: st.builds(m.Delta, count, blob, blob),
@@ -51,6 +52,7 @@ MESSAGES = {
     m.Upload: st.builds(
         m.Upload, count, count, blob, blob, tuples(outcome), st.dictionaries(st.text(), count)
     ),
+    m.Pulse: st.just(m.Pulse()),
     m.Refusal: st.builds(m.Refusal, st.text(), st.text()),
     m.Part: st.builds(m.Part, blob, st.booleans()),
 }

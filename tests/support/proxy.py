@@ -17,6 +17,7 @@ class Proxy:
         self._wire = threading.Lock()
         self._free_at = 0.0
         self.up, self.down = [], []  # (time, bytes), towards the server and from it
+        self.connections = 0
         self._target_port = target_port
         self._flowing = threading.Event()
         self._flowing.set()
@@ -53,6 +54,7 @@ class Proxy:
                 client, _ = self._listener.accept()
             except OSError:
                 return
+            self.connections += 1
             threading.Thread(target=self._join, args=(client,), daemon=True).start()
 
     def _join(self, client):

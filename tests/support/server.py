@@ -1,13 +1,13 @@
 """The real server, on a thread of the test's own process, where it starts in a second."""
 
+import contextlib
 import json
-import socket
+import ssl
 import tempfile
 import threading
 import urllib.request
 
-from rl_server import config
-from rl_server.cli import build_server
+from rl_server import config, serving
 
 TOKEN = "a secret/with:odd@characters"
 SMALL = ("model.hidden=16", "train.batch_size=128", "train.epochs=2", "train.fragment_s=0.05", "device=cpu")
@@ -15,15 +15,14 @@ SMALL = ("model.hidden=16", "train.batch_size=128", "train.epochs=2", "train.fra
 
 class Server:
     def __init__(self, *assignments, port=0, small=True):
-        self._scratch = tempfile.TemporaryDirectory()
-        own = f"data_dir={self._scratch.name}", "seed=0"
-        self._server = build_server(
-            config.load(assignments=[*(SMALL if small else ()), *own, *assignments]), TOKEN
-        )
-        self._listener = socket.create_server(("127.0.0.1", port))
-        self.port = self._listener.getsockname()[1]
-        self.url = f"ws://127.0.0.1:{self.port}"
-        self._thread = threading.Thread(target=self._server.run, args=([self._listener],), daemon=True)
+        with contextlib.ExitStack() as stack:
+            scratch = stack.enter_context(tempfile.TemporaryDirectory())
+            own = f"data_dir={scratch}", "seed=0", f"port={port}", f"token={TOKEN}"
+            settings = config.load(assignments=[*(SMALL if small else ()), *own, *assignments])
+            self._server, self.address = stack.enter_context(serving.prepared(settings))
+            self._stack = stack.pop_all()
+        self.data_dir, self.url, self.port = settings.data_dir, self.address.url, self.address.address[1]
+        self._thread = threading.Thread(target=self._server.run_until_stopped, daemon=True)
         self._thread.start()
 
     def health(self):
@@ -42,8 +41,12 @@ class Server:
         headers = {"Content-Type": "application/json"} | (
             {"Authorization": f"Bearer {token}"} if token else {}
         )
-        request = urllib.request.Request(f"http://127.0.0.1:{self.port}{path}", data, headers, method=method)
-        with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request) as response:
+        request = urllib.request.Request(f"http{self.url[2:]}{path}", data, headers, method=method)
+        handlers = [urllib.request.ProxyHandler({})]
+        if self.address.secure:
+            trust = ssl.create_default_context(cafile=self.data_dir / "certificate.pem")
+            handlers.append(urllib.request.HTTPSHandler(context=trust))
+        with urllib.request.build_opener(*handlers).open(request) as response:
             return json.load(response)
 
     def client(self, name):
@@ -60,8 +63,7 @@ class Server:
     def stop(self):
         self._server.should_exit = True
         self._thread.join()
-        self._listener.close()
-        self._scratch.cleanup()
+        self._stack.close()
 
     def __enter__(self):
         return self

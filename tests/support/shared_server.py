@@ -8,6 +8,7 @@ SETTINGS = (
     "train.lr=0.01",
     "train.fragment_s=0.05",
     "device=cpu",
+    "tls.mode=on",
     "observation_space=Box(-10, 10, (4,), float32)",
     "action_space=Discrete(3)",
 )

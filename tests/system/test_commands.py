@@ -76,6 +76,8 @@ def test_serve_prints_a_link_that_plays_a_users_own_game(tmp_path):
         "left",
     ]
     assert Link.parse(link).token not in log
+    admin = tmp_path / "rl-data" / "admin-token"
+    assert (admin.stat().st_mode & 0o777, admin.read_text().strip() in link + log) == (0o600, False)
 
 
 def test_a_policy_is_trained_evaluated_exported_and_played_from_the_command_line(serve, tmp_path):

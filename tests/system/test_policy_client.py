@@ -193,5 +193,7 @@ def test_the_spaces_in_the_settings_bind_the_default_policy_only(serve, join, co
         join(server, Spaces(Dict(a=Box(0, 1)), Discrete(3)))
     assert join(server, CONTINUOUS, policy="other").action_space == CONTINUOUS.action
     server.stop()
-    with pytest.raises(InputError, match=r"action_space\.n is 4 in the settings, but 3 in .*latest\.onnx"):
+    with pytest.raises(
+        InputError, match=r"action_space\.n is 4 in the settings, but 3 in .*policies.default"
+    ):
         serve("action_space=Discrete(4)", f"data_dir={tmp_path}")

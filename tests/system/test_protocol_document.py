@@ -204,12 +204,12 @@ def test_a_client_written_from_the_document_trains_and_follows_the_stream(serve)
 
 
 def test_a_client_written_from_the_document_joins_by_a_keyframe_with_every_kind_of_edit(serve, tmp_path):
-    settings = "model.hidden=96,96", f"data_dir={tmp_path}"
-    first = serve(*settings)
+    first = serve("model.hidden=96,96", f"data_dir={tmp_path}")
     with connect(first.url, proxy=None) as socket:
         follow(PaperClient(socket), 2, np.random.default_rng(0))
     first.stop()
-    with connect(serve(*settings).url, proxy=None) as socket:  # Restored weights come from no seed.
+    heir = serve("model.hidden=96,96", f"start_from={tmp_path}")
+    with connect(heir.url, proxy=None) as socket:  # Inherited weights come from no seed.
         follow(client := PaperClient(socket), 2, np.random.default_rng(0))
     assert len(client.chunks) > 4096
     assert client.kinds == {LOW_RANK, DENSE, BULK, ROUND}

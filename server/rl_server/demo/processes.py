@@ -16,7 +16,6 @@ from typing import Any
 
 from rl_server.storage.data_folder import DataFolder
 from rl_shared.errors import Error
-from rl_shared.link import Link
 
 _START_S = 120.0
 _PR_SET_PDEATHSIG = 1
@@ -43,16 +42,16 @@ class Processes(contextlib.ExitStack):
         """After the last one has been told to stop. It has the same flags, folder and port."""
         if "server" in self.children:
             self.children["server"].wait()
-            (self.data_dir / "link").unlink()
+            (self.data_dir / "address").unlink()
         place = "--port", str(self.port), "--data-dir", str(self.data_dir)
         self._start("server", "rl_server", "serve", *place, *self._flags)
         deadline = time.monotonic() + _START_S
-        while not (self.data_dir / "link").exists():
+        while not (self.data_dir / "address").exists():
             self.check()
             if time.monotonic() > deadline:
                 raise Error(f"the server did not start within {_START_S:.0f} s:\n{self.log('server')}")
             time.sleep(0.1)
-        self.port = int(Link.parse(DataFolder(self.data_dir).link()).url.rpartition(":")[2])
+        self.port = DataFolder(self.data_dir).address().address[1]
 
     def start_client(self, env_id: str, *flags: str, port: int | None = None) -> None:
         """`port` puts something between client and server."""

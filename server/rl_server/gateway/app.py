@@ -1,16 +1,16 @@
 """The routes, and the web server that answers them."""
 
+import asyncio
 import contextlib
+import ssl
 from collections.abc import AsyncIterator
 from typing import Annotated, Any
 
 import uvicorn
-from fastapi import Depends, FastAPI, Header, HTTPException, Response, WebSocket
+from fastapi import Depends, FastAPI, Header, HTTPException, Request, Response, WebSocket
 
-from rl_server.gateway.auth import Auth
-from rl_server.gateway.connection import MAX_MESSAGE_BYTES, Connection
-from rl_server.gateway.pacing import Uplink
-from rl_server.hub import Hub
+from rl_server.gateway.auth import bearer
+from rl_server.gateway.connection import MAX_MESSAGE_BYTES, Connection, House
 from rl_server.settings import Rate, Section
 
 
@@ -21,17 +21,24 @@ class Limits(Section):
     max_upload_per_client: Rate | None = None
 
 
-def build_app(hub: Hub, auth: Auth, uplink: Uplink) -> FastAPI:
-    present: dict[bytes, Connection] = {}
+def build_app(house: House) -> FastAPI:
+    hub, uplink = house.hub, house.uplink
 
     @contextlib.asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[None]:
         hub.open()
+        sweeping = asyncio.create_task(house.door.sweep())
         yield
+        sweeping.cancel()
         await hub.close()
 
-    async def admin(authorization: Annotated[str, Header()] = "") -> None:
-        if not auth.accepts_header(authorization):
+    async def admin(request: Request, authorization: Annotated[str, Header()] = "") -> None:
+        if house.auth.is_admin(token := bearer(authorization)):
+            if line := house.door.line(request.scope):
+                house.door.estrange(line)  # So a connection that is kept alive is not cut off.
+        elif house.auth.may_play(token):
+            raise HTTPException(403, "this is a player's token, and only the admin's may do this")
+        else:
             raise HTTPException(
                 401, "send the header 'Authorization: Bearer TOKEN'", {"WWW-Authenticate": "Bearer"}
             )
@@ -44,6 +51,7 @@ def build_app(hub: Hub, auth: Auth, uplink: Uplink) -> FastAPI:
     # Every route is async, which keeps it on the event loop that owns the state.
     @app.get("/healthz")
     async def health(response: Response) -> dict[str, str]:
+        response.headers["Connection"] = "close"  # Or the door would cut a prober off, perhaps in mid-probe.
         if hub.is_healthy():
             return {"status": "ok"}
         response.status_code = 503
@@ -53,7 +61,7 @@ def build_app(hub: Hub, auth: Auth, uplink: Uplink) -> FastAPI:
     async def status() -> dict[str, Any]:
         return {
             "policies": {name: run.status() for name, run in hub.runs.items()},
-            "clients": [connection.status() for connection in present.values()],
+            "clients": [connection.status() for connection in house.present.values()],
             "limits": limits(),
         }
 
@@ -67,22 +75,33 @@ def build_app(hub: Hub, auth: Auth, uplink: Uplink) -> FastAPI:
 
     @app.websocket("/")
     async def play(socket: WebSocket) -> None:
-        await Connection(socket, hub, auth, uplink, present).serve()
+        if line := house.door.line(socket.scope):
+            await Connection(socket, line, house).serve()
 
     return app
 
 
-def build_server(app: FastAPI) -> uvicorn.Server:
-    config = uvicorn.Config(
-        app,
-        ws="websockets-sansio",
-        ws_max_size=MAX_MESSAGE_BYTES,
-        # Deflate is wasted on zstd, and a ping would wait behind data on a slow link and be taken for dead.
-        ws_per_message_deflate=False,
-        ws_ping_interval=None,
-        log_config=None,
-        access_log=False,
-        server_header=False,
-        timeout_graceful_shutdown=2,
-    )
-    return uvicorn.Server(config)
+class Server(uvicorn.Server):
+    def __init__(self, house: House, tls: ssl.SSLContext | None) -> None:
+        config = uvicorn.Config(
+            build_app(house),
+            # The door needs the loop to read through its sockets, and to see the addresses that they have.
+            loop="asyncio",
+            proxy_headers=False,
+            ws="websockets-sansio",
+            ws_max_size=MAX_MESSAGE_BYTES,
+            # Deflate is wasted on zstd, and would unpack a stranger's bytes. Pulses take the place of pings.
+            ws_per_message_deflate=False,
+            ws_ping_interval=None,
+            log_config=None,
+            access_log=False,
+            server_header=False,
+            timeout_graceful_shutdown=2,
+        )
+        config.load()
+        config.ssl = tls
+        super().__init__(config)
+        self._door = house.door
+
+    def run_until_stopped(self) -> None:
+        self.run([self._door])

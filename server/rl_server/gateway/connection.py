@@ -4,40 +4,52 @@ import asyncio
 import contextlib
 import logging
 import time
+from collections.abc import Coroutine
+from dataclasses import dataclass, field
 from typing import Any
 
 from fastapi import WebSocket, WebSocketDisconnect
 
+from rl_server import logs
 from rl_server.gateway.auth import Auth
+from rl_server.gateway.door import Door, Line
 from rl_server.gateway.feed import Errand
 from rl_server.gateway.pacing import Lane, Uplink
 from rl_server.gateway.session import Session
 from rl_server.hub import Hub
 from rl_server.storage.data_folder import StorageError
-from rl_shared import fragment, wire
+from rl_shared import fragment, lulls, wire
 from rl_shared.errors import ProtocolError, RefusedError
-from rl_shared.messages import Hello, Message, Refusal, Upload
-from rl_shared.rates import HANDSHAKE_BYTES
+from rl_shared.messages import MAX_HELLO_BYTES, Hello, Message, Pulse, Refusal, Upload
 
 _log = logging.getLogger(__name__)
 
 MAX_MESSAGE_BYTES = fragment.MAX_BYTES + (1 << 20)
-_HELLO_S = 60.0
+_HELLO_S = 50.0
+"""Within the door's time for a stranger, so that a slow one is told why."""
 _GOODBYE_S = 5.0
 _POLICY_VIOLATION = 1008
 _MAX_CLOSE_REASON_BYTES = 123
 
 
+@dataclass(frozen=True)
+class House:
+    """What all connections share."""
+
+    hub: Hub
+    auth: Auth
+    uplink: Uplink
+    door: Door
+    max_clients: int
+    present: dict[bytes, "Connection"] = field(default_factory=dict)
+
+
 class Connection:
-    def __init__(
-        self, socket: WebSocket, hub: Hub, auth: Auth, uplink: Uplink, present: dict[bytes, "Connection"]
-    ) -> None:
-        self._socket = socket
-        self._hub = hub
-        self._auth = auth
-        self._present = present
-        self._lane = Lane(uplink)
-        self._reader = wire.Reader(MAX_MESSAGE_BYTES)
+    def __init__(self, socket: WebSocket, line: Line, house: House) -> None:
+        self._socket, self._line, self._house, self._hub = socket, line, house, house.hub
+        self._lane = Lane(house.uplink)
+        self._reader = wire.Reader(MAX_HELLO_BYTES)
+        self._name: str | None = None
         self._session: Session | None = None
         self._news = asyncio.Event()
         self._replaced = asyncio.Event()
@@ -46,10 +58,12 @@ class Connection:
 
     async def serve(self) -> None:
         with contextlib.suppress(WebSocketDisconnect):
-            await self._lane.wait_to_send(HANDSHAKE_BYTES)
+            # In the queue of those who are catching up, so that strangers cannot crowd out deltas.
+            await self._lane.wait_to_send(self._house.uplink.pacer.handshake_bytes, catching_up=True)
             await self._socket.accept()
             try:
-                await self._converse(await self._greet())
+                hello = await self._greet()
+                await _first_of(self._converse(hello), self._watch(hello), self._pulse(hello))
             except ProtocolError as error:
                 await self._refuse(Refusal("malformed", str(error)))
             except RefusedError as error:
@@ -62,6 +76,8 @@ class Connection:
             except Exception:
                 _log.exception("A connection failed")
                 await self._refuse(Refusal("internal", "the server failed; its log has the cause"))
+            finally:
+                self._house.door.estrange(self._line)  # Now it has only so long to close.
 
     def status(self) -> dict[str, Any]:
         assert self._session is not None
@@ -70,46 +86,66 @@ class Connection:
             "bytes_received": self._bytes_received,
         }
 
-    async def _greet(self) -> Session:
+    async def _greet(self) -> Hello:
+        house = self._house
         try:
             hello = await asyncio.wait_for(self._next(), _HELLO_S)
         except asyncio.TimeoutError:
             raise ProtocolError(f"no hello within {_HELLO_S:.0f} s") from None
         if not isinstance(hello, Hello):
             raise ProtocolError("the first message must be a hello")
-        if not self._auth.accepts(hello.token):
-            raise RefusedError("token", "the token is wrong; use the link that the server printed")
+        if not house.auth.may_play(hello.token.encode()):
+            raise RefusedError("token", "the token is wrong or revoked; use the link that the server printed")
         if len(hello.client) != 16:
             raise ProtocolError("hello.client must be 16 bytes")
-        self._lane.asked_bps = hello.max_download_bps
-        self._session = Session(hello, await self._hub.run_for(hello))
-        return self._session
+        if house.door.admitted >= house.max_clients and hello.client not in house.present:
+            raise RefusedError(
+                "busy", f"the server has {house.max_clients} clients, which is its max_clients"
+            )
+        house.door.admit(self._line)
+        self._name, self._lane.asked_bps = hello.name[:64], hello.max_download_bps
+        self._reader.max_bytes = MAX_MESSAGE_BYTES
+        return hello
 
-    async def _converse(self, session: Session) -> None:
+    async def _converse(self, hello: Hello) -> None:
+        present = self._house.present
+        session = self._session = Session(hello, await self._hub.run_for(hello))
         # A client that comes back has given up its old connection, though this side may not have noticed.
-        if earlier := self._present.get(session.client):
+        if earlier := present.get(session.client):
             earlier._replaced.set()
-        self._present[session.client] = self
+        present[session.client] = self
         self._hub.watchers[self._news] = session.run
         _log.info("%r joined policy %r", session.name, session.run.name)
-        receiving = asyncio.create_task(self._receive(session))
-        tasks = (
-            receiving,
-            asyncio.create_task(self._send(session)),
-            asyncio.create_task(self._replaced.wait()),
-        )
         try:
-            done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
-            done.pop().result()
+            await _first_of(self._receive(session), self._send(session), self._replaced.wait())
         finally:
             del self._hub.watchers[self._news]
             session.close(replaced=self._replaced.is_set())
             if not self._replaced.is_set():
-                del self._present[session.client]
+                del present[session.client]
                 _log.info("%r left", session.name)
-            for task in tasks:
-                task.cancel()
-            await asyncio.gather(*tasks, return_exceptions=True)
+
+    async def _watch(self, hello: Hello) -> None:
+        silence = lulls.Lull()
+        while True:
+            await asyncio.sleep(lulls.TICK_S)
+            if not self._house.auth.may_play(hello.token.encode()):
+                raise RefusedError("token", "the token has been revoked")
+            # Until it has a session, nothing is read.
+            if hello.pulses and self._session and silence.tick(self._line.heard) >= lulls.DEAD_TICKS:
+                _log.warning("%r has been silent for %.0f s", self._name, lulls.DEAD_TICKS * lulls.TICK_S)
+                self._line.hang_up()
+                raise WebSocketDisconnect
+
+    async def _pulse(self, hello: Hello) -> None:
+        """Past the uplink's queue, where a crowd could hold it up until the client has given up."""
+        quiet, frame = lulls.Lull(), wire.encode(Pulse())
+        while True:
+            await asyncio.sleep(lulls.TICK_S)
+            if hello.pulses and quiet.tick(self._bytes_sent) >= lulls.PULSE_TICKS:
+                self._lane.charge(len(frame))
+                with contextlib.suppress(WebSocketDisconnect):
+                    await self._write_now(frame)
 
     async def _receive(self, session: Session) -> None:
         while True:
@@ -138,7 +174,8 @@ class Connection:
                 raise WebSocketDisconnect(event["code"])
             frame = event["text"] if event.get("bytes") is None else event["bytes"]
             self._bytes_received += len(frame)
-            if (message := self._reader.read(frame)) is not None:
+            message = self._reader.read(frame)
+            if message is not None and not isinstance(message, Pulse):
                 return message
 
     async def _transmit(self, session: Session, message: Message) -> None:
@@ -150,6 +187,9 @@ class Connection:
 
     async def _write(self, frame: bytes, *, catching_up: bool = False) -> None:
         await self._lane.wait_to_send(len(frame), catching_up=catching_up)
+        await self._write_now(frame)
+
+    async def _write_now(self, frame: bytes) -> None:
         try:
             await self._socket.send_bytes(frame)
         except RuntimeError as error:  # How Starlette and uvicorn report a send after the close.
@@ -157,10 +197,22 @@ class Connection:
         self._bytes_sent += len(frame)
 
     async def _refuse(self, refusal: Refusal) -> None:
-        peer = self._session.name if self._session else self._socket.client and self._socket.client.host
-        _log.warning("Closing the connection of %r: %r", peer, refusal.reason)
+        log = logging.getLogger(logs.STRANGERS) if self._name is None else _log
+        log.warning("Closing the connection of %r: %r", self._name or self._line.ends[0][0], refusal.reason)
         short = refusal.reason.encode("ascii", "replace")[:_MAX_CLOSE_REASON_BYTES].decode()
         with contextlib.suppress(asyncio.TimeoutError, RuntimeError):
             # Never in parts, since it may interrupt a message that is.
             await asyncio.wait_for(self._write(wire.encode(refusal)), _GOODBYE_S)
             await asyncio.wait_for(self._socket.close(_POLICY_VIOLATION, short), _GOODBYE_S)
+
+
+async def _first_of(*work: Coroutine[Any, Any, object]) -> None:
+    """Ends as the first of them does, and takes the others with it."""
+    tasks = [asyncio.create_task(each) for each in work]
+    try:
+        await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+        next(task for task in tasks if task.done()).result()
+    finally:
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)

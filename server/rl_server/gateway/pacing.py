@@ -10,8 +10,8 @@ from rl_shared.rates import MIN_BPS, Pacer
 class Uplink:
     """Both caps may be changed at any time."""
 
-    def __init__(self, total_bps: int | None, per_client_bps: int | None) -> None:
-        self.pacer = Pacer(total_bps)
+    def __init__(self, total_bps: int | None, per_client_bps: int | None, *, secure: bool = False) -> None:
+        self.pacer = Pacer(total_bps, secure=secure)
         self.per_client_bps = per_client_bps
         # asyncio's lock is first come, first served, so busy clients take turns, a frame each.
         self.turn = asyncio.Lock()
@@ -25,7 +25,7 @@ class Lane:
     def __init__(self, uplink: Uplink) -> None:
         self.asked_bps: int | None = None
         self._uplink = uplink
-        self._pacer = Pacer(None)
+        self._pacer = Pacer(None, secure=uplink.pacer.secure)
 
     @property
     def cap_bps(self) -> int | None:
@@ -41,6 +41,11 @@ class Lane:
         async with uplink.catching_up if catching_up else contextlib.nullcontext(), uplink.turn:
             if delay_s := uplink.pacer.reserve(size, time.monotonic()):
                 await asyncio.sleep(delay_s)
+
+    def charge(self, size: int) -> None:
+        """For a few bytes that cannot wait their turn. Later frames make up for them."""
+        for pacer in (self._own_pacer(), self._uplink.pacer):
+            pacer.reserve(size, time.monotonic())
 
     def _own_pacer(self) -> Pacer:
         caps = [max(bps, MIN_BPS) for bps in (self._uplink.per_client_bps, self.asked_bps) if bps]

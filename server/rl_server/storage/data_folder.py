@@ -4,7 +4,6 @@ import contextlib
 import hashlib
 import os
 import re
-import secrets
 import tempfile
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -14,6 +13,7 @@ from typing import IO
 import filelock
 
 from rl_shared.errors import Error, InputError
+from rl_shared.link import Link
 
 _DRAFT = ".draft-"
 
@@ -64,15 +64,14 @@ class DataFolder:
         finally:
             lock.release()
 
-    def token(self) -> str:
-        """The stored token, made on first use, so that a link outlives a restart."""
-        self.write("token", token := self.read("token") or secrets.token_hex(16))
-        return token
+    def save_address(self, address: Link) -> None:
+        self.write("address", address.with_secret())
 
-    def link(self) -> str:
-        if not (link := self.read("link")):
+    def address(self) -> Link:
+        """The join link of the last start, without a token."""
+        if not (text := self.read("address")):
             raise InputError(f"no server has run with the data folder {self.path}; pass its --data-dir")
-        return link
+        return Link.parse(text)
 
     def policy(self, name: str) -> PolicyFiles:
         # A name comes from the wire. The hash keeps it unique, and what is left of it is only for the eye.

@@ -1,0 +1,130 @@
+"""The listening socket, and the limits that hold beneath TLS, HTTP and WebSocket alike.
+
+A connection is a stranger until it has shown a token. Strangers get little time, few bytes and few places,
+so that they can crowd out only each other.
+"""
+
+import asyncio
+import contextlib
+import errno
+import socket
+import time
+from collections import Counter
+from collections.abc import Mapping
+from typing import Any
+
+from rl_shared import lulls
+from rl_shared.errors import InputError
+from rl_shared.messages import MAX_HELLO_BYTES
+
+MAX_STRANGERS = 256
+STRANGER_S = 60.0
+_STRANGER_BYTES = MAX_HELLO_BYTES + (1 << 20)
+_USUAL_STRANGER_BYTES, _ALL_STRANGERS_BYTES = 1 << 16, 32 << 20
+_KEEPALIVE_S = 120
+
+_Ends = tuple[tuple[str, int], tuple[str, int]]
+
+
+class Line(socket.socket):
+    """One accepted connection. The event loop reads through these methods."""
+
+    def __init__(self, door: "Door", accepted: socket.socket, peer: Any) -> None:
+        self.ends: _Ends = peer[:2], accepted.getsockname()[:2]
+        super().__init__(accepted.family, accepted.type, accepted.proto, accepted.detach())
+        self.heard = 0
+        self._door = door
+
+    def recv(self, *arguments: Any) -> bytes:
+        data = super().recv(*arguments)
+        self._door.count(self, len(data))
+        return data
+
+    def recv_into(self, *arguments: Any, **options: Any) -> int:
+        size = super().recv_into(*arguments, **options)
+        self._door.count(self, size)
+        return size
+
+    def hang_up(self) -> None:
+        """Whatever is still unsent. The event loop sees the end, and closes."""
+        with contextlib.suppress(OSError):
+            self.shutdown(socket.SHUT_RDWR)
+
+    def close(self) -> None:
+        self._door.forget(self)
+        super().close()
+
+
+class Door(socket.socket):
+    def __init__(self, host: str, port: int) -> None:
+        try:
+            plain = socket.create_server(
+                (host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET
+            )
+        except OSError as error:
+            advice = "Try another --host or --port"
+            raise InputError(f"cannot listen on {host} port {port}: {error.strerror}. {advice}") from error
+        super().__init__(fileno=plain.detach())
+        # Connections inherit these. Without the first, a delta waits for the ACK of the grant before it.
+        self.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        # For clients that send no pulses.
+        self.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+        self.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, _KEEPALIVE_S)
+        self._lines: dict[_Ends, Line] = {}
+        self._strangers: dict[Line, tuple[float, int]] = {}
+        """Since when, and how much had been heard by then. Oldest first."""
+        self._admitted: set[Line] = set()
+
+    @property
+    def admitted(self) -> int:
+        return len(self._admitted)
+
+    def accept(self) -> tuple[socket.socket, Any]:
+        accepted, peer = super().accept()
+        line = Line(self, accepted, peer)
+        self._lines[line.ends] = line
+        self.estrange(line)
+        return line, peer
+
+    def line(self, scope: Mapping[str, Any]) -> Line | None:
+        """Of an ASGI request. None if it has closed already."""
+        return self._lines.get((scope["client"], scope["server"]))
+
+    def admit(self, line: Line) -> None:
+        if self._strangers.pop(line, None):
+            self._admitted.add(line)
+
+    def estrange(self, line: Line) -> None:
+        """With a stranger's whole allowance."""
+        if self._lines.get(line.ends) is not line:
+            return
+        self._admitted.discard(line)
+        self._strangers.pop(line, None)
+        self._strangers[line] = time.monotonic(), line.heard
+        if len(self._strangers) > MAX_STRANGERS:
+            ((busiest, _),) = Counter(each.ends[0][0] for each in self._strangers).most_common(1)
+            self._expel(next(each for each in self._strangers if each.ends[0][0] == busiest))
+
+    def count(self, line: Line, size: int) -> None:
+        line.heard += size
+        if line in self._strangers and (own := line.heard - self._strangers[line][1]) > _USUAL_STRANGER_BYTES:
+            together = sum(each.heard - before for each, (_, before) in self._strangers.items())
+            if own > _STRANGER_BYTES or together > _ALL_STRANGERS_BYTES:
+                raise ConnectionResetError(errno.ECONNRESET, "too many bytes before a token")
+
+    def forget(self, line: Line) -> None:
+        if self._lines.get(line.ends) is line:
+            del self._lines[line.ends]
+        self._strangers.pop(line, None)
+        self._admitted.discard(line)
+
+    async def sweep(self) -> None:
+        while True:
+            await asyncio.sleep(lulls.TICK_S)
+            for line, (since, _) in list(self._strangers.items()):
+                if time.monotonic() - since > STRANGER_S:
+                    self._expel(line)
+
+    def _expel(self, line: Line) -> None:
+        self.forget(line)
+        line.hang_up()

@@ -1,0 +1,75 @@
+"""The only place that wires the server's parts together."""
+
+import contextlib
+import dataclasses
+import secrets
+import socket
+from collections.abc import Iterator
+from functools import partial
+from typing import TYPE_CHECKING, NamedTuple
+
+from rl_server import plugins
+from rl_server.gateway import tls
+from rl_server.gateway.door import Door
+from rl_server.settings import Settings
+from rl_server.storage.data_folder import DataFolder
+from rl_server.storage.players import Players
+from rl_shared.link import Link
+
+if TYPE_CHECKING:
+    from rl_server.gateway.app import Server
+
+ADMIN_TOKEN_FILE = "admin-token"
+
+
+class Ready(NamedTuple):
+    server: "Server"
+    address: Link
+    """Without a token."""
+
+
+@contextlib.contextmanager
+def prepared(settings: Settings) -> Iterator[Ready]:
+    folder = DataFolder(settings.data_dir)
+    # These come first, so that a mistake shows before the seconds that torch takes to load.
+    with folder.claimed(), Door(settings.host, settings.port) as door:
+        identity = tls.identity(settings, door.getsockname()[0])
+        if (admin_token := settings.token) is None:
+            folder.write(
+                ADMIN_TOKEN_FILE, admin_token := folder.read(ADMIN_TOKEN_FILE) or secrets.token_hex(16)
+            )
+        Players(folder).begin()
+        server, address = _server(settings, door, identity, admin_token), _address(settings, door, identity)
+        folder.save_address(address)
+        yield Ready(server, address)
+
+
+def _server(settings: Settings, door: Door, identity: tls.Identity | None, admin_token: str) -> "Server":
+    from rl_server.gateway.app import Server
+    from rl_server.gateway.auth import Auth
+    from rl_server.gateway.connection import House
+    from rl_server.gateway.pacing import Uplink
+    from rl_server.hub import Hub
+    from rl_server.learning.devices import choose_device, limit_threads
+
+    auth = Auth(admin_token, Players(DataFolder(settings.data_dir)))
+    device = choose_device(settings.device)
+    limit_threads(settings.threads)
+    from rl_server.trainer import Trainer
+
+    factory = plugins.load("model.custom", settings.model.custom)
+    on_update = plugins.load("on_update", settings.on_update)
+    hub = Hub(partial(Trainer, settings, device, factory), settings, on_update)
+    uplink = Uplink(settings.max_upload, settings.max_upload_per_client, secure=identity is not None)
+    return Server(
+        House(hub, auth, uplink, door, settings.max_clients), identity.context if identity else None
+    )
+
+
+def _address(settings: Settings, door: Door, identity: tls.Identity | None) -> Link:
+    bound_host, port = door.getsockname()[:2]
+    own_name = socket.gethostname() if bound_host in ("0.0.0.0", "::") else settings.host
+    address = Link.to(own_name, port, None, secure=identity is not None)
+    if settings.address is not None:
+        address = Link.parse(settings.address, like=address)
+    return dataclasses.replace(address, token=None, pin=identity.pin if identity and address.secure else None)

@@ -1,0 +1,81 @@
+"""The players' tokens, by name. A command may change them while the server runs."""
+
+import contextlib
+import json
+import secrets
+from collections.abc import Iterator
+
+import filelock
+
+from rl_server.storage.data_folder import DataFolder, NewerFormatError, StorageError
+from rl_shared import wire
+from rl_shared.errors import InputError, ProtocolError
+
+DEFAULT_PLAYER = "default"
+MAX_PLAYERS = 1024
+_FILE, _FORMAT = "players.json", 1
+_MAX_NAME = 64
+
+
+class Players:
+    def __init__(self, folder: DataFolder) -> None:
+        self._folder = folder
+
+    def tokens(self) -> dict[str, str]:
+        if not (text := self._folder.read(_FILE)):
+            return {}
+        path = self._folder.path / _FILE
+        try:
+            stored = json.loads(text)
+            if stored["format"] > _FORMAT:
+                raise NewerFormatError(path, stored["format"], _FORMAT)
+            tokens: dict[str, str] = wire.read(dict[str, str], stored["players"], "players")
+        except (ValueError, TypeError, KeyError, ProtocolError) as error:
+            raise StorageError(f"{path} is damaged: {error}") from error
+        return {name: token for name, token in tokens.items() if token}
+
+    def token(self, name: str) -> str:
+        return _find(self.tokens(), name)
+
+    def begin(self) -> None:
+        """A new folder gets one player. If that one is revoked, it stays so."""
+        if not self._folder.read(_FILE):
+            self.add(DEFAULT_PLAYER)
+
+    def add(self, name: str) -> str:
+        if not (0 < len(name := name.strip()) <= _MAX_NAME and name.isprintable()):
+            raise InputError(f"a player's name must be 1 to {_MAX_NAME} printable characters")
+        with self._changing() as tokens:
+            if name in tokens:
+                raise InputError(
+                    f"there is a player {name!r} already; `rl-server link --player` prints its link"
+                )
+            if len(tokens) >= MAX_PLAYERS:
+                raise InputError(f"there are {MAX_PLAYERS} players, which is the limit; revoke one first")
+            tokens[name] = secrets.token_hex(16)
+        return tokens[name]
+
+    def revoke(self, name: str) -> None:
+        with self._changing() as tokens:
+            _find(tokens, name)
+            del tokens[name.strip()]
+
+    @contextlib.contextmanager
+    def _changing(self) -> Iterator[dict[str, str]]:
+        try:
+            with filelock.FileLock(self._folder.path / "players.lock"):
+                yield (tokens := self.tokens())
+                self._folder.write(_FILE, json.dumps({"format": _FORMAT, "players": tokens}, indent=1))
+        except OSError as error:
+            raise StorageError(f"cannot use the data folder {self._folder.path}: {error.strerror}") from error
+
+
+def _find(tokens: dict[str, str], name: str) -> str:
+    if name.strip() not in tokens:
+        known = (
+            f"the players are {', '.join(map(repr, tokens))}"
+            if tokens
+            else "`rl-server players add` makes one"
+        )
+        raise InputError(f"there is no player {name!r}; {known}")
+    return tokens[name.strip()]
