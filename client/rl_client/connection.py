@@ -116,6 +116,8 @@ class Connection:
         if self._session.connected or self._session.uploader.owes_demonstrations:
             await asyncio.wait((work,), timeout=self._flush_s)
         await _cancel(*(task for task in asyncio.all_tasks() if task is not asyncio.current_task()))
+        if not work.cancelled():
+            work.result()
 
     async def _stay_connected(self) -> None:
         retry_s, jitter = _FIRST_RETRY_S, random.Random()

@@ -37,7 +37,6 @@ class Follower:
         """A stand-in for a later version, made for this client alone."""
         self._begun: Keyframe | None = None
         self._chunks = bytearray()
-        self._tried = False
         self._runtime = load_runtime(decompress(model.graph, _MAX_GRAPH_BYTES))
 
     @property
@@ -85,12 +84,10 @@ class Follower:
     def policy(self) -> Policy:
         newest = self.detour or self.shared
         assert newest is not None
-        weights = newest.replica.floats()
-        policy = Policy(self.run, newest.version, self._runtime, weights, self.model.memory, not self.detour)
-        if not self._tried:
-            policy.try_out(self.spaces)
-            self._tried = True
-        return policy
+        return self._policy_of(newest, shared=not self.detour)
+
+    def _policy_of(self, held: Held, *, shared: bool) -> Policy:
+        return Policy(self.run, held.version, self._runtime, held.replica.floats(), self.model.memory, shared)
 
     @cached_property
     def _seeded(self) -> Replica:
@@ -98,6 +95,8 @@ class Follower:
         return Replica.seeded(self.model.tensors, self.model.seed)
 
     def _arrive(self, shared: Held) -> None:
+        if self.shared is None:
+            self._policy_of(shared, shared=True).try_out(self.spaces)
         self.shared = shared
         if self.detour is not None and self.detour.version <= shared.version:
             self.detour = None
@@ -108,9 +107,8 @@ class Follower:
             self._begun, self._chunks = heading, bytearray()
         weights = sum(spec.size for spec in self.model.tensors)
         most = min(chunk.size, _MAX_KEYFRAME_BYTES_PER_WEIGHT * weights + _KEYFRAME_SLACK_BYTES)
-        if (heading, chunk.offset) != (self._begun, len(self._chunks)) or chunk.offset + len(
-            chunk.data
-        ) > most:
+        follows = (heading, chunk.offset) == (self._begun, len(self._chunks))
+        if not follows or chunk.offset + len(chunk.data) > most:
             raise ProtocolError(f"a chunk of keyframe {chunk.version} does not fit those before it")
         self._chunks += chunk.data
         if len(self._chunks) < chunk.size:
@@ -121,15 +119,12 @@ class Follower:
 
 
 def _check_sizes(model: Model) -> None:
-    shapes_fit = all(
-        len(s.shape) <= _MAX_DIMENSIONS and max(s.shape, default=0) <= MAX_WEIGHTS for s in model.tensors
-    )
-    if not (
-        shapes_fit and sum(spec.size for spec in model.tensors) <= MAX_WEIGHTS and model.memory <= MAX_MEMORY
-    ):
-        raise ProtocolError(
-            f"a model may have at most {MAX_WEIGHTS:,} weights and a memory of {MAX_MEMORY:,}"
-        )
+    # Shapes first, since the product of a very long one takes minutes.
+    for spec in model.tensors:
+        if len(spec.shape) > _MAX_DIMENSIONS or max(spec.shape, default=0) > MAX_WEIGHTS:
+            raise ProtocolError(f"tensor {spec.name!r:.80} has its shape out of range")
+    if sum(spec.size for spec in model.tensors) > MAX_WEIGHTS or model.memory > MAX_MEMORY:
+        raise ProtocolError(f"a model may have {MAX_WEIGHTS:,} weights and a memory of {MAX_MEMORY:,}")
 
 
 def _edited(base: Held | None, messages: Sequence[Weights]) -> Held:

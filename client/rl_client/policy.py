@@ -5,6 +5,7 @@ only a new `Policy` object, and a game in the middle of a call keeps the one it 
 """
 
 import os
+import re
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,6 +14,10 @@ import numpy as np
 from rl_shared.errors import ProtocolError
 from rl_shared.layout import Spaces
 from rl_shared.replica import Floats
+
+_EXTERNAL_DATA = re.compile(rb"(?:\x08|\x88[\x80-\xff]{0,8}[\x00-\x7f])location")
+"""The protobuf string "location", however its length is written. By that key a tensor names a file, and some
+releases of onnxruntime then read any file on this PC."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,6 +50,8 @@ class Policy:
 
 
 def load_runtime(model: bytes) -> Any:
+    if _EXTERNAL_DATA.search(model):
+        raise ProtocolError("the model names a file to read, and must hold all its data itself")
     # onnxruntime's wheels send telemetry unless this is set before the import, which is why that waits.
     os.environ["ORT_DISABLE_TELEMETRY"] = "1"
     import onnxruntime
@@ -54,8 +61,7 @@ def load_runtime(model: bytes) -> Any:
     # No thread pool: its spinning would take cores from the game.
     options.intra_op_num_threads = options.inter_op_num_threads = 1
     options.log_severity_level = 3
-    # A graph can name files to read its constants from. This puts them all where no file can be.
-    options.add_session_config_entry("session.model_external_initializers_file_folder_path", os.devnull)
+    options.add_session_config_entry("session.load_model_format", "ONNX")
     try:
         return onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
     except Exception as error:  # onnxruntime's errors have no common base.

@@ -3,7 +3,19 @@
 import sys
 from importlib.util import find_spec
 
-_NEEDED = ("fastapi", "onnx", "onnxscript", "pydantic", "ray", "rich", "tomli", "torch", "typer", "uvicorn")
+_NEEDED = (
+    "cryptography",
+    "fastapi",
+    "onnx",
+    "onnxscript",
+    "pydantic",
+    "ray",
+    "rich",
+    "tomli",
+    "torch",
+    "typer",
+    "uvicorn",
+)
 
 
 def main() -> None:

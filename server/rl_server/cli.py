@@ -86,7 +86,11 @@ def serve(
         if settings.token is None:
             print(f"Admin:     the token for /api is in {settings.data_dir / serving.ADMIN_TOKEN_FILE}")
         sys.stdout.flush()
-        server.run_until_stopped()
+        try:
+            server.run_until_stopped()
+        finally:
+            if server.house.hub.is_stuck:
+                os._exit(1)
 
 
 @app.command()

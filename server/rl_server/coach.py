@@ -5,15 +5,14 @@ import logging
 import math
 import random
 import time
-from collections.abc import Callable, Sequence
-from concurrent.futures import Executor
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, Protocol, TypeVar
 
 from rl_server.run import Run, Start, Update, summary
 from rl_server.scribe import Scribe
-from rl_server.storage.data_folder import StorageError
+from rl_server.training_thread import StoppingError, TrainingThread
 from rl_server.waiting import wait_at_most
 from rl_shared.errors import Error
 from rl_shared.fragment import Fragment
@@ -26,12 +25,10 @@ _LESSON_BYTES, _LESSON_STEPS = 512 << 20, 65_536
 _LEAST_LESSON_STEPS = 256
 _RETRY_S = 1.0
 _FATAL_FAILURES = 3
-_HUNG_AFTER_S = 600.0
 
 _UNDONE = "the last update failed and was undone"
 _UNSAVED = "the last checkpoint failed, and is tried again at the next interval"
 _UNRECORDED = "training waits until it can write"
-_HUNG = "the training thread has hung"
 _DEAD = "training has stopped until the server is restarted"
 
 _Result = TypeVar("_Result")
@@ -67,7 +64,7 @@ class Coach:
         run: Run,
         trainer: Trains,
         scribe: Scribe,
-        thread: Executor,
+        thread: TrainingThread,
         on_update: Callback | None,
         announce: Callable[[], None],
     ) -> None:
@@ -77,22 +74,27 @@ class Coach:
         self._on_update, self._announce = on_update, announce
         self._closing = asyncio.Event()
         self._failures = 0
-        self._busy_since: float | None = None
         self._logged_at = -math.inf
+
+    @property
+    def stirred_at(self) -> float:
+        return self._trainer.stirred_at
 
     async def loop(self) -> None:
         """Ends after `close`, with a checkpoint written."""
         try:
             while not self._closing.is_set():
                 await self._take_turn()
-            # A learner that is ahead of the journal must not be stored as if it were level with it.
-            if _UNRECORDED not in self._run.problems:
-                await self._attempt(_UNSAVED, self._scribe.save())
+            if _UNRECORDED in self._run.problems:
+                # The learner is ahead of the journal, and must not be stored as if it were level with it.
+                _log.error("Policy %r: stopping with no new checkpoint, as a crash would.", self._run.name)
+            else:
+                await self._save()
         except Exception as error:
             _log.exception("Policy %r: %s", self._run.name, _DEAD)
             self._run.problems[_DEAD] = f"{_DEAD}: {error!r}"
         finally:
-            self._trainer.interrupt()  # After a second Ctrl+C, the task is simply cancelled.
+            self._trainer.interrupt()  # For a task that is cancelled without `close`.
 
     def close(self) -> None:
         self._trainer.interrupt()
@@ -101,16 +103,12 @@ class Coach:
 
     def is_healthy(self) -> bool:
         """False if the policy cannot learn. Waiting for steps, however long, is healthy."""
-        problems, since = self._run.problems, self._busy_since
-        problems.pop(_HUNG, None)
-        if since is not None and time.monotonic() - max(since, self._trainer.stirred_at) > _HUNG_AFTER_S:
-            problems[_HUNG] = _HUNG
-        return self._failures < _FATAL_FAILURES and problems.keys().isdisjoint((_DEAD, _HUNG, _UNRECORDED))
+        return self._failures < _FATAL_FAILURES and self._run.problems.keys().isdisjoint((_DEAD, _UNRECORDED))
 
     async def _take_turn(self) -> None:
         self.arrival.clear()
         if time.monotonic() >= self._scribe.due_at:
-            await self._attempt(_UNSAVED, self._scribe.save())
+            await self._save()
             if self._closing.is_set():
                 return
         if (batch := self._next_batch()) is None:
@@ -136,17 +134,19 @@ class Coach:
 
     async def _update(self, batch: list[Fragment]) -> bool:
         run, shown_steps = self._run, self._run.demonstrations.steps
-        update = await self._attempt(_UNDONE, self._training(batch))
+        update = await self._attempt(_UNDONE, self._thread.run(self._training(batch)))
         if update is None and self._closing.is_set():
             run.inbox.give_back()
             return False
-        run.cloned_steps, self._failures = shown_steps, 0 if update else self._failures + 1
+        run.cloned_steps = shown_steps
         if update is None:
+            self._failures += 1
             run.inbox.finish(succeeded=False)
-        elif await self._record(update):
+            return False
+        self._failures = 0
+        if recorded := await self._record(update):
             run.publish(update, time.monotonic())
-            return True
-        return False
+        return recorded
 
     def _training(self, batch: list[Fragment]) -> Callable[[], Update]:
         run, imitation, store = self._run, self._run.settings.imitation, self._run.demonstrations
@@ -166,53 +166,41 @@ class Coach:
     async def _record(self, update: Update) -> bool:
         """Tries until the journal has the update, or the server stops."""
         while True:
-            try:
-                # Not on the training thread, where it could wait for another policy's whole update.
-                await asyncio.to_thread(self._scribe.record(update))
-            except StorageError as error:
-                self._complain(_UNRECORDED, error)
-                if await wait_at_most(self._closing, _RETRY_S):
-                    return False
-            else:
-                self._run.problems.pop(_UNRECORDED, None)
+            await self._attempt(_UNRECORDED, asyncio.to_thread(self._scribe.record(update)))
+            if _UNRECORDED not in self._run.problems:
                 return True
+            if await wait_at_most(self._closing, _RETRY_S):
+                return False
 
     async def _report(self) -> None:
         run = self._run
         if self._on_update is not None:
-            await self._attempt("on_update failed", partial(self._on_update, run.name, run.status()))
+            await self._attempt(
+                "on_update failed", self._thread.run(partial(self._on_update, run.name, run.status()))
+            )
         if run.finished or time.monotonic() - self._logged_at >= _LOG_EVERY_S:
             self._logged_at = time.monotonic()
             _log.info("Policy %r: %s", run.name, summary(run.status()))
         if run.finished:
-            await self._attempt(_UNSAVED, self._scribe.save())
+            await self._save()
             _log.info(
                 "Policy %r has finished (%s). Games may still play and evaluate it.", run.name, run.finished
             )
 
-    async def _attempt(self, complaint: str, function: Callable[[], _Result]) -> _Result | None:
-        """On the training thread. None if it raised."""
+    async def _save(self) -> None:
+        await self._attempt(_UNSAVED, asyncio.to_thread(self._scribe.save()))
 
-        def watched() -> _Result:
-            self._busy_since = time.monotonic()
-            try:
-                return function()
-            except SystemExit as error:  # From the user's own code. It would end the event loop.
-                raise Error(f"it called sys.exit({error.code!r})") from error
-            finally:
-                self._busy_since = None
-
+    async def _attempt(self, complaint: str, work: Awaitable[_Result]) -> _Result | None:
+        """None if it raised. The status then has the complaint, until such work succeeds."""
+        run = self._run
         try:
-            result = await asyncio.wrap_future(self._thread.submit(watched))
-        except Exception as error:
-            if not (complaint == _UNDONE and self._closing.is_set()):
-                self._complain(complaint, error)
+            result = await work
+        except StoppingError:
             return None
-        self._run.problems.pop(complaint, None)
+        except Exception as error:
+            if run.problems.get(complaint) != (problem := f"{complaint}: {error}"):
+                _log.error("Policy %r: %s", run.name, problem, exc_info=not isinstance(error, Error))
+            run.problems[complaint] = problem
+            return None
+        run.problems.pop(complaint, None)
         return result
-
-    def _complain(self, complaint: str, error: Exception) -> None:
-        run, problem = self._run, f"{complaint}: {error}"
-        if run.problems.get(complaint) != problem:
-            _log.error("Policy %r: %s", run.name, problem, exc_info=not isinstance(error, Error))
-        run.problems[complaint] = problem

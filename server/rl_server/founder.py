@@ -69,7 +69,7 @@ class Founder:
     ) -> Prepared:
         files, trainer = self._folder.policy(name), self._make_trainer(spaces, source, tally.trained)
         start, record, waiting = trainer.start, None, None
-        if isinstance(source, Past) and source.record and source.record.model is start.model:
+        if isinstance(source, Past) and start.resumed:
             record, waiting = source.record, source.backlog()
         demonstrations = Demonstrations(files.demonstrations, spaces, tally.trained)
         run = Run(name, start, self._settings, demonstrations, record or tally, waiting)
@@ -77,6 +77,8 @@ class Founder:
         scribe = Scribe(run, files, trainer.state)
         if record is None:
             scribe.begin()
+        elif waiting is not None:
+            scribe.note_checkpoint_is_current()
         path = source.checkpoint.path if isinstance(source, Past) else source and source.path
         origin = f", at version {run.history.version}, from {path}" if path else ""
         _log.info("Policy %r: %s parameters on %s%s", name, f"{start.parameters:,}", start.device, origin)

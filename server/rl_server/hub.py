@@ -5,8 +5,12 @@ nothing is shared and nothing is locked.
 """
 
 import asyncio
+import logging
+import math
+import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 from rl_server.coach import Callback, Coach
 from rl_server.founder import DEFAULT_POLICY, Founder, MakeTrainer, Prepared
@@ -15,12 +19,17 @@ from rl_server.run import Run
 from rl_server.settings import Settings
 from rl_server.storage.data_folder import StorageError
 from rl_server.stream.history import Encoded
+from rl_server.training_thread import StoppingError, TrainingThread
 from rl_shared.errors import Error, InputError, RefusedError
 from rl_shared.layout import Spaces
 from rl_shared.messages import Hello
 from rl_shared.spaces import build
 
+_log = logging.getLogger(__name__)
+
 MAX_POLICIES = 16
+_STOP_S, _HUNG_AFTER_S, _DISK_FULL_S = 20.0, 600.0, 60.0
+_HUNG = "the training thread has hung"
 _MAX_NAME = 64
 
 
@@ -31,10 +40,10 @@ class Hub:
         self.watchers: dict[asyncio.Event, Run] = {}
         """Each event is set when its run starts a batch or has a new version."""
         self._settings, self._on_update = settings, on_update
-        # One thread for all policies: neither the ONNX exporter nor RLlib's shuffling can be shared by two.
-        self._thread = ThreadPoolExecutor(1, thread_name_prefix="trainer")
+        self._thread = TrainingThread()
         self._side_thread = ThreadPoolExecutor(1, thread_name_prefix="detours")
         self._creating, self._closing = asyncio.Lock(), False
+        self._disk_full_until = -math.inf
         self._staff: dict[Run, tuple[Coach, Keeper]] = {}
         self._tasks: list[asyncio.Task[None]] = []
         self._founder = Founder(make_trainer, settings)
@@ -45,17 +54,35 @@ class Hub:
             self._launch(self._resumed.pop(0))
 
     async def close(self) -> None:
-        """Returns with everything on disk."""
-        self._side_thread.shutdown(wait=False, cancel_futures=True)
+        """Returns with everything on disk, but for a policy whose training has hung."""
         self._closing = True
+        self._side_thread.shutdown(wait=False, cancel_futures=True)
+        self._thread.close()
         for coach, _ in self._staff.values():
             coach.close()
-        await asyncio.gather(*self._tasks)
-        self._thread.shutdown(wait=False, cancel_futures=True)
+        deadline = time.monotonic() + _STOP_S
+        while self.is_stuck and time.monotonic() < deadline:
+            await asyncio.sleep(0.05)
+        if self.is_stuck:
+            _log.error("The training thread does not stop. Its policy will go on from its last checkpoint.")
+        else:
+            await asyncio.gather(*self._tasks, return_exceptions=True)
+
+    @property
+    def is_stuck(self) -> bool:
+        """After `close`: whether the process would wait for the training thread as it exits."""
+        return self._thread.busy_since is not None
 
     def is_healthy(self) -> bool:
-        verdicts = [coach.is_healthy() for coach, _ in self._staff.values()]
-        return all(verdicts)
+        coaches, since = [coach for coach, _ in self._staff.values()], self._thread.busy_since
+        stirred_at = max((coach.stirred_at for coach in coaches), default=-math.inf)
+        hung = since is not None and time.monotonic() - max(since, stirred_at) > _HUNG_AFTER_S
+        for run in self.runs.values():
+            if hung:
+                run.problems[_HUNG] = _HUNG
+            else:
+                run.problems.pop(_HUNG, None)
+        return not hung and all(coach.is_healthy() for coach in coaches)
 
     async def run_for(self, hello: Hello) -> Run:
         """The run that this client asks for, made from its spaces if it is the first."""
@@ -102,10 +129,16 @@ class Hub:
                 await self._create(hello.policy, self._first_spaces(hello))
 
     async def _create(self, name: str, spaces: Spaces) -> None:
+        # Building a learner takes seconds from the other policies, and each client asks again and again.
+        if time.monotonic() < self._disk_full_until:
+            raise StorageError(f"policy {name!r} waits for room in the data folder")
         try:
-            self._launch(await asyncio.wrap_future(self._thread.submit(self._founder.found, name, spaces)))
+            self._launch(await self._thread.run(partial(self._founder.found, name, spaces)))
         except StorageError:
+            self._disk_full_until = time.monotonic() + _DISK_FULL_S
             raise
+        except StoppingError as error:
+            raise RefusedError("busy", str(error)) from error
         except Error as error:
             raise RefusedError("policy", f"policy {name!r} cannot start: {error}") from error
 

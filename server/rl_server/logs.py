@@ -4,10 +4,11 @@ import logging
 
 STRANGERS = "rl_server.strangers"
 """The logger for whatever a connection without a token can cause."""
+THROTTLED = STRANGERS, "uvicorn.error", "asyncio"
 _LINES, _PER_S = 10, 60.0
 
 
-class Throttle(logging.Filter):
+class _Throttle(logging.Filter):
     def __init__(self) -> None:
         super().__init__()
         self._since, self._seen = 0.0, 0
@@ -27,5 +28,9 @@ def log_plainly() -> None:
     # These warn about their own deprecated internals and about optional packages that are not used here.
     for name in ("ray._common.deprecation", "torch.onnx._internal.exporter._registration"):
         logging.getLogger(name).setLevel(logging.ERROR)
-    for name in (STRANGERS, "uvicorn.error", "asyncio"):
-        logging.getLogger(name).addFilter(Throttle())
+    throttle()
+
+
+def throttle() -> None:
+    for name in THROTTLED:
+        logging.getLogger(name).addFilter(_Throttle())

@@ -10,8 +10,8 @@ from rl_server.settings import Settings
 from rl_server.storage import checkpoints
 from rl_server.storage.backlog import from_arrays
 from rl_server.storage.checkpoints import Checkpoint
-from rl_server.storage.data_folder import PolicyFiles, StorageError
-from rl_server.storage.journal import Journal, Record
+from rl_server.storage.data_folder import PolicyFiles
+from rl_server.storage.journal import DamagedError, Journal, Record
 from rl_shared.errors import InputError
 from rl_shared.layout import Spaces
 
@@ -59,8 +59,8 @@ def _record(files: PolicyFiles, checkpoint: Checkpoint) -> Record | None:
     try:
         record = Journal(files.journal).read()
         if record.run.hex() != heading.run or record.history.version < heading.version:
-            raise StorageError(f"the journal {files.journal} does not lead up to {checkpoint.path}")
-    except StorageError as error:
+            raise DamagedError(f"the journal {files.journal} does not lead up to {checkpoint.path}")
+    except DamagedError as error:
         _log.error("Policy %r: %s. Clients will have to download it again.", heading.policy, error)
         return None
     if record.history.version > heading.version:

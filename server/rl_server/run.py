@@ -28,6 +28,8 @@ class Start:
     keyframe: Keyframe
     parameters: int
     device: str
+    resumed: bool = False
+    """Whether a stored stream goes on, so that clients keep their model."""
 
 
 @dataclass(frozen=True)

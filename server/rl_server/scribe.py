@@ -37,6 +37,10 @@ class Scribe:
         self._checkpoint(run.tally())()
         self._journal.begin(run.id, run.start.model, run.start.keyframe, run.tally())
 
+    def note_checkpoint_is_current(self) -> None:
+        """Or a server that restarts in a loop would replace all checkpoints with copies of one."""
+        self._checkpointed = self._progress()
+
     def record(self, update: Update) -> Job:
         """What the run will be once this update is published."""
         run, encoded, tally = self._run, update.encoded, self._run.tally()
@@ -59,6 +63,10 @@ class Scribe:
 
         return write
 
+    def _progress(self) -> tuple[int, int, int]:
+        inbox = self._run.inbox
+        return inbox.version, inbox.received, inbox.queued
+
     def _entry(self, weights: Sequence[Delta | Keyframe], tally: Tally) -> Job:
         run = self._run
         oldest, changes = run.history.oldest, run.senders.changes
@@ -73,9 +81,17 @@ class Scribe:
 
     def _checkpoint(self, tally: Tally) -> Job:
         run, spaces, waiting = self._run, self._run.start.spaces, self._run.inbox.backlog()
-        names = checkpoints.FORMAT, run.name, run.id.hex(), run.history.version
-        heading = checkpoints.Heading(*names, *spaces.descriptions, recorded(run.settings), tally)
-        progress = heading.version, tally.received, tally.queued
+        heading = checkpoints.Heading(
+            format=checkpoints.FORMAT,
+            policy=run.name,
+            run=run.id.hex(),
+            version=run.history.version,
+            observation_space=run.start.model.observation_space,
+            action_space=run.start.model.action_space,
+            settings=recorded(run.settings),
+            tally=tally,
+        )
+        progress = self._progress()
 
         def write() -> None:
             if progress != self._checkpointed:

@@ -1,5 +1,6 @@
 """Joins one policy's learner to its encoder. Every call here blocks, and runs on the training thread."""
 
+import copy
 import hashlib
 import math
 import secrets
@@ -23,7 +24,7 @@ from rl_server.storage.policy_file import SavedPolicy
 from rl_server.stream.encoder import Encoder
 from rl_server.stream.origin import continuation, origin
 from rl_server.stream.sample import Pool
-from rl_shared.errors import Error
+from rl_server.training_thread import StoppingError
 from rl_shared.fragment import Fragment
 from rl_shared.layout import Spaces
 from rl_shared.messages import MAX_MEMORY, Model
@@ -41,7 +42,7 @@ class Trainer:
         source: Past | SavedPolicy | None = None,
         steps: int = 0,
     ) -> None:
-        """`steps` have been trained on already. If a past's stream can go on, `start` has its model."""
+        """`steps` have been trained on already."""
         if factory is None:
             # That device has shapes and no storage, so a huge model costs nothing to refuse.
             with torch.device("meta"):
@@ -72,7 +73,15 @@ class Trainer:
             graph = compress(export_graph(actor))
             model = Model(*spaces.descriptions, graph, first.replica.specs, seed, actor.memory_size)
         parameters = sum(parameter.numel() for parameter in actor.parameters())
-        self.start = Start(spaces, model, first.replica, first.keyframe, parameters, str(self.learner.device))
+        self.start = Start(
+            spaces,
+            model,
+            first.replica,
+            first.keyframe,
+            parameters,
+            str(self.learner.device),
+            resumed=record is not None,
+        )
         self._encoder = Encoder(actor, first, settings.stream.kl_fraction)
         self._pool = Pool(actor, settings.model.memory_steps)
         if past and record:
@@ -101,11 +110,13 @@ class Trainer:
             assert slots is not None
             assert learner.rows is not None
             trained = time.perf_counter()
-            samples = self._pool.renew(slots, learner.rows)
+            pool = copy.copy(self._pool)
+            samples = pool.renew(slots, learner.rows)
             encoded, found = self._encoder.encode(actor.weights(), *samples, budget_bytes)
         except Exception:
             learner.restore(before)
             raise
+        self._pool = pool
         self._steps += sum(fragment.steps for fragment in fragments)
         figures |= {
             **found._asdict(),
@@ -133,7 +144,7 @@ class Trainer:
     def _stir(self) -> None:
         self.stirred_at = time.monotonic()
         if self._stopping:
-            raise Error("the server is stopping")
+            raise StoppingError
 
 
 def _check_size(actor: Actor) -> None:

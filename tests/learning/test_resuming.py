@@ -1,6 +1,8 @@
 """A learner that is stored and taken up again, with no network in between."""
 
+import contextlib
 import shutil
+import sqlite3
 
 import numpy as np
 import pytest
@@ -11,8 +13,12 @@ from rl_server.founder import Founder
 from rl_server.learning.bodies import ModelError
 from rl_server.storage import checkpoints
 from rl_server.storage.data_folder import DataFolder, NewerFormatError, StorageError
+from rl_server.storage.journal import Journal
+from rl_server.tally import Tally
 from rl_server.trainer import Trainer
+from rl_server.training_thread import StoppingError
 from rl_shared.errors import InputError
+from rl_shared.messages import Delta
 from tests.support.games import CONTINUOUS, DISCRETE, NESTED, fragment
 from tests.support.learners import CPU, settings
 
@@ -78,15 +84,51 @@ def test_a_run_moves_between_devices(tmp_path):
         assert stored.run.history.version == version
 
 
-def test_a_batch_that_a_stop_cut_short_is_the_next_one(tmp_path):
-    first = Stored(tmp_path)
-    first.receive(30)
-    first.run.inbox.take()
-    first.receive(7)
-    first.run.inbox.give_back()
+def test_an_update_that_a_stop_cut_short_is_done_again_to_the_same_bits(tmp_path, monkeypatch):
+    unbroken, stopped = both = Stored(tmp_path / "one"), Stored(tmp_path / "other")
+    for each in both:
+        each.train()
+        each.receive(30)
+    batch, rllib = stopped.run.inbox.take(), stopped.trainer.learner.rllib
+    stopped.receive(7)
+    apply = rllib.apply_gradients
+    monkeypatch.setattr(rllib, "apply_gradients", lambda found: apply(found) or stopped.trainer.interrupt())
+    with pytest.raises(StoppingError):
+        stopped.trainer.train(batch)
+    stopped.run.inbox.give_back()
+    stopped.save()
+    resumed = Stored(tmp_path / "other")
+    assert resumed.train().data == unbroken.train().data
+    np.testing.assert_equal(resumed.trainer.state(), unbroken.trainer.state())
+    assert (resumed.run.inbox.queued, resumed.run.inbox.dropped) == (7, {})
+
+
+def test_a_start_that_changes_nothing_pushes_out_no_checkpoint(tmp_path):
+    Stored(tmp_path)
+    (again := Stored(tmp_path)).save()
+    assert [path.name for path in again.files.checkpoints.iterdir()] == ["00000001.zip"]
+
+
+def test_a_journal_that_is_full_or_locked_loses_nothing(tmp_path, monkeypatch):
+    first, connect = Stored(tmp_path), sqlite3.connect
+    first.train()
     first.save()
-    inbox = Stored(tmp_path).run.inbox
-    assert ([each.steps for each in inbox.take()], inbox.queued, inbox.dropped) == ([30], 37, {})
+
+    def without_room(path):
+        (database := connect(path, timeout=0)).execute("PRAGMA max_page_count = 1")
+        return database
+
+    with monkeypatch.context() as patch:
+        patch.setattr(sqlite3, "connect", without_room)
+        too_much = [Delta(2, b"", b""), Delta(3, b"", bytes(100_000))]
+        with pytest.raises(StorageError, match="disk is full"):
+            Journal(first.files.journal).append(too_much, 0, Tally(), [])
+        with contextlib.closing(connect(first.files.journal)) as other:
+            other.execute("BEGIN EXCLUSIVE")
+            with pytest.raises(StorageError, match="locked"):
+                Stored(tmp_path)
+    resumed = Stored(tmp_path).run
+    assert (resumed.id, resumed.history.version, resumed.tally()) == (first.run.id, 1, first.run.tally())
 
 
 def test_after_a_crash_the_learner_is_the_checkpoints_and_one_delta_leads_the_clients_back(tmp_path, caplog):
@@ -107,7 +149,7 @@ def test_after_a_crash_the_learner_is_the_checkpoints_and_one_delta_leads_the_cl
     assert figures["fitted_kl"] < figures["replica_kl"] / 10
 
 
-def test_a_damaged_checkpoint_gives_way_to_the_one_before_and_is_left_alone(tmp_path, caplog):
+def test_a_damaged_checkpoint_gives_way_to_the_one_before_and_is_put_aside(tmp_path, caplog):
     first = Stored(tmp_path, "checkpoint.keep=2")
     for _ in range(3):
         first.train()
@@ -125,10 +167,11 @@ def test_a_damaged_checkpoint_gives_way_to_the_one_before_and_is_left_alone(tmp_
     caplog.clear()
     assert Stored(tmp_path).run.history.version == 3
     assert f"{newest} is DAMAGED" in caplog.text
-    older.write_bytes(b"")
+    assert newest.with_suffix(".damaged").read_bytes() == whole[:-100]
+    older.write_bytes(b"no zip")
     with pytest.raises(StorageError, match=r"no checkpoint in .* can be read"):
         Stored(tmp_path)
-    assert newest.read_bytes() == whole[:-100]
+    assert older.read_bytes() == b"no zip"
 
 
 def test_a_later_releases_checkpoint_is_not_taken_for_a_damaged_one(tmp_path, monkeypatch):

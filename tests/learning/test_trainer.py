@@ -136,8 +136,7 @@ def test_finite_weights_that_give_no_finite_policy_are_never_published(monkeypat
     with monkeypatch.context() as patch, pytest.raises((DivergedError, torch.linalg.LinAlgError)):  # noqa: PT012
         patch.setattr(learner, "update", overflow)
         loop.train([fragment(32)])
-    after = loop.trainer.state()
-    np.testing.assert_equal(*({k: v for k, v in s.items() if "sample." not in k} for s in (before, after)))
+    np.testing.assert_equal(loop.trainer.state(), before)
     loop.train([fragment(32)])
     assert loop.follower.version == 2
 

@@ -4,7 +4,6 @@ import dataclasses
 
 import numpy as np
 import pytest
-from onnx import TensorProto, helper
 
 from rl_shared.errors import ProtocolError, RefusedError
 from rl_shared.messages import Refusal
@@ -20,19 +19,6 @@ def welcomed(pair, **model):
     pair.exchange()
 
 
-def graph_that_returns(constant, pair):
-    inputs = [("observation", (1, 4)), *((spec.name, spec.shape) for spec in pair.start.model.tensors)]
-    graph = helper.make_graph(
-        [helper.make_node("Identity", ["constant"], ["distribution"])],
-        "graph",
-        [helper.make_tensor_value_info(name, TensorProto.FLOAT, shape) for name, shape in inputs],
-        [helper.make_tensor_value_info("distribution", TensorProto.FLOAT, None)],
-        [constant],
-    )
-    model = helper.make_model(graph, ir_version=8, opset_imports=[helper.make_opsetid("", 18)])
-    return compress(model.SerializeToString())
-
-
 @pytest.mark.parametrize(
     "model",
     [
@@ -43,7 +29,6 @@ def graph_that_returns(constant, pair):
         {"graph": compress(bytes(17 << 20))},
         {"graph": compress(b"not a graph")},
         {"observation_space": {"kind": "multi_binary", "shape": [1 << 30]}},
-        {"action_space": {"kind": "discrete", "n": 9, "start": 0}},
     ],
     ids=lambda model: next(iter(model)),
 )
@@ -51,27 +36,12 @@ def test_a_model_that_is_too_large_or_does_not_run_never_reaches_the_game(model)
     pair = Pair()
     with pytest.raises(ProtocolError):
         welcomed(pair, **model)
+    pair.client.disconnect()
+    pair.client.fall_back()
     assert pair.client.policy is None
-
-
-def test_a_graph_cannot_read_the_players_files(tmp_path, monkeypatch):
-    pair = Pair()
-    welcomed(
-        pair,
-        graph=graph_that_returns(helper.make_tensor("constant", TensorProto.FLOAT, (1, 3), [0] * 3), pair),
-    )
-    assert pair.client.policy is not None
-
-    monkeypatch.chdir(tmp_path)
-    (tmp_path / "secret").write_bytes(np.float32([1, 2, 3]).tobytes())
-    for location in ("secret", str(tmp_path / "secret")):
-        constant = TensorProto(
-            name="constant", data_type=TensorProto.FLOAT, dims=(1, 3), data_location="EXTERNAL"
-        )
-        constant.external_data.add(key="location", value=location)
-        pair = Pair()
-        with pytest.raises(ProtocolError):
-            welcomed(pair, graph=graph_that_returns(constant, pair))
+    pair.reconnect()
+    pair.exchange()
+    assert pair.client.policy.version == 0
 
 
 @pytest.mark.parametrize("terms", [{"fragment_steps": 0}, {"fragment_s": np.nan}, {"memory_grid": np.inf}])

@@ -15,15 +15,17 @@ import numpy as np
 
 from rl_client import Client
 from rl_client.cache import Cache
+from rl_server import config, serving
 from rl_server.storage.data_folder import DataFolder
 from rl_server.storage.players import Players
 from rl_shared import messages, wire
 from tests.support.games import DISCRETE, play, trains_further
-from tests.support.server import Server
+from tests.support.server import SMALL, Server
 from tests.support.waiting import eventually
 
 SETTINGS = "model.hidden=8", "train.lr=0.01", "imitation.epochs=0", "checkpoint.keep=2"
 PROBES = np.float32([[0, 0, 0, 0], [5, -5, 1, 9], [-9, 2, 7, -3]])
+SECURE = "tls.mode=on", "port=0"
 CACHED_URL = "ws://recorded:8765"
 _RARE = (
     messages.Detour(3, bytes(8), b"\0", fork=True),
@@ -65,6 +67,10 @@ def record(target, scratch):
         eventually(lambda: server.policy()["best"] and server.policy()["state"] != "training")
     with Server(*SETTINGS, f"data_dir={scratch / 'data'}") as server:
         stored = server.policy()
+    with serving.prepared(
+        config.load(assignments=[*SMALL, *SETTINGS, f"data_dir={scratch / 'data'}", *SECURE])
+    ) as ready:
+        pin = ready.address.pin
     shutil.copytree(scratch / "data", target / "data", ignore=shutil.ignore_patterns("*lock"))
 
     frames, read = {"up": [], "down": [], "rare": [wire.encode(each) for each in _RARE]}, wire.Reader.read
@@ -97,7 +103,9 @@ def record(target, scratch):
         name: {key: status[key] for key in keys}
         for name, status in (("stored", stored), ("replayed", replayed))
     }
-    (target / "expected.json").write_text(json.dumps(expected | {"outputs": outputs}, indent=1) + "\n")
+    (target / "expected.json").write_text(
+        json.dumps(expected | {"outputs": outputs, "pin": pin}, indent=1) + "\n"
+    )
 
 
 if __name__ == "__main__":

@@ -134,9 +134,10 @@ def test_players_come_and_go_while_the_server_runs_and_cannot_use_the_api(serve,
     eventually(lambda: "revoked" in (bob.status().error or ""))
     with pytest.raises(RefusedError, match="wrong or revoked"):
         Client(links[1])
-    (server.data_dir / "players.json").write_text("{ half an edit")
+    for half_saved in ("", "{ half an edit"):
+        (server.data_dir / "players.json").write_text(half_saved)
+        assert stack.enter_context(Client(links[0])).status().connected
     trains_further(eloise)
-    assert stack.enter_context(Client(links[0])).status().connected
 
 
 def test_past_max_clients_one_is_told_so_and_gets_in_when_there_is_room(serve, join):
@@ -208,7 +209,14 @@ def test_no_token_reaches_a_log(serve, caplog):
     assert "nearly-right" not in caplog.text
 
 
-def test_strangers_cannot_fill_the_log():
-    throttle = logs.Throttle()
-    records = [logging.makeLogRecord({"created": 1000 + tenth / 10}) for tenth in range(1200)]
-    assert sum(map(throttle.filter, records)) == 20
+def test_strangers_fill_neither_the_log_nor_the_uplinks_queue(serve, join, caplog, monkeypatch):
+    for name in logs.THROTTLED:
+        monkeypatch.setattr(logging.getLogger(name), "filters", [])
+    logs.throttle()
+    server = serve("max_upload=8kbit")
+    for _ in range(150):  # Through the queue, their handshakes would take a minute.
+        with connect(server.url, proxy=None) as raw:
+            raw.send(b"junk")
+            raw.recv()
+    assert caplog.text.count("Closing the connection") == 10
+    assert join(server, timeout=30).status().connected

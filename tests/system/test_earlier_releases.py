@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 from websockets.sync.client import connect
 
-from rl_client import ExportedPolicy
+from rl_client import Client, ExportedPolicy
 from rl_client.cache import Cache
 from rl_client.outbox import Outbox
 from rl_client.session import Session
@@ -43,15 +43,17 @@ def outputs(policy):
     return np.array([policy(each[None], each[:0])[0] for each in PROBES])
 
 
-def test_its_data_folder_opens_whole_and_trains_on(release, expected, serve, join, caplog):
-    server = serve(*SETTINGS, f"data_dir={release / 'data'}")
+def test_its_data_folder_opens_whole_and_trains_on(release, expected, serve, caplog):
+    server = serve(*SETTINGS, f"data_dir={release / 'data'}", "tls.mode=on")
     assert server.policy().items() >= expected["stored"].items()
     assert [record for record in caplog.records if record.name.startswith("rl_server")] == []
     files = DataFolder(release / "data").policy("default")
     assert ExportedPolicy(files.best).action_space.n == 3
     greedy = ExportedPolicy(files.latest).episode(explore=False)
     assert [greedy.act(each) for each in PROBES] == np.argmax(expected["outputs"], axis=1).tolist()
-    trains_further(join(server))
+    token = json.loads((release / "data" / "players.json").read_text())["players"]["default"]
+    with Client(f"wss://{token}:{expected['pin']}@127.0.0.1:{server.port}") as client:
+        trains_further(client)
 
 
 def test_its_client_is_understood(release, expected, frames, serve):

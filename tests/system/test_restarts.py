@@ -9,7 +9,7 @@ import threading
 import pytest
 
 from rl_client.follower import Follower
-from rl_server import coach
+from rl_server import hub
 from rl_server.demo.processes import Processes
 from rl_server.inbox import Inbox
 from rl_server.storage import checkpoints
@@ -131,7 +131,7 @@ def test_a_dead_trainer_turns_health_red_and_the_status_says_why(fault, serve, j
     server, thaw = serve(), threading.Event()
     client = join(server)
     stack.callback(thaw.set)
-    monkeypatch.setattr(coach, "_HUNG_AFTER_S", 0.2)
+    monkeypatch.setattr(hub, "_HUNG_AFTER_S", 0.2)
     assert server.health() is True
     with monkeypatch.context() as patch:
         if fault == "dies":
@@ -144,3 +144,19 @@ def test_a_dead_trainer_turns_health_red_and_the_status_says_why(fault, serve, j
         thaw.set()
         trains_further(client)
         eventually(lambda: server.health() is True)
+
+
+def test_a_hung_policy_holds_up_neither_the_stop_nor_the_others_checkpoints(
+    serve, join, tmp_path, monkeypatch, stack
+):
+    server, thaw = serve(f"data_dir={tmp_path}"), threading.Event()
+    clients = {name: join(server, policy=name) for name in ("hung", "behind it")}
+    stack.callback(thaw.set)
+    monkeypatch.setattr(hub, "_STOP_S", 3)
+    monkeypatch.setattr(Trainer, "train", lambda *_: thaw.wait() and 1 / 0)
+    for name, client in clients.items():
+        eventually(lambda: play(client, 20) or server.policy(name)["state"] == "training")  # noqa: B023
+    server.stop()
+    assert (
+        checkpoints.newest(DataFolder(tmp_path).policy("behind it").checkpoints).heading.tally.queued >= 128
+    )

@@ -35,7 +35,7 @@ def build_app(house: House) -> FastAPI:
     async def admin(request: Request, authorization: Annotated[str, Header()] = "") -> None:
         if house.auth.is_admin(token := bearer(authorization)):
             if line := house.door.line(request.scope):
-                house.door.estrange(line)  # So a connection that is kept alive is not cut off.
+                house.door.renew(line)
         elif house.auth.may_play(token):
             raise HTTPException(403, "this is a player's token, and only the admin's may do this")
         else:
@@ -101,7 +101,7 @@ class Server(uvicorn.Server):
         config.load()
         config.ssl = tls
         super().__init__(config)
-        self._door = house.door
+        self.house = house
 
     def run_until_stopped(self) -> None:
-        self.run([self._door])
+        self.run([self.house.door])

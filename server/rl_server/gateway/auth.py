@@ -3,8 +3,8 @@
 import hmac
 import logging
 
-from rl_server.storage.data_folder import StorageError
 from rl_server.storage.players import Players
+from rl_shared.errors import Error
 
 _log = logging.getLogger(__name__)
 
@@ -12,24 +12,26 @@ _log = logging.getLogger(__name__)
 class Auth:
     def __init__(self, admin_token: str, players: Players) -> None:
         self._admin, self._players = admin_token.encode(), players
-        self._tokens = players.tokens()
-        self._complaint = ""
+        self._stamp, self._tokens = players.stamp(), players.tokens()
 
     def is_admin(self, token: bytes) -> bool:
         return hmac.compare_digest(token, self._admin)
 
     def may_play(self, token: bytes) -> bool:
-        """By the players' file as it is now, so that a change needs no restart."""
-        try:
-            self._tokens, self._complaint = self._players.tokens(), ""
-        except StorageError as error:
-            if self._complaint != str(error):
-                _log.error("%s. The players stay as they were.", error)
-            self._complaint = str(error)
+        self._refresh()
         # All are compared, so that the time does not tell which one matched.
-        return sum(
-            hmac.compare_digest(token, each.encode()) for each in self._tokens.values()
-        ) > 0 or self.is_admin(token)
+        matches = [hmac.compare_digest(token, each.encode()) for each in self._tokens.values()]
+        return self.is_admin(token) or any(matches)
+
+    def _refresh(self) -> None:
+        """A revoked client never asks again, so only a file that can be read revokes anyone."""
+        if (stamp := self._players.stamp()) in (None, self._stamp):
+            return
+        self._stamp = stamp
+        try:
+            self._tokens = self._players.tokens()
+        except Error as error:
+            _log.error("%s. The players stay as they were.", error)
 
 
 def bearer(authorization: str) -> bytes:

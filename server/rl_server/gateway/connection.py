@@ -58,8 +58,6 @@ class Connection:
 
     async def serve(self) -> None:
         with contextlib.suppress(WebSocketDisconnect):
-            # In the queue of those who are catching up, so that strangers cannot crowd out deltas.
-            await self._lane.wait_to_send(self._house.uplink.pacer.handshake_bytes, catching_up=True)
             await self._socket.accept()
             try:
                 hello = await self._greet()
@@ -77,7 +75,7 @@ class Connection:
                 _log.exception("A connection failed")
                 await self._refuse(Refusal("internal", "the server failed; its log has the cause"))
             finally:
-                self._house.door.estrange(self._line)  # Now it has only so long to close.
+                self._house.door.dismiss(self._line)
 
     def status(self) -> dict[str, Any]:
         assert self._session is not None
@@ -105,6 +103,8 @@ class Connection:
         house.door.admit(self._line)
         self._name, self._lane.asked_bps = hello.name[:64], hello.max_download_bps
         self._reader.max_bytes = MAX_MESSAGE_BYTES
+        # Only now, so that strangers have no place in the uplink's queue and cannot hold it up.
+        self._lane.charge(house.uplink.pacer.handshake_bytes)
         return hello
 
     async def _converse(self, hello: Hello) -> None:
@@ -131,8 +131,10 @@ class Connection:
             await asyncio.sleep(lulls.TICK_S)
             if not self._house.auth.may_play(hello.token.encode()):
                 raise RefusedError("token", "the token has been revoked")
-            # Until it has a session, nothing is read.
-            if hello.pulses and self._session and silence.tick(self._line.heard) >= lulls.DEAD_TICKS:
+            if self._session is None:  # Nothing is read yet, so nothing else would notice that it has left.
+                if self._line.fileno() < 0:
+                    raise WebSocketDisconnect
+            elif hello.pulses and silence.tick(self._line.heard) >= lulls.DEAD_TICKS:
                 _log.warning("%r has been silent for %.0f s", self._name, lulls.DEAD_TICKS * lulls.TICK_S)
                 self._line.hang_up()
                 raise WebSocketDisconnect
@@ -202,7 +204,7 @@ class Connection:
         short = refusal.reason.encode("ascii", "replace")[:_MAX_CLOSE_REASON_BYTES].decode()
         with contextlib.suppress(asyncio.TimeoutError, RuntimeError):
             # Never in parts, since it may interrupt a message that is.
-            await asyncio.wait_for(self._write(wire.encode(refusal)), _GOODBYE_S)
+            await asyncio.wait_for(self._write_now(wire.encode(refusal)), _GOODBYE_S)
             await asyncio.wait_for(self._socket.close(_POLICY_VIOLATION, short), _GOODBYE_S)
 
 

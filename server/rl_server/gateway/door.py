@@ -83,7 +83,7 @@ class Door(socket.socket):
         accepted, peer = super().accept()
         line = Line(self, accepted, peer)
         self._lines[line.ends] = line
-        self.estrange(line)
+        self.renew(line)
         return line, peer
 
     def line(self, scope: Mapping[str, Any]) -> Line | None:
@@ -94,8 +94,13 @@ class Door(socket.socket):
         if self._strangers.pop(line, None):
             self._admitted.add(line)
 
-    def estrange(self, line: Line) -> None:
-        """With a stranger's whole allowance."""
+    def dismiss(self, line: Line) -> None:
+        """A client whose session is over has a stranger's time to close."""
+        if line in self._admitted:
+            self.renew(line)
+
+    def renew(self, line: Line) -> None:
+        """Gives it a stranger's whole allowance, as each of the admin's requests does."""
         if self._lines.get(line.ends) is not line:
             return
         self._admitted.discard(line)

@@ -43,7 +43,7 @@ class Lane:
                 await asyncio.sleep(delay_s)
 
     def charge(self, size: int) -> None:
-        """For a few bytes that cannot wait their turn. Later frames make up for them."""
+        """For bytes that have left, or cannot wait their turn. Later frames make up for them."""
         for pacer in (self._own_pacer(), self._uplink.pacer):
             pacer.reserve(size, time.monotonic())
 

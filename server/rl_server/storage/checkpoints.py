@@ -1,5 +1,6 @@
 """All that a learner needs to go on, as a ZIP of JSON and NumPy arrays. docs/storage.md has the format."""
 
+import contextlib
 import io
 import json
 import logging
@@ -57,13 +58,19 @@ def write(folder: Path, heading: Heading, arrays: Mapping[str, Array], keep: int
 def newest(folder: Path) -> Checkpoint | None:
     """The newest that is whole. None only if there is no checkpoint at all."""
     paths = _newest_first(folder)
-    for path in paths:
+    for skipped, path in enumerate(paths):
         try:
-            return _read(path)
+            checkpoint = _read(path)
         except NewerFormatError:
             raise
         except Exception as error:  # For damaged bytes, zipfile raises at least seven kinds.
             _log.error("The checkpoint %s is DAMAGED (%s). Trying the one before it.", path, error)
+        else:
+            # Or they would count as kept, and push out the whole one.
+            for damaged in paths[:skipped]:
+                with contextlib.suppress(OSError):
+                    damaged.replace(damaged.with_suffix(".damaged"))
+            return checkpoint
     if paths:
         raise StorageError(
             f"no checkpoint in {folder} can be read. Restore a backup, or move that folder away to go on "

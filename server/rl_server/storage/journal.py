@@ -4,6 +4,7 @@ A delta is here before any client gets it. So no crash can leave a client ahead 
 number is never given to other weights.
 """
 
+import contextlib
 import json
 import sqlite3
 import zlib
@@ -33,6 +34,10 @@ PRAGMA user_version = {_FORMAT};
 """The welcome has no version, and so is never trimmed. Numbers from the wire can pass SQLite's integers."""
 
 
+class DamagedError(StorageError):
+    """The journal will never be readable."""
+
+
 class Record(NamedTuple):
     run: bytes
     model: Model
@@ -46,8 +51,9 @@ class Journal:
         self._path = path
 
     def begin(self, run: bytes, model: Model, keyframe: Keyframe, tally: Tally) -> None:
-        """Replaces the journal of any earlier run."""
-        self._path.unlink(missing_ok=True)
+        """The journal of any earlier run is moved aside."""
+        with contextlib.suppress(FileNotFoundError):
+            self._path.replace(self._path.with_suffix(".old"))
         with transaction(self._path, "the journal") as database:
             database.executescript(_SCHEMA)
             _insert(database, None, Welcome(PROTOCOL, run, 0, 0, 0, model))
@@ -69,12 +75,16 @@ class Journal:
             _set_tally(database, tally)
 
     def read(self) -> Record:
+        """A file that is only locked or out of reach is not damaged, and raises a plain `StorageError`."""
         with transaction(self._path, "the journal") as database:
-            stored_format(database, self._path, _FORMAT)
             try:
+                if not stored_format(database, self._path, _FORMAT):
+                    raise ValueError("it is empty")
                 return _record(database)
-            except (ProtocolError, ValueError, TypeError, LookupError) as error:
-                raise StorageError(f"the journal {self._path} is damaged: {error}") from error
+            except sqlite3.OperationalError:
+                raise
+            except (sqlite3.DatabaseError, ProtocolError, ValueError, TypeError, LookupError) as error:
+                raise DamagedError(f"the journal {self._path} is damaged: {error}") from error
 
 
 def _insert(database: sqlite3.Connection, version: int | None, message: Welcome | Delta | Keyframe) -> None:

@@ -34,6 +34,14 @@ class Players:
             raise StorageError(f"{path} is damaged: {error}") from error
         return {name: token for name, token in tokens.items() if token}
 
+    def stamp(self) -> object:
+        """Changes when the file does. None if it is missing or empty, as while some editors save it."""
+        try:
+            status = (self._folder.path / _FILE).stat()
+        except OSError:
+            return None
+        return (status.st_ino, status.st_mtime_ns, status.st_size) if status.st_size else None
+
     def token(self, name: str) -> str:
         return _find(self.tokens(), name)
 

@@ -67,7 +67,10 @@ class Pool:
         for length, wanted in self._wanted.items():
             held, renewed = self._held[length], max(1, round(_RENEWED * wanted))
             new = self._draw(slots, rows, length, max(renewed, wanted - len(held)))
-            self._held[length] = (new + [held[at] for at in torch.randperm(len(held))])[:wanted]
+            # A new dict, so that a shallow copy of the pool is enough to undo this.
+            self._held = self._held | {
+                length: (new + [held[at] for at in torch.randperm(len(held))])[:wanted]
+            }
             fresh += new[:renewed]
         return Sample.of(fresh, 1), Sample.of([*chain(*self._held.values())], self._groups)
 
