@@ -97,7 +97,7 @@ def _unpack(data: bytes) -> Any:
         scout.skip()
         limits = {"max_array_len": _MAX_VALUES, "max_map_len": _MAX_ENTRIES}
         return msgpack.unpackb(data, list_hook=counted, object_hook=counted, **limits)
-    except (ValueError, TypeError, msgpack.UnpackException) as error:
+    except (ValueError, TypeError, RecursionError, msgpack.UnpackException) as error:
         raise ProtocolError(f"the message is not valid msgpack ({type(error).__name__})") from error
 
 

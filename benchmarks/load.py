@@ -1,0 +1,174 @@
+"""What a crowd, a flood and endless reconnects do to the server's memory, threads, sockets and answers.
+
+All over TLS. The server has one core, and everything else shares the other.
+"""
+
+import argparse
+import contextlib
+import dataclasses
+import http.client
+import itertools
+import json
+import logging
+import multiprocessing
+import os
+import ssl
+import statistics
+import threading
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+import gymnasium
+from websockets.sync.client import connect
+
+from benchmarks import results
+from rl_client import Client
+from rl_client.play import Metronome, play
+from rl_server.demo.processes import Processes
+from rl_server.storage.data_folder import DataFolder
+from rl_shared import fragment, wire
+from rl_shared.layout import Spaces
+from rl_shared.messages import PROTOCOL, Hello, Upload
+from tests.support import games
+from tests.support.proxy import Proxy
+from tests.support.waiting import eventually
+
+_GAME, _FPS, _OVERLOAD = "CartPole-v1", 10, 10
+_FLOOD_STEPS = 256
+
+
+def _spaces() -> Spaces:
+    env = gymnasium.make(_GAME)
+    return Spaces(env.observation_space, env.action_space)
+
+
+def _crowd(link: str, clients: int, cache: Path) -> None:
+    logging.getLogger("rl_client").setLevel(logging.ERROR)
+    spaces = {"observation_space": _spaces().observation, "action_space": _spaces().action}
+    joined = [Client(link, cache_dir=cache / str(n), **spaces) for n in range(clients)]
+    players = [play(gymnasium.make(_GAME), each.episode, lambda: True, n) for n, each in enumerate(joined)]
+    tick = Metronome(_FPS)
+    while tick():
+        for each in players:
+            next(each)
+
+
+def _footprint(pid: int) -> tuple[int, int, int]:
+    """Megabytes, threads and sockets."""
+    folder, sockets = Path(f"/proc/{pid}"), 0
+    for descriptor in (folder / "fd").iterdir():
+        with contextlib.suppress(OSError):
+            sockets += descriptor.readlink().name.startswith("socket:")
+    pages = int((folder / "statm").read_text().split()[1])
+    return pages * os.sysconf("SC_PAGE_SIZE") // 10**6, len(list((folder / "task").iterdir())), sockets
+
+
+class Site:
+    def __init__(self, processes: Processes) -> None:
+        self._processes = processes
+        self._trust = ssl.create_default_context(cafile=processes.data_dir / "certificate.pem")
+
+    def get(self, path: str) -> dict:
+        """On a new connection, so the handshake is part of the time."""
+        server = http.client.HTTPSConnection("127.0.0.1", self._processes.port, context=self._trust)
+        with contextlib.closing(server):
+            server.request("GET", path, headers={"Authorization": f"Bearer {self._processes.token}"})
+            return json.load(server.getresponse())
+
+    def policy(self) -> dict:
+        return self.get("/api/status")["policies"]["default"]
+
+    def flood(self, steps_per_s: float, seconds: float) -> None:
+        """A client that ignores its grants. Its steps are fresh, so only the inbox's bound keeps them out."""
+        spaces, tick = _spaces(), Metronome(steps_per_s / _FLOOD_STEPS)
+        piece, until = games.fragment(_FLOOD_STEPS, spaces), time.monotonic() + seconds
+        with connect(
+            f"wss://127.0.0.1:{self._processes.port}", ssl=self._trust, proxy=None, ping_interval=None
+        ) as raw:
+            raw.send(wire.encode(Hello(PROTOCOL, self._processes.token, os.urandom(16), "flood")))
+            version, data = None, b""
+            for sequence in itertools.takewhile(
+                lambda _: tick() and time.monotonic() < until, itertools.count(1)
+            ):
+                newest = version or 0
+                with contextlib.suppress(TimeoutError):
+                    while True:
+                        newest = getattr(wire.decode(raw.recv(0)), "version", newest)
+                if newest != version:
+                    version, data = (
+                        newest,
+                        fragment.encode([dataclasses.replace(piece, version=newest)], spaces),
+                    )
+                raw.send(wire.encode(Upload(sequence, version, data)))
+
+
+def _phase(site: Site, pids: list[int], work: Callable[[], object]) -> list[str]:
+    worker, waits_ms = threading.Thread(target=work), []
+    before, started = site.policy(), time.monotonic()
+    worker.start()
+    while worker.is_alive():
+        asked = time.perf_counter()
+        assert site.get("/healthz") == {"status": "ok"}
+        waits_ms.append(1000 * (time.perf_counter() - asked))
+        time.sleep(0.1)
+    after, seconds = site.policy(), time.monotonic() - started
+    rates = (f"{(after[key] - before[key]) / seconds:,.0f}" for key in ("steps_received", "steps_trained"))
+    spread = (
+        statistics.median(waits_ms),
+        statistics.quantiles(waits_ms, n=100, method="inclusive")[-1],
+        max(waits_ms),
+    )
+    footprints = ("; ".join(map(str, _footprint(pid))) for pid in pids)
+    return [f"{seconds:.0f}", "; ".join(rates), "; ".join(f"{ms:.0f}" for ms in spread), *footprints]
+
+
+def run(clients: int, reconnects: int, seconds: float) -> list[list[str]]:
+    cores = os.sched_getaffinity(0)
+    with Processes() as processes:
+        os.sched_setaffinity(0, {min(cores)})
+        processes.start_server("--seed=1", "--set=tls.mode=on", "--set=threads=1")
+        os.sched_setaffinity(0, cores - {min(cores)})
+        site, proxy = Site(processes), processes.enter_context(Proxy(processes.port))
+        link = (
+            f"wss://{processes.token}:{DataFolder(processes.data_dir).address().pin}@127.0.0.1:{proxy.port}"
+        )
+        arguments = link, clients, processes.data_dir.parent / "caches"
+        crowd = multiprocessing.get_context("spawn").Process(target=_crowd, args=arguments)
+        crowd.start()
+        processes.callback(crowd.join)
+        processes.callback(crowd.kill)
+
+        def all_there() -> bool:
+            time.sleep(0.2)
+            return len(site.get("/api/status")["clients"]) == clients
+
+        def reconnect() -> None:
+            goal = proxy.connections + reconnects
+            while (before := proxy.connections) < goal:
+                proxy.cut()
+                eventually(lambda: proxy.connections >= before + clients and all_there())
+
+        eventually(lambda: all_there() and site.policy()["version"] >= 5, 600)
+        capacity = 1536 / sum(site.policy()["last_update"][key] for key in ("train_s", "encode_s"))
+        phases = [
+            *2 * [(f"{clients} clients at {_FPS} Hz", lambda: time.sleep(seconds))],
+            *2 * [(f"And a flood of {_OVERLOAD}x", lambda: site.flood(_OVERLOAD * capacity, seconds))],
+            *2 * [(f"{reconnects:,} reconnects", reconnect)],
+        ]
+        pids = [processes.children["server"].pid, crowd.pid]
+        return [[name, *_phase(site, pids, work)] for name, work in phases]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--clients", type=int, default=200)
+    parser.add_argument("--reconnects", type=int, default=2600, help="in each of two phases")
+    parser.add_argument("--seconds", type=float, default=30, help="of each other phase")
+    headings = "In turn", "Seconds", "Steps/s: received; trained", "`/healthz`, ms: median; p99; longest"
+    rows = run(**vars(parser.parse_args()))
+    results.table("load", (*headings, "Server: MB; threads; sockets", "The clients' process"), rows)
+
+
+if __name__ == "__main__":
+    main()
