@@ -13,6 +13,7 @@ import torch
 from gymnasium.spaces import Box
 
 from rl_server.learning import batches, slots
+from rl_server.learning.bodies import ModelError
 from rl_server.learning.devices import choose_device
 from rl_server.learning.learner import DivergedError
 from rl_server.learning.model import Steps
@@ -183,7 +184,7 @@ def test_a_snapshot_rewinds_a_learner_to_a_bit_identical_next_update(algo):
     other.restore(earlier)
     update(other, [fragment(64, seed=1)], 128)
     torch.testing.assert_close(other.snapshot(), expected, rtol=0, atol=0)
-    with pytest.raises(RuntimeError, match="Missing key"):
+    with pytest.raises(ModelError, match=r"critic\..* is absent there"):
         other.restore({name.replace("critic", "value"): array for name, array in earlier.items()})
 
 

@@ -121,9 +121,3 @@ def test_an_unreadable_file_names_the_cause(file, content, complaint):
 def test_an_empty_token_does_not_switch_the_check_off(token):
     (problem,) = problems(flags={"token": token})
     assert problem.startswith("token (--token)")
-
-
-def test_a_made_token_is_kept_and_private(tmp_path):
-    token = DataFolder(tmp_path / "new").token()
-    assert DataFolder(tmp_path / "new").token() == token != DataFolder(tmp_path / "other").token()
-    assert (tmp_path / "new" / "token").stat().st_mode & 0o777 == 0o600

@@ -18,8 +18,10 @@ from websockets.exceptions import ConnectionClosed
 from websockets.sync.client import connect
 
 from rl_client import Client, RefusedError, UnreachableError, dial
-from rl_server import cli, config, logs
+from rl_server import cli, config, logs, serving
 from rl_server.gateway import connection, door, tls
+from rl_server.storage.data_folder import DataFolder
+from rl_server.storage.players import Players
 from rl_shared import lulls, wire
 from rl_shared.errors import InputError
 from rl_shared.link import Link
@@ -69,6 +71,17 @@ def test_one_link_plays_over_tls_outlives_a_restart_and_leaves_no_secret_lying_o
         "key.pem": 0o600,
         "players.json": 0o600,
     }
+
+
+def test_made_tokens_are_kept_private_and_all_different(tmp_path):
+    def made(name):
+        with serving.prepared(config.load(assignments=[f"data_dir={tmp_path / name}", "port=0"])):
+            assert stat.S_IMODE((tmp_path / name / "admin-token").stat().st_mode) == 0o600
+            folder = DataFolder(tmp_path / name)
+            return folder.read("admin-token"), Players(folder).token("default")
+
+    assert made("one") == made("one")
+    assert len({*made("one"), *made("other")}) == 4
 
 
 def test_a_server_that_is_not_the_links_never_hears_the_token(serve, monkeypatch):
