@@ -1,6 +1,6 @@
 """What a crowd, a flood and endless reconnects do to the server's memory, threads, sockets and answers.
 
-All over TLS. The server has one core, and everything else shares the other.
+All over TLS. The clients run at the lowest priority, since they would have machines of their own.
 """
 
 import argparse
@@ -14,9 +14,9 @@ import multiprocessing
 import os
 import ssl
 import statistics
-import threading
 import time
 from collections.abc import Callable
+from multiprocessing.connection import Connection
 from pathlib import Path
 
 import gymnasium
@@ -44,6 +44,7 @@ def _spaces() -> Spaces:
 
 
 def _crowd(link: str, clients: int, cache: Path) -> None:
+    os.nice(19)
     logging.getLogger("rl_client").setLevel(logging.ERROR)
     spaces = {"observation_space": _spaces().observation, "action_space": _spaces().action}
     joined = [Client(link, cache_dir=cache / str(n), **spaces) for n in range(clients)]
@@ -64,17 +65,20 @@ def _footprint(pid: int) -> tuple[int, int, int]:
     return pages * os.sysconf("SC_PAGE_SIZE") // 10**6, len(list((folder / "task").iterdir())), sockets
 
 
+def _get(port: int, trust: ssl.SSLContext, path: str, token: str = "") -> dict:
+    """On a new connection, so the handshake is part of the time."""
+    with contextlib.closing(http.client.HTTPSConnection("127.0.0.1", port, context=trust)) as server:
+        server.request("GET", path, headers={"Authorization": f"Bearer {token}"})
+        return json.load(server.getresponse())
+
+
 class Site:
     def __init__(self, processes: Processes) -> None:
         self._processes = processes
         self._trust = ssl.create_default_context(cafile=processes.data_dir / "certificate.pem")
 
     def get(self, path: str) -> dict:
-        """On a new connection, so the handshake is part of the time."""
-        server = http.client.HTTPSConnection("127.0.0.1", self._processes.port, context=self._trust)
-        with contextlib.closing(server):
-            server.request("GET", path, headers={"Authorization": f"Bearer {self._processes.token}"})
-            return json.load(server.getresponse())
+        return _get(self._processes.port, self._trust, path, self._processes.token)
 
     def policy(self) -> dict:
         return self.get("/api/status")["policies"]["default"]
@@ -103,15 +107,27 @@ class Site:
                 raw.send(wire.encode(Upload(sequence, version, data)))
 
 
-def _phase(site: Site, pids: list[int], work: Callable[[], object]) -> list[str]:
-    worker, waits_ms = threading.Thread(target=work), []
-    before, started = site.policy(), time.monotonic()
-    worker.start()
-    while worker.is_alive():
+def _probe(port: int, certificate: Path, pipe: Connection) -> None:
+    """In a process of its own, so that it waits for no thread of ours. Answers each word with the waits."""
+    trust, waits_ms = ssl.create_default_context(cafile=certificate), []
+    while True:
+        if pipe.poll(0.1):
+            pipe.recv()
+            pipe.send(waits_ms)
+            waits_ms = []
         asked = time.perf_counter()
-        assert site.get("/healthz") == {"status": "ok"}
+        assert _get(port, trust, "/healthz") == {"status": "ok"}
         waits_ms.append(1000 * (time.perf_counter() - asked))
-        time.sleep(0.1)
+
+
+def _phase(site: Site, pids: list[int], probe: Connection, work: Callable[[], object]) -> list[str]:
+    def waits_so_far() -> list[float]:
+        probe.send(None)
+        return probe.recv()
+
+    before, started, _ = site.policy(), time.monotonic(), waits_so_far()
+    work()
+    waits_ms = waits_so_far()
     after, seconds = site.policy(), time.monotonic() - started
     rates = (f"{(after[key] - before[key]) / seconds:,.0f}" for key in ("steps_received", "steps_trained"))
     spread = (
@@ -124,20 +140,26 @@ def _phase(site: Site, pids: list[int], work: Callable[[], object]) -> list[str]
 
 
 def run(clients: int, reconnects: int, seconds: float) -> list[list[str]]:
-    cores = os.sched_getaffinity(0)
     with Processes() as processes:
-        os.sched_setaffinity(0, {min(cores)})
         processes.start_server("--seed=1", "--set=tls.mode=on", "--set=threads=1")
-        os.sched_setaffinity(0, cores - {min(cores)})
         site, proxy = Site(processes), processes.enter_context(Proxy(processes.port))
         link = (
             f"wss://{processes.token}:{DataFolder(processes.data_dir).address().pin}@127.0.0.1:{proxy.port}"
         )
-        arguments = link, clients, processes.data_dir.parent / "caches"
-        crowd = multiprocessing.get_context("spawn").Process(target=_crowd, args=arguments)
-        crowd.start()
-        processes.callback(crowd.join)
-        processes.callback(crowd.kill)
+
+        def spawn(target: Callable, *arguments: object) -> int:
+            (child := multiprocessing.get_context("spawn").Process(target=target, args=arguments)).start()
+            processes.callback(child.join)
+            processes.callback(child.kill)
+            return child.pid
+
+        probe, far_end = multiprocessing.Pipe()
+        spawn(_probe, processes.port, processes.data_dir / "certificate.pem", far_end)
+        far_end.close()
+        pids = [
+            processes.children["server"].pid,
+            spawn(_crowd, link, clients, processes.data_dir.parent / "caches"),
+        ]
 
         def all_there() -> bool:
             time.sleep(0.2)
@@ -156,8 +178,7 @@ def run(clients: int, reconnects: int, seconds: float) -> list[list[str]]:
             *2 * [(f"And a flood of {_OVERLOAD}x", lambda: site.flood(_OVERLOAD * capacity, seconds))],
             *2 * [(f"{reconnects:,} reconnects", reconnect)],
         ]
-        pids = [processes.children["server"].pid, crowd.pid]
-        return [[name, *_phase(site, pids, work)] for name, work in phases]
+        return [[name, *_phase(site, pids, probe, work)] for name, work in phases]
 
 
 def main() -> None:

@@ -1,6 +1,7 @@
 """The commands of `rl-server`."""
 
 import contextlib
+import gc
 import os
 import signal
 import sys
@@ -72,7 +73,7 @@ def serve(
     flags |= {"max_upload": max_upload, "max_upload_per_client": max_upload_per_client}
     settings = config.load(file, os.environ, assignments or (), flags)
     log_plainly()
-    with serving.prepared(settings) as (server, address):
+    with serving.prepared(settings, settle=_freeze_heap) as (server, address):
         if token := Players(DataFolder(settings.data_dir)).tokens().get(DEFAULT_PLAYER):
             join = replace(address, token=token).with_secret()
             # Under a name of its own: a policy keeps its first spaces, and "default" is for the user's game.
@@ -147,6 +148,12 @@ def export(
 def demo(algo: Algo = None, seed: Seed = None) -> None:
     """Train CartPole with a server and two client processes, over a 64 kbit/s uplink."""
     show_demo(config.load(flags={"algo": algo, "seed": seed}))
+
+
+def _freeze_heap() -> None:
+    """Or each full collection would stop the event loop while it walks all of torch and Ray."""
+    gc.collect()
+    gc.freeze()
 
 
 def _folder(file: Path | None, data_dir: str | None) -> DataFolder:

@@ -4,9 +4,8 @@ import contextlib
 import dataclasses
 import secrets
 import socket
-from collections.abc import Iterator
-from functools import partial
-from typing import TYPE_CHECKING, NamedTuple
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from rl_server import plugins
 from rl_server.gateway import tls
@@ -29,7 +28,8 @@ class Ready(NamedTuple):
 
 
 @contextlib.contextmanager
-def prepared(settings: Settings) -> Iterator[Ready]:
+def prepared(settings: Settings, settle: Callable[[], None] = lambda: None) -> Iterator[Ready]:
+    """`settle` is called whenever a policy has been built."""
     folder = DataFolder(settings.data_dir)
     # These come first, so that a mistake shows before the seconds that torch takes to load.
     with folder.claimed(), Door(settings.host, settings.port) as door:
@@ -39,12 +39,21 @@ def prepared(settings: Settings) -> Iterator[Ready]:
                 ADMIN_TOKEN_FILE, admin_token := folder.read(ADMIN_TOKEN_FILE) or secrets.token_hex(16)
             )
         Players(folder).begin()
-        server, address = _server(settings, door, identity, admin_token), _address(settings, door, identity)
+        server, address = (
+            _server(settings, door, identity, admin_token, settle),
+            _address(settings, door, identity),
+        )
         folder.save_address(address)
         yield Ready(server, address)
 
 
-def _server(settings: Settings, door: Door, identity: tls.Identity | None, admin_token: str) -> "Server":
+def _server(
+    settings: Settings,
+    door: Door,
+    identity: tls.Identity | None,
+    admin_token: str,
+    settle: Callable[[], None],
+) -> "Server":
     from rl_server.gateway.app import Server
     from rl_server.gateway.auth import Auth
     from rl_server.gateway.connection import House
@@ -59,7 +68,13 @@ def _server(settings: Settings, door: Door, identity: tls.Identity | None, admin
 
     factory = plugins.load("model.custom", settings.model.custom)
     on_update = plugins.load("on_update", settings.on_update)
-    hub = Hub(partial(Trainer, settings, device, factory), settings, on_update)
+
+    def make_trainer(*arguments: Any) -> Trainer:
+        trainer = Trainer(settings, device, factory, *arguments)
+        settle()
+        return trainer
+
+    hub = Hub(make_trainer, settings, on_update)
     uplink = Uplink(settings.max_upload, settings.max_upload_per_client, secure=identity is not None)
     return Server(
         House(hub, auth, uplink, door, settings.max_clients), identity.context if identity else None
