@@ -23,7 +23,7 @@ import gymnasium
 from websockets.sync.client import connect
 
 from benchmarks import results
-from rl_client import Client
+from rl_client import Client, connection
 from rl_client.play import Metronome, play
 from rl_server.demo.processes import Processes
 from rl_server.storage.data_folder import DataFolder
@@ -43,8 +43,10 @@ def _spaces() -> Spaces:
     return Spaces(env.observation_space, env.action_space)
 
 
-def _crowd(link: str, clients: int, cache: Path) -> None:
+def _crowd(link: str, clients: int, cache: Path, played) -> None:
     os.nice(19)
+    # Two hundred link threads that each woke 50 times a second would leave this process no time to play.
+    connection._POLL_S = 0.5
     logging.getLogger("rl_client").setLevel(logging.ERROR)
     spaces = {"observation_space": _spaces().observation, "action_space": _spaces().action}
     joined = [Client(link, cache_dir=cache / str(n), **spaces) for n in range(clients)]
@@ -53,6 +55,7 @@ def _crowd(link: str, clients: int, cache: Path) -> None:
     while tick():
         for each in players:
             next(each)
+        played.value += clients
 
 
 def _footprint(pid: int) -> tuple[int, int, int]:
@@ -74,6 +77,7 @@ def _get(port: int, trust: ssl.SSLContext, path: str, token: str = "") -> dict:
 
 class Site:
     def __init__(self, processes: Processes) -> None:
+        self.played = multiprocessing.get_context("spawn").Value("q")
         self._processes = processes
         self._trust = ssl.create_default_context(cafile=processes.data_dir / "certificate.pem")
 
@@ -81,7 +85,7 @@ class Site:
         return _get(self._processes.port, self._trust, path, self._processes.token)
 
     def policy(self) -> dict:
-        return self.get("/api/status")["policies"]["default"]
+        return self.get("/api/status")["policies"]["default"] | {"steps_played": self.played.value}
 
     def flood(self, steps_per_s: float, seconds: float) -> None:
         """A client that ignores its grants. Its steps are fresh, so only the inbox's bound keeps them out."""
@@ -129,7 +133,10 @@ def _phase(site: Site, pids: list[int], probe: Connection, work: Callable[[], ob
     work()
     waits_ms = waits_so_far()
     after, seconds = site.policy(), time.monotonic() - started
-    rates = (f"{(after[key] - before[key]) / seconds:,.0f}" for key in ("steps_received", "steps_trained"))
+    rates = (
+        f"{(after[key] - before[key]) / seconds:,.0f}"
+        for key in ("steps_played", "steps_received", "steps_trained")
+    )
     spread = (
         statistics.median(waits_ms),
         statistics.quantiles(waits_ms, n=100, method="inclusive")[-1],
@@ -158,7 +165,7 @@ def run(clients: int, reconnects: int, seconds: float) -> list[list[str]]:
         far_end.close()
         pids = [
             processes.children["server"].pid,
-            spawn(_crowd, link, clients, processes.data_dir.parent / "caches"),
+            spawn(_crowd, link, clients, processes.data_dir.parent / "caches", site.played),
         ]
 
         def all_there() -> bool:
@@ -186,7 +193,12 @@ def main() -> None:
     parser.add_argument("--clients", type=int, default=200)
     parser.add_argument("--reconnects", type=int, default=2600, help="in each of two phases")
     parser.add_argument("--seconds", type=float, default=30, help="of each other phase")
-    headings = "In turn", "Seconds", "Steps/s: received; trained", "`/healthz`, ms: median; p99; longest"
+    headings = (
+        "In turn",
+        "Seconds",
+        "Steps/s: played; received; trained",
+        "`/healthz`, ms: median; p99; longest",
+    )
     rows = run(**vars(parser.parse_args()))
     results.table("load", (*headings, "Server: MB; threads; sockets", "The clients' process"), rows)
 

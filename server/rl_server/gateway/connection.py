@@ -156,6 +156,8 @@ class Connection:
             if isinstance(message, Upload):
                 self._hub.upload_arrived(session.run)
             self._news.set()
+            # Messages that have piled up come with no wait, so a flood would keep the loop to itself.
+            await asyncio.sleep(0)
 
     async def _send(self, session: Session) -> None:
         # A send fails once the client has closed, but its last uploads may still be unread.
