@@ -64,10 +64,8 @@ class Trainer:
         if record:
             model, first = record.model, continuation(actor.weights(), record.model.seed, record.history)
         else:
-            seed, lossless = (
-                hashlib.sha256(str(self._seed).encode()).digest()[:16],
-                settings.stream.mode == "lossless",
-            )
+            seed = hashlib.sha256(str(self._seed).encode()).digest()[:16]
+            lossless = settings.stream.mode == "lossless"
             first = origin(actor.weights(), seed, seeded=seeded, lossless=lossless)
             self.learner.start_from(first.weights)
             graph = compress(export_graph(actor))
