@@ -55,3 +55,10 @@ def test_a_refusal_cannot_write_to_the_terminal_or_fill_the_log():
     with pytest.raises(RefusedError) as refused:
         Pair().client.receive(Refusal("token", "\x1b[2Jé\n" * 9999), 0)
     assert str(refused.value) == (" [2Jé " * 9999)[:2000]
+
+
+def test_a_model_whose_outputs_do_not_fit_its_action_space_never_reaches_the_game():
+    pair = Pair()
+    with pytest.raises(ProtocolError, match="does not fit its own spaces"):
+        welcomed(pair, action_space={"kind": "discrete", "n": 9, "start": 0})
+    assert pair.client.policy is None
