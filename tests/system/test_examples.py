@@ -25,7 +25,8 @@ def test_connect_four_learns_to_beat_a_random_opponent(serve):
 def test_the_lander_trains_and_is_evaluated(serve):
     server = serve("stop.steps=1000")
     assert "scores" in run(*example("lunar_lander.py", server)).stdout
-    assert eventually(lambda: server.policy("lander")["best"])["episodes"] == 10
+    # The ten scores may come in several uploads, and `best` follows each only once it is on disk.
+    eventually(lambda: (server.policy("lander")["best"] or {}).get("episodes") == 10)
     assert set(server.policy("lander")["metrics"]) == {"burns", "crashed"}
 
 
