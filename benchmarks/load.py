@@ -4,8 +4,8 @@ All over TLS. The clients run at the lowest priority, since they would have mach
 """
 
 import argparse
+import asyncio
 import contextlib
-import dataclasses
 import http.client
 import itertools
 import json
@@ -23,39 +23,44 @@ import gymnasium
 from websockets.sync.client import connect
 
 from benchmarks import results
-from rl_client import Client, connection
+from benchmarks.crowd import GAME, SPACES, StandIn, steps
+from rl_client import Client
 from rl_client.play import Metronome, play
 from rl_server.demo.processes import Processes
 from rl_server.storage.data_folder import DataFolder
-from rl_shared import fragment, wire
-from rl_shared.layout import Spaces
+from rl_shared import wire
+from rl_shared.link import Link
 from rl_shared.messages import PROTOCOL, Hello, Upload
-from tests.support import games
 from tests.support.proxy import Proxy
 from tests.support.waiting import eventually
 
-_GAME, _FPS, _OVERLOAD = "CartPole-v1", 10, 10
-_FLOOD_STEPS = 256
+_FPS, _OVERLOAD = 10, 10
+_FLOOD_STEPS, _REAL = 256, 10
 
 
-def _spaces() -> Spaces:
-    env = gymnasium.make(_GAME)
-    return Spaces(env.observation_space, env.action_space)
-
-
-def _crowd(link: str, clients: int, cache: Path, played) -> None:
+def _real_clients(link: str, cache: Path, played) -> None:
     os.nice(19)
-    # Two hundred link threads that each woke 50 times a second would leave this process no time to play.
-    connection._POLL_S = 0.5
     logging.getLogger("rl_client").setLevel(logging.ERROR)
-    spaces = {"observation_space": _spaces().observation, "action_space": _spaces().action}
-    joined = [Client(link, cache_dir=cache / str(n), **spaces) for n in range(clients)]
-    players = [play(gymnasium.make(_GAME), each.episode, lambda: True, n) for n, each in enumerate(joined)]
+    spaces = {"observation_space": SPACES.observation, "action_space": SPACES.action}
+    joined = [Client(link, cache_dir=cache / str(n), **spaces) for n in range(_REAL)]
+    players = [play(gymnasium.make(GAME), each.episode, lambda: True, n) for n, each in enumerate(joined)]
     tick = Metronome(_FPS)
     while tick():
         for each in players:
             next(each)
-        played.value += clients
+        played.value += _REAL
+
+
+def _stand_ins(link: str, count: int, played, cuts: Connection) -> None:
+    """Each word from `cuts` cuts them all."""
+
+    async def live() -> None:
+        crowd = [StandIn(Link.parse(link), _FPS, played) for _ in range(count)]
+        asyncio.get_running_loop().add_reader(cuts, lambda: (cuts.recv(), [each.cut() for each in crowd]))
+        await asyncio.gather(*(work for each in crowd for work in (each.stay_connected(), each.play())))
+
+    os.nice(19)
+    asyncio.run(live())
 
 
 def _footprint(pid: int) -> tuple[int, int, int]:
@@ -77,7 +82,7 @@ def _get(port: int, trust: ssl.SSLContext, path: str, token: str = "") -> dict:
 
 class Site:
     def __init__(self, processes: Processes) -> None:
-        self.played = multiprocessing.get_context("spawn").Value("q")
+        self.played = [multiprocessing.get_context("spawn").Value("q") for _ in range(2)]
         self._processes = processes
         self._trust = ssl.create_default_context(cafile=processes.data_dir / "certificate.pem")
 
@@ -85,30 +90,21 @@ class Site:
         return _get(self._processes.port, self._trust, path, self._processes.token)
 
     def policy(self) -> dict:
-        return self.get("/api/status")["policies"]["default"] | {"steps_played": self.played.value}
+        played = sum(each.value for each in self.played)
+        return self.get("/api/status")["policies"]["default"] | {"steps_played": played}
 
     def flood(self, steps_per_s: float, seconds: float) -> None:
         """A client that ignores its grants. Its steps are fresh, so only the inbox's bound keeps them out."""
-        spaces, tick = _spaces(), Metronome(steps_per_s / _FLOOD_STEPS)
-        piece, until = games.fragment(_FLOOD_STEPS, spaces), time.monotonic() + seconds
-        with connect(
-            f"wss://127.0.0.1:{self._processes.port}", ssl=self._trust, proxy=None, ping_interval=None
-        ) as raw:
+        tick, until = Metronome(steps_per_s / _FLOOD_STEPS), time.monotonic() + seconds
+        url = f"wss://127.0.0.1:{self._processes.port}"
+        with connect(url, ssl=self._trust, proxy=None, ping_interval=None) as raw:
             raw.send(wire.encode(Hello(PROTOCOL, self._processes.token, os.urandom(16), "flood")))
-            version, data = None, b""
-            for sequence in itertools.takewhile(
-                lambda _: tick() and time.monotonic() < until, itertools.count(1)
-            ):
-                newest = version or 0
+            version, sequence = 0, itertools.count(1)
+            while tick() and time.monotonic() < until:
                 with contextlib.suppress(TimeoutError):
                     while True:
-                        newest = getattr(wire.decode(raw.recv(0)), "version", newest)
-                if newest != version:
-                    version, data = (
-                        newest,
-                        fragment.encode([dataclasses.replace(piece, version=newest)], spaces),
-                    )
-                raw.send(wire.encode(Upload(sequence, version, data)))
+                        version = getattr(wire.decode(raw.recv(0)), "version", version)
+                raw.send(wire.encode(Upload(next(sequence), version, steps(_FLOOD_STEPS, version))))
 
 
 def _probe(port: int, certificate: Path, pipe: Connection) -> None:
@@ -150,9 +146,7 @@ def run(clients: int, reconnects: int, seconds: float) -> list[list[str]]:
     with Processes() as processes:
         processes.start_server("--seed=1", "--set=tls.mode=on", "--set=threads=1")
         site, proxy = Site(processes), processes.enter_context(Proxy(processes.port))
-        link = (
-            f"wss://{processes.token}:{DataFolder(processes.data_dir).address().pin}@127.0.0.1:{proxy.port}"
-        )
+        link = f"wss://{processes.token}:{DataFolder(processes.data_dir).address().pin}@127.0.0.1"
 
         def spawn(target: Callable, *arguments: object) -> int:
             (child := multiprocessing.get_context("spawn").Process(target=target, args=arguments)).start()
@@ -163,35 +157,39 @@ def run(clients: int, reconnects: int, seconds: float) -> list[list[str]]:
         probe, far_end = multiprocessing.Pipe()
         spawn(_probe, processes.port, processes.data_dir / "certificate.pem", far_end)
         far_end.close()
-        pids = [
-            processes.children["server"].pid,
-            spawn(_crowd, link, clients, processes.data_dir.parent / "caches", site.played),
-        ]
+        caches, (cuts, cut) = processes.data_dir.parent / "caches", multiprocessing.Pipe(duplex=False)
+        real = spawn(_real_clients, f"{link}:{proxy.port}", caches, site.played[0])
+        eventually(lambda: site.get("/api/status")["policies"])
+        spawn(_stand_ins, f"{link}:{processes.port}", clients - _REAL, site.played[1], cuts)
 
         def all_there() -> bool:
             time.sleep(0.2)
             return len(site.get("/api/status")["clients"]) == clients
 
-        def reconnect() -> None:
-            goal = proxy.connections + reconnects
-            while (before := proxy.connections) < goal:
+        def reconnect(*, everyone: bool) -> None:
+            for _ in range(reconnects // (clients if everyone else _REAL)):
+                before = proxy.connections
+                if everyone:
+                    cut.send(None)
                 proxy.cut()
-                eventually(lambda: proxy.connections >= before + clients and all_there())
+                eventually(lambda goal=before + _REAL: proxy.connections >= goal and all_there())
 
-        eventually(lambda: all_there() and site.policy()["version"] >= 5, 600)
+        eventually(lambda: all_there() and site.policy()["version"] >= 5, 90)
         capacity = 1536 / sum(site.policy()["last_update"][key] for key in ("train_s", "encode_s"))
-        phases = [
-            *2 * [(f"{clients} clients at {_FPS} Hz", lambda: time.sleep(seconds))],
-            *2 * [(f"And a flood of {_OVERLOAD}x", lambda: site.flood(_OVERLOAD * capacity, seconds))],
-            *2 * [(f"{reconnects:,} reconnects", reconnect)],
-        ]
-        return [[name, *_phase(site, pids, probe, work)] for name, work in phases]
+        phases = {
+            f"{clients} clients at {_FPS} Hz": lambda: time.sleep(seconds),
+            f"And a flood of {_OVERLOAD}x": lambda: site.flood(_OVERLOAD * capacity, seconds),
+            f"{reconnects:,} reconnects, {_REAL} at once": lambda: reconnect(everyone=False),
+            f"{reconnects:,} reconnects, all at once": lambda: reconnect(everyone=True),
+        }
+        pids = [processes.children["server"].pid, real]
+        return [[name, *_phase(site, pids, probe, work)] for name, work in phases.items() for _ in range(2)]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--clients", type=int, default=200)
-    parser.add_argument("--reconnects", type=int, default=2600, help="in each of two phases")
+    parser.add_argument("--reconnects", type=int, default=2600, help="in each phase of reconnects")
     parser.add_argument("--seconds", type=float, default=30, help="of each other phase")
     headings = (
         "In turn",
@@ -200,7 +198,7 @@ def main() -> None:
         "`/healthz`, ms: median; p99; longest",
     )
     rows = run(**vars(parser.parse_args()))
-    results.table("load", (*headings, "Server: MB; threads; sockets", "The clients' process"), rows)
+    results.table("load", (*headings, "Server: MB; threads; sockets", "The real clients' process"), rows)
 
 
 if __name__ == "__main__":

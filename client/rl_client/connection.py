@@ -138,7 +138,8 @@ class Connection:
                 return
             self._fall_back()
             lasted = time.monotonic() - started > _LAST_RETRY_S
-            retry_s = _FIRST_RETRY_S if lasted or only_cut else min(1.5 * retry_s, _LAST_RETRY_S)
+            first_s = max(_FIRST_RETRY_S, self._session.retry_s)
+            retry_s = min(first_s if lasted or only_cut else 1.5 * retry_s, _LAST_RETRY_S)
             await asyncio.sleep(retry_s * jitter.uniform(0.5, 1))
 
     def _report(self, error: Exception) -> None:

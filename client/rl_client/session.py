@@ -26,6 +26,8 @@ class Session:
         self.uploader = Uploader(outbox, max_upload_bps)
         self.finished = False
         """Whether the server has stopped training. It says so only after the last version."""
+        self.retry_s = 0.0
+        """How long the server has asked this client to wait after losing its connection."""
         self.max_download_bps = hello.max_download_bps
         """Any thread may change it."""
         self._hello = hello
@@ -119,7 +121,7 @@ class Session:
         if follower is None or follower.run != welcome.run:
             raise ProtocolError("the welcome to a new run has no model")
         self._adopt(follower)
-        self._welcome = welcome
+        self._welcome, self.retry_s = welcome, welcome.retry_s
         self._publish(follower)
 
     def _adopt(self, follower: Follower) -> None:

@@ -29,7 +29,6 @@ _log = logging.getLogger(__name__)
 
 MAX_POLICIES = 16
 _STOP_S, _HUNG_AFTER_S, _DISK_FULL_S = 20.0, 600.0, 60.0
-_HUNG = "the training thread has hung"
 _MAX_NAME = 64
 
 
@@ -66,23 +65,24 @@ class Hub:
         if self.is_stuck:
             _log.error("The training thread does not stop. Its policy will go on from its last checkpoint.")
         else:
-            await asyncio.gather(*self._tasks, return_exceptions=True)
+            for failure in filter(None, await asyncio.gather(*self._tasks, return_exceptions=True)):
+                _log.error("A policy's files may be out of date", exc_info=failure)
 
     @property
     def is_stuck(self) -> bool:
         """After `close`: whether the process would wait for the training thread as it exits."""
         return self._thread.busy_since is not None
 
-    def is_healthy(self) -> bool:
-        coaches, since = [coach for coach, _ in self._staff.values()], self._thread.busy_since
-        stirred_at = max((coach.stirred_at for coach in coaches), default=-math.inf)
+    @property
+    def problem(self) -> str | None:
+        """What holds up all policies alike."""
+        since = self._thread.busy_since
+        stirred_at = max((coach.stirred_at for coach, _ in self._staff.values()), default=-math.inf)
         hung = since is not None and time.monotonic() - max(since, stirred_at) > _HUNG_AFTER_S
-        for run in self.runs.values():
-            if hung:
-                run.problems[_HUNG] = _HUNG
-            else:
-                run.problems.pop(_HUNG, None)
-        return not hung and all(coach.is_healthy() for coach in coaches)
+        return "the training thread has hung" if hung else None
+
+    def is_healthy(self) -> bool:
+        return self.problem is None and all(coach.is_healthy() for coach, _ in self._staff.values())
 
     async def run_for(self, hello: Hello) -> Run:
         """The run that this client asks for, made from its spaces if it is the first."""

@@ -37,7 +37,6 @@ class Inbox:
         self.lags: Counter[int] = Counter()
         """Steps by lag, in the last batch taken."""
         self.training = False
-        self.training_steps = 0
         self.closed = False
         self._batch_steps = batch_steps
         self._max_lag = max_lag
@@ -57,6 +56,10 @@ class Inbox:
 
     def backlog(self) -> Backlog:
         return Backlog(tuple(self._fragments), self._returned)
+
+    @property
+    def training_steps(self) -> int:
+        return sum(each.steps for _, each in self._taken)
 
     @property
     def queued(self) -> int:
@@ -114,7 +117,7 @@ class Inbox:
         count, self._returned = self._returned or len(self._fragments), 0
         taken = self._taken = self._fragments[:count]
         self._fragments = self._fragments[count:]
-        self.training, self.training_steps = True, sum(each.steps for _, each in taken)
+        self.training = True
         self._waiting -= self.training_steps
         self._earlier_suppliers, self._suppliers = self._suppliers, set()
         self.round += 1
@@ -138,13 +141,13 @@ class Inbox:
             self.version += 1
         else:
             self.dropped += Counter(update_failed=self.training_steps)
-        self.training, self.training_steps, self._taken = False, 0, []
+        self.training, self._taken = False, []
 
     def give_back(self) -> None:
         """In place of `finish`: the same steps will make the next batch."""
         self._fragments, self._returned = self._taken + self._fragments, len(self._taken)
         self._waiting += self.training_steps
-        self.training, self.training_steps, self._taken = False, 0, []
+        self.training, self._taken = False, []
 
     def close(self) -> None:
         self.dropped += Counter(finished=self._waiting)

@@ -105,13 +105,14 @@ class Run:
         self._metrics = update.metrics
         self._check_stop()
 
-    def status(self) -> dict[str, Any]:
+    def status(self, problem: str | None = None) -> dict[str, Any]:
+        """`problem` is the server's own."""
         inbox, lags, updates = self.inbox, self.inbox.lags, self.inbox.version - self._first_version
         busy = "training" if inbox.training else f"waiting for {inbox.room} more steps"
         return {
             "version": inbox.version,
             "state": f"finished: {self.finished}" if self.finished else busy,
-            "error": "; ".join(self.problems.values()) or None,
+            "error": "; ".join(filter(None, (problem, *self.problems.values()))) or None,
             "device": self.start.device,
             "parameters": self.start.parameters,
             **self.scores[TRAINING].status(""),

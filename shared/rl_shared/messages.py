@@ -75,6 +75,7 @@ class Welcome:
     fragment_s: float
     model: Model | None = None
     memory_grid: float = 0.0
+    retry_s: float = 0.0
 
 
 @dataclass(frozen=True)

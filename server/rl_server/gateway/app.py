@@ -60,7 +60,7 @@ def build_app(house: House) -> FastAPI:
     @app.get("/api/status", dependencies=[Depends(admin)])
     async def status() -> dict[str, Any]:
         return {
-            "policies": {name: run.status() for name, run in hub.runs.items()},
+            "policies": {name: run.status(hub.problem) for name, run in hub.runs.items()},
             "clients": [connection.status() for connection in house.present.values()],
             "limits": limits(),
         }

@@ -109,7 +109,7 @@ class Connection:
 
     async def _converse(self, hello: Hello) -> None:
         present = self._house.present
-        session = self._session = Session(hello, await self._hub.run_for(hello))
+        session = self._session = Session(hello, await self._hub.run_for(hello), len(present))
         # A client that comes back has given up its old connection, though this side may not have noticed.
         if earlier := present.get(session.client):
             earlier._replaced.set()

@@ -39,8 +39,8 @@ class Lane:
         # The client's own cap comes first, so that it never holds the shared turn while waiting for it.
         await asyncio.sleep(self._own_pacer().reserve(size, time.monotonic()))
         async with uplink.catching_up if catching_up else contextlib.nullcontext(), uplink.turn:
-            if delay_s := uplink.pacer.reserve(size, time.monotonic()):
-                await asyncio.sleep(delay_s)
+            # Even with no cap, so that a delta for hundreds does not take one long turn of the event loop.
+            await asyncio.sleep(uplink.pacer.reserve(size, time.monotonic()))
 
     def charge(self, size: int) -> None:
         """For bytes that have left, or cannot wait their turn. Later frames make up for them."""

@@ -42,10 +42,13 @@ _MAX_REASONS = 16
 _MEMORY_GRID = 2**-7
 _FRAGMENT_S, _MEMORY_FRAGMENT_S = 1.0, 5.0
 """Each fragment begins with the model's memory, which can cost as much as a hundred steps."""
+_RETRY_SLOT_S = 0.02
+"""An outage cuts all clients at once. Each comes back in a slot of its own, so that they do not queue."""
 
 
 class Session:
-    def __init__(self, hello: Hello, run: Run) -> None:
+    def __init__(self, hello: Hello, run: Run, others: int = 0) -> None:
+        """`others` are connected already."""
         _check_spaces(hello, run)
         self.run = run
         self.client = hello.client
@@ -61,6 +64,7 @@ class Session:
             run.settings.train.fragment_s or (_MEMORY_FRAGMENT_S if run.start.model.memory else _FRAGMENT_S),
             model=None if holding else run.start.model,
             memory_grid=0 if run.settings.stream.mode == "lossless" else _MEMORY_GRID,
+            retry_s=others * _RETRY_SLOT_S,
         )
         self.asked_bps = hello.max_download_bps
         self._meter, self._receipts = Meter(), hello.receipts
