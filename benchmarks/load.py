@@ -159,31 +159,34 @@ def run(clients: int, reconnects: int, seconds: float) -> list[list[str]]:
         far_end.close()
         caches, (cuts, cut) = processes.data_dir.parent / "caches", multiprocessing.Pipe(duplex=False)
         real = spawn(_real_clients, f"{link}:{proxy.port}", caches, site.played[0])
-        eventually(lambda: site.get("/api/status")["policies"])
-        spawn(_stand_ins, f"{link}:{processes.port}", clients - _REAL, site.played[1], cuts)
+        pids = [processes.children["server"].pid, real]
 
-        def all_there() -> bool:
-            time.sleep(0.2)
-            return len(site.get("/api/status")["clients"]) == clients
+        def twice(name: str, work: Callable[[], object]) -> list[list[str]]:
+            return [[name, *_phase(site, pids, probe, work)] for _ in range(2)]
 
-        def reconnect(*, everyone: bool) -> None:
-            for _ in range(reconnects // (clients if everyone else _REAL)):
-                before = proxy.connections
-                if everyone:
+        def are_there(count: int) -> bool:
+            time.sleep(0.1)
+            return len(site.get("/api/status")["clients"]) == count
+
+        def reconnect(count: int) -> None:
+            for _ in range(reconnects // count):
+                goal = proxy.connections + _REAL
+                if count > _REAL:
                     cut.send(None)
                 proxy.cut()
-                eventually(lambda goal=before + _REAL: proxy.connections >= goal and all_there())
+                eventually(lambda goal=goal: proxy.connections >= goal and are_there(count))
 
-        eventually(lambda: all_there() and site.policy()["version"] >= 5, 90)
+        eventually(lambda: are_there(_REAL))
+        rows = twice(f"{reconnects:,} reconnects of {_REAL} real clients", lambda: reconnect(_REAL))
+        spawn(_stand_ins, f"{link}:{processes.port}", clients - _REAL, site.played[1], cuts)
+        eventually(lambda: are_there(clients) and site.policy()["version"] >= 15)
         capacity = 1536 / sum(site.policy()["last_update"][key] for key in ("train_s", "encode_s"))
-        phases = {
-            f"{clients} clients at {_FPS} Hz": lambda: time.sleep(seconds),
-            f"And a flood of {_OVERLOAD}x": lambda: site.flood(_OVERLOAD * capacity, seconds),
-            f"{reconnects:,} reconnects, {_REAL} at once": lambda: reconnect(everyone=False),
-            f"{reconnects:,} reconnects, all at once": lambda: reconnect(everyone=True),
-        }
-        pids = [processes.children["server"].pid, real]
-        return [[name, *_phase(site, pids, probe, work)] for name, work in phases.items() for _ in range(2)]
+        return [
+            *rows,
+            *twice(f"{clients} clients at {_FPS} Hz", lambda: time.sleep(seconds)),
+            *twice(f"And a flood of {_OVERLOAD}x", lambda: site.flood(_OVERLOAD * capacity, seconds)),
+            *twice(f"{reconnects:,} reconnects of all {clients}", lambda: reconnect(clients)),
+        ]
 
 
 def main() -> None:

@@ -3,11 +3,17 @@
 import errno
 import os
 import shutil
+import socket
 import sqlite3
+import ssl
 import threading
+from dataclasses import replace
 
 import pytest
+from websockets.client import ClientProtocol
+from websockets.uri import parse_uri
 
+from rl_client import Client
 from rl_client.follower import Follower
 from rl_server import hub
 from rl_server.demo.processes import Processes
@@ -16,9 +22,9 @@ from rl_server.storage import checkpoints
 from rl_server.storage.data_folder import DataFolder
 from rl_server.trainer import Trainer
 from rl_shared.messages import Keyframe
-from tests.support.games import play, play_until, trains_further
+from tests.support.games import DISCRETE, play, play_until, trains_further
 from tests.support.programs import run
-from tests.support.server import SMALL
+from tests.support.server import SMALL, TOKEN
 from tests.support.waiting import eventually
 
 
@@ -160,3 +166,20 @@ def test_a_hung_policy_holds_up_neither_the_stop_nor_the_others_checkpoints(
     assert (
         checkpoints.newest(DataFolder(tmp_path).policy("behind it").checkpoints).heading.tally.queued >= 128
     )
+
+
+def test_a_client_that_is_halfway_out_does_not_cost_the_last_checkpoint(serve, stack, tmp_path):
+    server = serve("tls.mode=on", f"data_dir={tmp_path}")
+    link = replace(server.address, token=TOKEN).with_secret()
+    with Client(link, observation_space=DISCRETE.observation, action_space=DISCRETE.action) as client:
+        trains_further(client)
+    trust = ssl.create_default_context(cafile=server.data_dir / "certificate.pem")
+    line = stack.enter_context(socket.create_connection(("127.0.0.1", server.port)))
+    line = stack.enter_context(trust.wrap_socket(line, server_hostname="localhost"))
+    leaver = ClientProtocol(parse_uri(server.url))
+    for say in (lambda: leaver.send_request(leaver.connect()), leaver.send_close):
+        say()
+        line.sendall(b"".join(leaver.data_to_send()))
+        leaver.receive_data(line.recv(4096))
+    server.stop()
+    assert checkpoints.newest(DataFolder(tmp_path).policy("default").checkpoints).heading.version >= 2

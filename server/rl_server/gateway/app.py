@@ -8,6 +8,8 @@ from typing import Annotated, Any
 
 import uvicorn
 from fastapi import Depends, FastAPI, Header, HTTPException, Request, Response, WebSocket
+from uvicorn.protocols.websockets.websockets_sansio_impl import WebSocketsSansIOProtocol
+from websockets.exceptions import InvalidState
 
 from rl_server.gateway.auth import bearer
 from rl_server.gateway.connection import MAX_MESSAGE_BYTES, Connection, House
@@ -62,6 +64,7 @@ def build_app(house: House) -> FastAPI:
         return {
             "policies": {name: run.status(hub.problem) for name, run in hub.runs.items()},
             "clients": [connection.status() for connection in house.present.values()],
+            "learners": house.learners(),
             "limits": limits(),
         }
 
@@ -81,6 +84,13 @@ def build_app(house: House) -> FastAPI:
     return app
 
 
+class _WebSockets(WebSocketsSansIOProtocol):
+    def shutdown(self) -> None:
+        # It raises for a client that has said goodbye but not yet left TLS, and then nothing would be saved.
+        with contextlib.suppress(InvalidState):
+            super().shutdown()
+
+
 class Server(uvicorn.Server):
     def __init__(self, house: House, tls: ssl.SSLContext | None) -> None:
         config = uvicorn.Config(
@@ -88,7 +98,7 @@ class Server(uvicorn.Server):
             # The door needs the loop to read through its sockets, and to see the addresses that they have.
             loop="asyncio",
             proxy_headers=False,
-            ws="websockets-sansio",
+            ws=_WebSockets,
             ws_max_size=MAX_MESSAGE_BYTES,
             # Deflate is wasted on zstd, and would unpack a stranger's bytes. Pulses take the place of pings.
             ws_per_message_deflate=False,
