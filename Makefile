@@ -5,7 +5,7 @@ PIP := $(BIN)/python -m pip install --quiet --no-compile --constraint constraint
 # On every core, where pip would use one. Like pip, it passes over files written for another Python.
 COMPILE := $(BIN)/python -W ignore -m compileall -qq -j0 .venv/lib || true
 
-.PHONY: demo serve test test-windows test-oldest lint lint-workflows fuzz bench
+.PHONY: demo serve test test-windows test-oldest test-compose lint lint-workflows fuzz bench
 
 demo: .venv/server-ready
 	@$(BIN)/rl-server demo $(ARGS)
@@ -30,8 +30,12 @@ lint: .venv/dev-ready
 lint-workflows: .platforms/actionlint
 	$</bin/actionlint
 
-.platforms/actionlint:
-	micromamba create --quiet --yes --prefix $(abspath $@) --override-channels --channel conda-forge actionlint
+# Needs no Docker engine.
+test-compose: .venv/dev-ready .platforms/docker-compose
+	PATH="$(abspath .platforms/docker-compose/bin):$$PATH" $(BIN)/pytest tests/deployment/compose.py
+
+.platforms/%:
+	micromamba create --quiet --yes --prefix $(abspath $@) --override-channels --channel conda-forge $*
 
 # Ten minutes. An input that fails is left in .fuzz.
 fuzz: .venv/dev-ready
