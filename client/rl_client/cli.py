@@ -1,6 +1,7 @@
 """The `rl-client` command."""
 
 import argparse
+import asyncio
 import contextlib
 import logging
 import math
@@ -14,7 +15,8 @@ from functools import partial
 from importlib.metadata import version
 
 from rl_client import console
-from rl_client.client import Client, Status
+from rl_client.client import Client, Status, find_token
+from rl_client.doctor import Doctor
 from rl_client.exported import ExportedPolicy
 from rl_client.games import Recipe
 from rl_client.play import Metronome, Solo
@@ -22,6 +24,7 @@ from rl_client.workers.crew import Crew
 from rl_client.workers.targets import check_count, read_targets
 from rl_shared.errors import Error, InputError
 from rl_shared.layout import Spaces
+from rl_shared.link import Link
 
 _REPORT_EVERY_S = 5.0
 _WAIT_SLICE_S = 0.5
@@ -33,12 +36,21 @@ def main(argv: Sequence[str] | None = None) -> int:
     logging.basicConfig(format="%(message)s")
     signal.signal(console.STOP_SIGNAL, signal.default_int_handler)
     try:
-        with contextlib.suppress(KeyboardInterrupt), contextlib.closing(_games(options)) as games:
-            (_play_online if options.file is None else _play_offline)(games, options)
+        with contextlib.suppress(KeyboardInterrupt):
+            if options.command == "doctor":
+                return _doctor(options)
+            with contextlib.closing(_games(options)) as games:
+                (_play_online if options.file is None else _play_offline)(games, options)
     except Error as error:
         print(f"rl-client: {error}", file=sys.stderr)
         return 1
     return 0
+
+
+def _doctor(options: argparse.Namespace) -> int:
+    link = Link.parse(options.link)
+    doctor = Doctor(link, find_token(link, options.token), partial(print, flush=True))
+    return 0 if asyncio.run(doctor.examine()) else 1
 
 
 def _games(options: argparse.Namespace) -> Solo | Crew:
@@ -137,6 +149,9 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="rl-client", description="Play games for a remote learner.")
     parser.add_argument("--version", action="version", version=f"rl-client {version('rl-client')}")
     commands = parser.add_subparsers(dest="command", required=True)
+    command = commands.add_parser("doctor", help="check a join link, measure it, and suggest caps")
+    command.add_argument("link", metavar="LINK", help="the link that the server printed")
+    command.add_argument("--token", help="needed if the link has none (default: RL_TOKEN)")
     command = commands.add_parser("play", help="drive a Gymnasium environment until Ctrl+C")
     add, source = command.add_argument, command.add_mutually_exclusive_group(required=True).add_argument
     add("env", metavar="ENV_ID", help="a Gymnasium id such as CartPole-v1, or module:factory")

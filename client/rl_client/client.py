@@ -79,9 +79,7 @@ class Client:
         timeout: float | None = 120.0,
     ) -> None:
         server = Link.parse(link)
-        token = (token or server.token or os.environ.get("RL_TOKEN") or "").strip()
-        if not token:
-            raise InputError("no token: use the link that the server printed, pass token=, or set RL_TOKEN")
+        token = find_token(server, token)
         declared = None
         if observation_space is not None and action_space is not None:
             declared = Spaces(observation_space, action_space)
@@ -228,6 +226,12 @@ class Client:
         except BaseException:
             self.close()
             raise
+
+
+def find_token(link: Link, given: str | None) -> str:
+    if token := (given or link.token or os.environ.get("RL_TOKEN") or "").strip():
+        return token
+    raise InputError("no token: use the link that the server printed, pass token=, or set RL_TOKEN")
 
 
 def _cap(name: str, rate: str | None) -> int | None:

@@ -38,8 +38,8 @@ class Call(NamedTuple):
     ear: Ear
 
 
-async def dial(link: Link) -> Call:
-    ear = await _reach(*link.address)
+async def dial(link: Link, ear: Ear | None = None) -> Call:
+    ear = ear or await reach(*link.address)
     try:
         # Deflate is wasted on zstd. With a socket of its own, the library follows no redirect.
         websocket = await connect(
@@ -68,7 +68,7 @@ async def dial(link: Link) -> Call:
     return Call(websocket, ear)
 
 
-async def _reach(host: str, port: int) -> Ear:
+async def reach(host: str, port: int) -> Ear:
     loop, failure = asyncio.get_running_loop(), OSError(f"{host} has no address")
     try:
         found = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM, flags=socket.AI_NUMERICHOST)

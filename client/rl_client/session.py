@@ -15,7 +15,6 @@ from rl_shared.layout import Spaces
 from rl_shared.messages import Grant, Hello, Limit, Message, Receipt, Refusal, Upload, Welcome
 
 _MAX_UNCONFIRMED = 64
-_MAX_REASON = 2000
 
 
 class Session:
@@ -79,9 +78,8 @@ class Session:
         self._arrivals_ms.append(round(1000 * now))
         self._receipt_due |= isinstance(message, Weights) or len(self._arrivals_ms) >= _MAX_UNCONFIRMED
         match message, self._welcome, self.follower:
-            case Refusal(code, reason), _, _:
-                # It ends up on a terminal.
-                raise RefusedError(code, "".join(c if c.isprintable() else " " for c in reason[:_MAX_REASON]))
+            case Refusal() as refusal, _, _:
+                raise RefusedError(refusal.code, refusal.printable)
             case Welcome() as welcome, None, _:
                 self._join(welcome)
             case _, Welcome(), Follower() as follower if isinstance(message, Weights):

@@ -12,7 +12,7 @@ from typing import Annotated, Any
 
 import typer
 
-from rl_server import config, serving
+from rl_server import config, doctor, serving
 from rl_server.demo.show import show_demo
 from rl_server.logs import log_plainly
 from rl_server.storage.data_folder import DataFolder
@@ -35,11 +35,17 @@ def _flag(key: str, metavar: str) -> Any:
     )
 
 
-ConfigFile = Annotated[Path | None, typer.Option("--config", metavar="FILE", help="A TOML file of settings.")]
+ConfigFile = Annotated[
+    Path | None, typer.Option("--config", metavar="FILE", envvar="RL_CONFIG", help="A TOML file of settings.")
+]
 Assignments = Annotated[
     list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Any setting, such as train.lr=0.001.")
 ]
 DataDir = Annotated[str | None, _flag("data_dir", "DIR")]
+Host = Annotated[str | None, _flag("host", "HOST")]
+Port = Annotated[str | None, _flag("port", "PORT")]
+Device = Annotated[str | None, _flag("device", "NAME")]
+Learners = Annotated[str | None, _flag("learners", "N")]
 Algo = Annotated[str | None, _flag("algo", "NAME")]
 Seed = Annotated[str | None, _flag("seed", "N")]
 
@@ -57,25 +63,27 @@ def serve(
     file: ConfigFile = None,
     assignments: Assignments = None,
     data_dir: DataDir = None,
-    host: Annotated[str | None, _flag("host", "HOST")] = None,
-    port: Annotated[str | None, _flag("port", "PORT")] = None,
+    host: Host = None,
+    port: Port = None,
+    address: Annotated[str | None, _flag("address", "ADDRESS")] = None,
     token: Annotated[str | None, _flag("token", "TOKEN")] = None,
     algo: Algo = None,
-    device: Annotated[str | None, _flag("device", "NAME")] = None,
-    learners: Annotated[str | None, _flag("learners", "N")] = None,
+    device: Device = None,
+    learners: Learners = None,
+    ray_address: Annotated[str | None, _flag("ray_address", "HOST:PORT")] = None,
     max_upload: Annotated[str | None, _flag("max_upload", "RATE")] = None,
     max_upload_per_client: Annotated[str | None, _flag("max_upload_per_client", "RATE")] = None,
     seed: Seed = None,
 ) -> None:
     """Start the server and print its join link. It takes the spaces from the first client."""
     flags = {"data_dir": data_dir, "host": host, "port": port, "token": token, "algo": algo, "seed": seed}
-    flags |= {"device": device, "learners": learners}
+    flags |= {"address": address, "device": device, "learners": learners, "ray_address": ray_address}
     flags |= {"max_upload": max_upload, "max_upload_per_client": max_upload_per_client}
     settings = config.load(file, os.environ, assignments or (), flags)
     log_plainly()
-    with serving.prepared(settings, settle=_freeze_heap) as (server, address):
+    with serving.prepared(settings, settle=_freeze_heap) as (server, place):
         if token := Players(DataFolder(settings.data_dir)).tokens().get(DEFAULT_PLAYER):
-            join = replace(address, token=token).with_secret()
+            join = replace(place, token=token).with_secret()
             # Under a name of its own: a policy keeps its first spaces, and "default" is for the user's game.
             print(
                 f"Join link: {join}\nTry it:    rl-client play CartPole-v1 --policy cartpole --server {join}"
@@ -97,12 +105,45 @@ def serve(
 @app.command()
 def link(
     player: Annotated[str, typer.Option(metavar="NAME", help="Whose link.")] = DEFAULT_PLAYER,
+    address: Annotated[
+        str | None,
+        typer.Option("--address", metavar="ADDRESS", help="Another way in, such as the LAN's."),
+    ] = None,
     file: ConfigFile = None,
     data_dir: DataDir = None,
 ) -> None:
     """Print a join link of the server that last ran with this data folder."""
     folder = _folder(file, data_dir)
-    print(replace(folder.address(), token=Players(folder).token(player)).with_secret())
+    join = replace(folder.address(), token=Players(folder).token(player))
+    print((join if address is None else join.at(address)).with_secret())
+
+
+@app.command("doctor")
+def examine(
+    file: ConfigFile = None,
+    assignments: Assignments = None,
+    data_dir: DataDir = None,
+    host: Host = None,
+    port: Port = None,
+    device: Device = None,
+    learners: Learners = None,
+) -> None:
+    """Check the settings, the port, the data folder and the GPU, and say how to fix them."""
+    flags = {"data_dir": data_dir, "host": host, "port": port, "device": device, "learners": learners}
+    failed = False
+    for finding in doctor.examine(config.load(file, os.environ, assignments or (), flags)):
+        print(finding, flush=True)
+        failed |= finding.failed
+    raise typer.Exit(failed)
+
+
+@app.command()
+def health(
+    file: ConfigFile = None, assignments: Assignments = None, host: Host = None, port: Port = None
+) -> None:
+    """Exit with 0 if the server on this machine is healthy, and with 1 if not."""
+    doctor.require_health(config.load(file, os.environ, assignments or (), {"host": host, "port": port}))
+    print("healthy")
 
 
 @players.command()

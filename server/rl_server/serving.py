@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import logging
 import secrets
 import socket
 from collections.abc import Callable, Iterator
@@ -13,10 +14,13 @@ from rl_server.gateway.door import Door
 from rl_server.settings import Settings
 from rl_server.storage.data_folder import DataFolder
 from rl_server.storage.players import Players
+from rl_shared.layout import Spaces
 from rl_shared.link import Link
 
 if TYPE_CHECKING:
     from rl_server.gateway.app import Server
+
+_log = logging.getLogger(__name__)
 
 ADMIN_TOKEN_FILE = "admin-token"
 
@@ -32,18 +36,15 @@ def prepared(settings: Settings, settle: Callable[[], None] = lambda: None) -> I
     """`settle` is called whenever a policy has been built."""
     folder = DataFolder(settings.data_dir)
     # These come first, so that a mistake shows before the seconds that torch takes to load.
-    with folder.claimed(), Door(settings.host, settings.port) as door:
+    with folder.claimed(), Door(settings.host, settings.port) as door, contextlib.ExitStack() as stack:
         identity = tls.identity(settings, door.getsockname()[0])
         if (admin_token := settings.token) is None:
             folder.write(
                 ADMIN_TOKEN_FILE, admin_token := folder.read(ADMIN_TOKEN_FILE) or secrets.token_hex(16)
             )
         Players(folder).begin()
-        server, address = (
-            _server(settings, door, identity, admin_token, settle),
-            _address(settings, door, identity),
-        )
-        folder.save_address(address)
+        server = _server(settings, door, identity, admin_token, settle, stack)
+        folder.save_address(address := _address(settings, door, identity))
         yield Ready(server, address)
 
 
@@ -53,6 +54,7 @@ def _server(
     identity: tls.Identity | None,
     admin_token: str,
     settle: Callable[[], None],
+    stack: contextlib.ExitStack,
 ) -> "Server":
     from rl_server.gateway.app import Server
     from rl_server.gateway.auth import Auth
@@ -62,29 +64,35 @@ def _server(
     from rl_server.learning.devices import choose_device, limit_threads
 
     auth = Auth(admin_token, Players(DataFolder(settings.data_dir)))
-    device = choose_device(settings.device)
+    device, reason, _ = choose_device(settings)
+    _log.info("Using %s: %s", device, reason)
     limit_threads(settings.threads)
+    from rl_server.learning.team import hired
     from rl_server.trainer import Trainer
 
     factory = plugins.load("model.custom", settings.model.custom)
     on_update = plugins.load("on_update", settings.on_update)
+    team = None
+    if settings.learners > 1 or settings.ray_address:
+        _log.info("Starting %d learners on Ray", settings.learners)
+        team = stack.enter_context(hired(settings, has_gpu=device.type == "cuda"))
+        for rank, member in enumerate(team.members):
+            _log.info("Learner %d: %s", rank, "process {pid} on {host}, using {device}".format_map(member))
 
-    def make_trainer(*arguments: Any) -> Trainer:
-        trainer = Trainer(settings, device, factory, *arguments)
+    def make_trainer(spaces: Spaces, source: Any, steps: int) -> Trainer:
+        trainer = Trainer(settings, device, factory, spaces, source, steps, team)
         settle()
         return trainer
 
     hub = Hub(make_trainer, settings, on_update)
     uplink = Uplink(settings.max_upload, settings.max_upload_per_client, secure=identity is not None)
-    return Server(
-        House(hub, auth, uplink, door, settings.max_clients), identity.context if identity else None
-    )
+    house = House(hub, auth, uplink, door, settings.max_clients, lambda: team.members if team else [])
+    return Server(house, identity.context if identity else None)
 
 
 def _address(settings: Settings, door: Door, identity: tls.Identity | None) -> Link:
     bound_host, port = door.getsockname()[:2]
     own_name = socket.gethostname() if bound_host in ("0.0.0.0", "::") else settings.host
     address = Link.to(own_name, port, None, secure=identity is not None)
-    if settings.address is not None:
-        address = Link.parse(settings.address, like=address)
-    return dataclasses.replace(address, token=None, pin=identity.pin if identity and address.secure else None)
+    address = dataclasses.replace(address, pin=identity.pin if identity else None)
+    return address if settings.address is None else address.at(settings.address)

@@ -31,10 +31,12 @@ def _lower(value: object) -> object:
     return value.lower() if isinstance(value, str) else value
 
 
-def _one_learner(count: int) -> int:
-    if count > 1:
-        raise ValueError("this release trains with one learner, inside the server's process")
-    return count
+def _head(address: str) -> str:
+    if not (match := re.fullmatch(r"([\w.-]+|\[[\da-fA-F:]+\])(?::(\d{1,5}))?", address)):
+        raise ValueError("should be the host and port that `ray start --head` printed, such as 10.0.0.5:6379")
+    if int(port := match[2] or 6379) > 65535:
+        raise ValueError("should have a port of at most 65535")
+    return f"{match[1]}:{port}"
 
 
 def _importable(name: str) -> str:
@@ -193,10 +195,12 @@ class Settings(Section):
     """The RLlib learner: ppo or appo."""
     device: Annotated[Literal["auto", "cpu", "cuda"], AnyCase] = "auto"
     """Where to train: auto, cpu or cuda."""
-    learners: Annotated[int, AfterValidator(_one_learner)] = Field(default=1, ge=0)
-    """How many learners. 0 and 1 both mean one, inside the server's process."""
+    learners: Annotated[int, AfterValidator(lambda count: count or 1)] = Field(default=1, ge=0, le=256)
+    """How many processes share each update. 0 and 1 both mean one, which needs no Ray cluster."""
+    ray_address: Annotated[str, AfterValidator(_head)] | None = None
+    """`host:port` of a Ray cluster's head, for the learners. Left out, several get a private Ray."""
     threads: int | None = Field(default=None, ge=1, le=1024)
-    """CPU threads for training. Left out, half the cores, and at most 4."""
+    """CPU threads for each learner. Left out, half the cores, and at most 4."""
     max_upload: Rate | None = None
     """The cap on what the server sends to all clients together, such as 256kbit."""
     max_upload_per_client: Rate | None = None

@@ -6,6 +6,7 @@ import math
 import secrets
 import time
 from collections.abc import Sequence
+from functools import partial
 
 import torch
 
@@ -17,6 +18,7 @@ from rl_server.learning.imitation import demonstration_slots
 from rl_server.learning.learner import Learner
 from rl_server.learning.model import Actor
 from rl_server.learning.slots import Slots
+from rl_server.learning.team import Team
 from rl_server.recovery import Past
 from rl_server.run import Start, Update
 from rl_server.settings import Settings
@@ -41,6 +43,7 @@ class Trainer:
         spaces: Spaces,
         source: Past | SavedPolicy | None = None,
         steps: int = 0,
+        team: Team | None = None,
     ) -> None:
         """`steps` have been trained on already."""
         if factory is None:
@@ -51,6 +54,7 @@ class Trainer:
         drawn = int(past.checkpoint.arrays["seed"]) if past else secrets.randbelow(1 << 31)
         self._seed, self._steps = drawn if settings.seed is None else settings.seed, steps
         self.learner = Learner(spaces, settings, factory, device, self._seed)
+        self._update = partial(team.update, self.learner, self._stir) if team else self.learner.update
         actor = self.learner.module.actor
         _check_size(actor)
         if isinstance(source, SavedPolicy):
@@ -104,7 +108,7 @@ class Trainer:
                     figures |= learner.warm_start(shown, lesson.warm_start_steps)
             if fragments:
                 slots = Slots(fragments, spaces, learner.device)
-                figures |= learner.update(slots, self._steps, shown, lesson.weight if lesson else 0.0)
+                figures |= self._update(slots, self._steps, shown, lesson.weight if lesson else 0.0)
             assert slots is not None
             assert learner.rows is not None
             trained = time.perf_counter()

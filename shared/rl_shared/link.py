@@ -58,6 +58,11 @@ class Link:
         parts = urlsplit(self.url)
         return parts.hostname or "", parts.port or DEFAULT_PORT
 
+    def at(self, address: str) -> "Link":
+        """The same server by another way: a host, `host:port`, or a proxy's URL."""
+        moved = Link.parse(address, like=self)
+        return Link(moved.url, self.token, self.pin if moved.secure else None)
+
     def with_secret(self) -> str:
         before = quote(self.token or "", safe="") + (f":{self.pin}" if self.pin else "")
         return self.url.replace("://", f"://{before}@", 1) if before else self.url

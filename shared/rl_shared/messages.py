@@ -8,6 +8,7 @@ from rl_shared.spaces import Description
 PROTOCOL = 1
 MAX_HELLO_BYTES = 2 << 20
 MAX_MEMORY = 1 << 18
+MAX_PROBE_BYTES = 1 << 20
 
 
 @dataclass(frozen=True)
@@ -52,6 +53,7 @@ class Hello:
     detours: bool = False
     acknowledged: Acknowledged | None = None
     pulses: bool = False
+    probing: bool = False
 
 
 @dataclass(frozen=True)
@@ -168,9 +170,23 @@ class Pulse:
 
 
 @dataclass(frozen=True)
+class Probe:
+    """Measures the link. The server answers each with `wanted` bytes of padding, and its cap."""
+
+    wanted: int = 0
+    padding: bytes = b""
+    cap_bps: int | None = None
+
+
+@dataclass(frozen=True)
 class Refusal:
     code: str
     reason: str
+
+    @property
+    def printable(self) -> str:
+        """The reason, made safe for a terminal."""
+        return "".join(c if c.isprintable() else " " for c in self.reason[:2000])
 
 
 @dataclass(frozen=True)
@@ -182,5 +198,17 @@ class Part:
 
 
 Message = (
-    Hello | Welcome | Delta | Keyframe | Detour | Grant | Upload | Receipt | Limit | Pulse | Refusal | Part
+    Hello
+    | Welcome
+    | Delta
+    | Keyframe
+    | Detour
+    | Grant
+    | Upload
+    | Receipt
+    | Limit
+    | Pulse
+    | Probe
+    | Refusal
+    | Part
 )

@@ -46,6 +46,13 @@ def parse_rate(rate: object) -> int:
     return round(bps)
 
 
+def format_rate(bps: float) -> str:
+    for prefix, size in (("G", 1e9), ("M", 1e6)):
+        if bps >= 0.9995 * size:
+            return f"{bps / size:.3g} {prefix}bit/s"
+    return f"{bps / 1e3:.3g} kbit/s"
+
+
 class Pacer:
     """Spaces frames out so that they, with their WebSocket, TLS and TCP/IP headers, keep under a cap."""
 

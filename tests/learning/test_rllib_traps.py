@@ -14,10 +14,8 @@ from gymnasium.spaces import Box
 
 from rl_server.learning import batches, slots
 from rl_server.learning.bodies import ModelError
-from rl_server.learning.devices import choose_device
 from rl_server.learning.learner import DivergedError
 from rl_server.learning.model import Steps
-from rl_shared.errors import InputError
 from rl_shared.layout import Spaces
 from tests.support.games import DISCRETE, NESTED, fragment
 from tests.support.learners import CPU, learner, update
@@ -204,14 +202,6 @@ print(usage_stats_enabled(), auto_init_hook.enable_auto_connect, ray_constants.E
 @both
 def test_the_device_is_ours_to_choose_and_not_rays(algo):
     assert learner(algo, device=torch.device("meta")).device.type == "meta"
-
-
-def test_asking_for_cuda_without_it_fails_with_the_cause(monkeypatch):
-    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
-    monkeypatch.setattr(torch.version, "cuda", None)
-    assert choose_device("auto") == CPU
-    with pytest.raises(InputError, match="built without CUDA"):
-        choose_device("cuda")
 
 
 @both

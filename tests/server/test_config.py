@@ -35,7 +35,7 @@ def test_every_mistake_is_reported_in_one_pass_with_its_source(file):
     file.write_text("max_upload = 256\n[train]\nbatchsize = 64\ngamma = 2")
     variables = {"RL_MAX_UPLAOD": "1Mbit", "RL_ALGO": "dqn", "RL_GAMES_HOME": "another program's"}
     found = problems(
-        file, variables, ["lr=0.1", "model.hidden=64,x", "oops"], {"port": "http", "learners": "2"}
+        file, variables, ["lr=0.1", "model.hidden=64,x", "oops"], {"port": "http", "learners": "-2"}
     )
     expected = [
         "RL_MAX_UPLAOD: no such variable; did you mean RL_MAX_UPLOAD?",
@@ -44,7 +44,7 @@ def test_every_mistake_is_reported_in_one_pass_with_its_source(file):
         "lr (--set): no such setting; did you mean train.lr?",
         "port = 'http' (--port): should be a valid integer",
         "algo = 'dqn' (RL_ALGO): should be 'ppo' or 'appo'",
-        "learners = '2' (--learners): this release trains with one learner",
+        "learners = '-2' (--learners): should be greater than or equal to 0",
         f"max_upload = 256 ({file}): the rate '256' needs a unit",
         f"train.gamma = 2 ({file}): should be less than or equal to 1",
         "model.hidden = '64,x' (--set): should be a valid integer",

@@ -239,3 +239,12 @@ def test_a_model_with_memory_gets_longer_fragments_unless_told_otherwise(pair, m
     start = dataclasses.replace(pair.start, model=dataclasses.replace(pair.start.model, memory=memory))
     run = Run("default", start, Settings(train=TrainSettings(fragment_s=asked_s)), pair.store)
     assert Session(pair.client.hello(), run).next_message().fragment_s == told_s
+
+
+def test_a_client_is_told_to_come_back_later_the_more_others_there_are():
+    pair, waits = Pair(), []
+    for others in (0, 10, 200):
+        pair.client.disconnect()
+        pair.client.receive(Session(pair.client.hello(), pair.run, others).next_message(), 0.0)
+        waits.append(pair.client.retry_s)
+    assert waits == pytest.approx([0, 0.2, 4])

@@ -40,9 +40,9 @@ MESSAGES = {
         *(st.none() | description, st.none() | description, st.none() | count),
         st.none() | st.builds(m.Holding, blob, st.none() | count, blob, st.none() | begun),
         *(st.booleans(), st.booleans(), st.none() | st.builds(m.Acknowledged, blob, count, count)),
-        st.booleans(),
+        *(st.booleans(), st.booleans()),
     ),
-    m.Welcome: st.builds(m.Welcome, protocol, blob, count, count, number, st.none() | model, number),
+    m.Welcome: st.builds(m.Welcome, protocol, blob, count, count, number, st.none() | model, number, number),
     m.Delta: st.builds(m.Delta, count, blob, blob),
     m.Keyframe: st.builds(m.Keyframe, count, blob, count, blob, count),
     m.Detour: st.builds(m.Detour, count, blob, blob, st.booleans()),
@@ -53,6 +53,7 @@ MESSAGES = {
         m.Upload, count, count, blob, blob, tuples(outcome), st.dictionaries(st.text(), count)
     ),
     m.Pulse: st.just(m.Pulse()),
+    m.Probe: st.builds(m.Probe, count, blob, st.none() | count),
     m.Refusal: st.builds(m.Refusal, st.text(), st.text()),
     m.Part: st.builds(m.Part, blob, st.booleans()),
 }

@@ -43,8 +43,8 @@ def small_start(hidden=4):
 class Loop:
     """The real trainer and the real client, joined by their bytes but with no network, so a run repeats."""
 
-    def __init__(self, spaces, *assignments, device="cpu", factory=None):
-        self.trainer = Trainer(settings(*assignments), torch.device(device), factory, spaces)
+    def __init__(self, spaces, *assignments, device="cpu", factory=None, team=None):
+        self.trainer = Trainer(settings(*assignments), torch.device(device), factory, spaces, team=team)
         self.follower = Follower(b"run", self.trainer.start.model)
         self.follower.apply(self.trainer.start.keyframe)
         self.policy = self.follower.policy()

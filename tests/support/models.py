@@ -60,5 +60,11 @@ class Doing(nn.Module):
         return self.action(self, self.layer(observation))
 
 
+def partly_unused(*_):
+    model = Doing(lambda _, x: x.tanh())
+    model.unused = nn.Linear(2, 2)
+    return model
+
+
 def branching(*_):
     return Doing(lambda _, x: x if x.sum() > 0 else -x)

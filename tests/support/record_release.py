@@ -32,6 +32,9 @@ _RARE = (
     messages.Refusal("busy", "why"),
     messages.Part(b"slice", last=True),
     messages.Pulse(),
+    messages.Probe(4096, b"padding", 64_000),
+    messages.Hello(1, "token", bytes(16), probing=True),
+    messages.Welcome(1, b"run", 2, 256, 1.0, retry_s=0.5),
     messages.Hello(
         *(1, "token", bytes(16)),
         holding=messages.Holding(b"run", 2, bytes(8), messages.Begun(3, 4096)),

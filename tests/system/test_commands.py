@@ -61,7 +61,7 @@ def test_an_interrupted_demo_leaves_no_process(how, tmp_path, stack):
 
 def test_serve_prints_a_link_that_plays_a_users_own_game(tmp_path):
     (tmp_path / "my_game.py").write_text("import gymnasium\ndef make(): return gymnasium.make('Pendulum-v1')")
-    with started("rl-server", "serve", "--port", "0", cwd=tmp_path) as server:
+    with started("rl-server", "serve", "--port", "0", "--device", "cpu", cwd=tmp_path) as server:
         link = server.stdout.readline().removeprefix("Join link: ").strip()
         assert run("rl-server", "link", cwd=tmp_path).stdout.strip() == link
         played = run("rl-client", "play", "my_game:make", "--server", link, "--episodes", "2", cwd=tmp_path)
@@ -71,6 +71,7 @@ def test_serve_prints_a_link_that_plays_a_users_own_game(tmp_path):
         log = server.communicate()[1]
     assert server.returncode == 0
     assert [re.sub(r"^\S+ ('.*?' )?", "", line)[:16] for line in log.splitlines()] == [
+        "Using cpu: the d",
         "Policy 'default'",
         "joined policy 'd",
         "left",

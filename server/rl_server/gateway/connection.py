@@ -3,8 +3,9 @@
 import asyncio
 import contextlib
 import logging
+import os
 import time
-from collections.abc import Coroutine
+from collections.abc import Callable, Coroutine
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -20,7 +21,7 @@ from rl_server.hub import Hub
 from rl_server.storage.data_folder import StorageError
 from rl_shared import fragment, lulls, wire
 from rl_shared.errors import ProtocolError, RefusedError
-from rl_shared.messages import MAX_HELLO_BYTES, Hello, Message, Pulse, Refusal, Upload
+from rl_shared.messages import MAX_HELLO_BYTES, MAX_PROBE_BYTES, Hello, Message, Probe, Pulse, Refusal, Upload
 
 _log = logging.getLogger(__name__)
 
@@ -41,6 +42,8 @@ class House:
     uplink: Uplink
     door: Door
     max_clients: int
+    learners: Callable[[], list[dict[str, object]]]
+    """Those outside of the server's own process."""
     present: dict[bytes, "Connection"] = field(default_factory=dict)
 
 
@@ -61,7 +64,8 @@ class Connection:
             await self._socket.accept()
             try:
                 hello = await self._greet()
-                await _first_of(self._converse(hello), self._watch(hello), self._pulse(hello))
+                work = self._answer_probes() if hello.probing else self._converse(hello)
+                await _first_of(work, self._watch(hello), self._pulse(hello))
             except ProtocolError as error:
                 await self._refuse(Refusal("malformed", str(error)))
             except RefusedError as error:
@@ -124,6 +128,17 @@ class Connection:
             if not self._replaced.is_set():
                 del present[session.client]
                 _log.info("%r left", session.name)
+
+    async def _answer_probes(self) -> None:
+        """Under the caps and behind other clients' deltas, so that a measurement harms no training."""
+        probe: Message = Probe()
+        while True:
+            if not isinstance(probe, Probe) or probe.wanted > MAX_PROBE_BYTES:
+                raise ProtocolError(f"only probes may follow, each for at most {MAX_PROBE_BYTES:,} bytes")
+            answer = Probe(padding=os.urandom(probe.wanted), cap_bps=self._lane.cap_bps)  # Zeros compress.
+            for frame in wire.frames(wire.encode(answer), self._lane.frame_bytes):
+                await self._write(frame, catching_up=True)
+            probe = await self._next()
 
     async def _watch(self, hello: Hello) -> None:
         silence = lulls.Lull()

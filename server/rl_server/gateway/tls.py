@@ -23,13 +23,17 @@ class Identity(NamedTuple):
     """None for a certificate that an authority vouches for, so that links outlive its renewal."""
 
 
+def is_on(settings: Settings, bound_host: str) -> bool:
+    private = settings.tls.certificate is None and ipaddress.ip_address(bound_host).is_loopback
+    return settings.tls.mode == "on" or (settings.tls.mode == "auto" and not private)
+
+
 def identity(settings: Settings, bound_host: str) -> Identity | None:
     """None if the server is to speak without TLS."""
     certificate, key = settings.tls.certificate, settings.tls.key
     if key is not None and certificate is None:
         raise InputError("tls.key is set, so tls.certificate must be set too")
-    private = certificate is None and ipaddress.ip_address(bound_host).is_loopback
-    if settings.tls.mode == "off" or (settings.tls.mode == "auto" and private):
+    if not is_on(settings, bound_host):
         return None
     if certificate is None:
         certificate, key = settings.data_dir / "certificate.pem", settings.data_dir / "key.pem"

@@ -1,5 +1,7 @@
 """Slots to the batches that RLlib's losses read."""
 
+import math
+
 import torch
 from ray.rllib.core.columns import Columns
 from ray.rllib.evaluation.postprocessing import Postprocessing
@@ -65,6 +67,14 @@ def appo_batch(
         batch[Columns.LOSS_MASK], NO_WEIGHT_LOG_PROB
     )
     return batch
+
+
+def share(batch: SampleBatch, rank: int, ranks: int) -> SampleBatch:
+    """Whole rows, where RLlib would cut through them. The first are used twice if that evens the shares."""
+    rows = len(batch[Columns.OBS])
+    own = torch.arange(rank, math.ceil(rows / ranks) * ranks, ranks) % rows
+    columns = {name: column[own] for name, column in batch.items()}
+    return SampleBatch(columns, _zero_padded=batch.zero_padded, _max_seq_len=batch.max_seq_len)
 
 
 def _in_rows(columns: dict[str, Tensor], rows: Rows, *, extra_slot: bool) -> SampleBatch:

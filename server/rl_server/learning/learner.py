@@ -1,5 +1,6 @@
 """One policy's learner: fragments in, a better actor out."""
 
+import uuid
 from collections.abc import Mapping
 
 import numpy as np
@@ -13,7 +14,7 @@ from torch import Tensor
 from rl_server.learning import batches
 from rl_server.learning.bodies import Factory, ModelError
 from rl_server.learning.imitation import Imitation
-from rl_server.learning.learners import build_learner_group
+from rl_server.learning.learners import build_learner
 from rl_server.learning.model import DivergedError
 from rl_server.learning.module import ActorCritic
 from rl_server.learning.slots import Rows, Slots
@@ -27,14 +28,21 @@ _OPTIMISERS = ("actor", "critic")
 
 class Learner:
     def __init__(
-        self, spaces: Spaces, settings: Settings, factory: Factory | None, device: torch.device, seed: int
+        self,
+        spaces: Spaces,
+        settings: Settings,
+        factory: Factory | None,
+        device: torch.device,
+        seed: int,
+        rank: int = 0,
+        ranks: int = 1,
     ) -> None:
-        self._settings = settings
-        self._seed = seed
-        self._group = build_learner_group(spaces, settings, factory, device, seed)
-        (result,) = self._group.foreach_learner(lambda learner: learner)
-        self.rllib = result.get()
-        self.module: ActorCritic = self.rllib.module[DEFAULT_MODULE_ID]
+        """With several `ranks`, each must be given the same calls, and trains on its share of each batch."""
+        self.spaces, self.settings, self.factory, self.seed = spaces, settings, factory, seed
+        self.id = uuid.uuid4()
+        self._rank, self._ranks = rank, ranks
+        self.rllib = build_learner(spaces, settings, factory, device, seed, ranks)
+        self.module: ActorCritic = self.rllib.module[DEFAULT_MODULE_ID].unwrapped()
         self.rows: Rows | None = None
         """Of the last batch, each with the memory that it began from."""
 
@@ -51,10 +59,10 @@ class Learner:
         """Trains the actor on demonstrations alone."""
         self._reseed(new_steps)
         self.module.observe(demonstrations)
-        imitation = Imitation(demonstrations, self.module.actor, self._settings.model.memory_steps)
-        imitation.warm_start(new_steps, self._settings.imitation, self._settings.train.grad_clip)
+        imitation = Imitation(demonstrations, self.module.actor, self.settings.model.memory_steps)
+        imitation.warm_start(new_steps, self.settings.imitation, self.settings.train.grad_clip)
         self._align_target()
-        self.rows = survey(demonstrations, self.module.actor, None, self._settings.model.memory_steps).rows
+        self.rows = survey(demonstrations, self.module.actor, None, self.settings.model.memory_steps).rows
         return self._checked({"imitation_loss": imitation.last_loss})
 
     def update(
@@ -65,34 +73,39 @@ class Learner:
         imitation_weight: float = 0.0,
     ) -> dict[str, float]:
         """Trains on one batch, and returns its losses and rates."""
-        train, module, rllib = self._settings.train, self.module, self.rllib
+        train, module, rllib = self.settings.train, self.module, self.rllib
         steps_after = steps_before + int(slots.real.sum())
         self._reseed(steps_after)
         rates = {name: getattr(train, name).at(steps_before) for name in ("lr", "value_lr", "entropy")}
         rllib.set_rates(**rates)
         module.observe(slots)
         batch = self._batch(slots)
+        if self._ranks > 1:
+            batch = batches.share(batch, self._rank, self._ranks)
+            self._reseed(steps_after + self._rank + 1)
         # RLlib cannot cut inside a row.
         smallest = batch[Columns.OBS].shape[1] + 1 if Columns.SEQ_LENS in batch else 1
 
         imitation = None
         if demonstrations is not None and imitation_weight:
-            taught = imitation = Imitation(demonstrations, module.actor, self._settings.model.memory_steps)
+            taught = imitation = Imitation(demonstrations, module.actor, self.settings.model.memory_steps)
             rllib.extra_loss = lambda: imitation_weight * taught.loss()
         module.slots = slots
         try:
-            (results,) = self._group.update(
+            results = rllib.update(
                 batch=MultiAgentBatch({DEFAULT_MODULE_ID: batch}, len(batch)),
                 # Without these, APPO's target network never moves.
                 timesteps=dict.fromkeys(
                     (NUM_ENV_STEPS_TRAINED_LIFETIME, NUM_ENV_STEPS_SAMPLED_LIFETIME), steps_after
                 ),
                 num_epochs=train.epochs,
-                minibatch_size=min(max(train.minibatch_size, smallest), len(batch)),
+                minibatch_size=min(max(train.minibatch_size // self._ranks, smallest), len(batch)),
                 shuffle_batch_per_epoch=True,
             )
         finally:
             module.slots = rllib.extra_loss = None
+        # RLlib skips this when the count of steps has gone back, as it does after an update is undone.
+        self._align_target()
         figures = {name: float(results[DEFAULT_MODULE_ID][name].peek()) for name in _REPORTED}
         figures |= {"lr": rates["lr"], "value_lr": rates["value_lr"], "entropy_weight": rates["entropy"]}
         figures["max_kl_reached"] = int(rllib.max_kl_reached)
@@ -101,7 +114,7 @@ class Learner:
         return self._checked(figures)
 
     def _batch(self, slots: Slots) -> SampleBatch:
-        settings, train, critic = self._settings, self._settings.train, self.module.critic
+        settings, train, critic = self.settings, self.settings.train, self.module.critic
         row_steps = settings.model.memory_steps if settings.algo == "ppo" else train.vtrace_steps
         found = survey(slots, self.module.actor, critic, row_steps)
         self.rows = found.rows
@@ -114,11 +127,11 @@ class Learner:
 
     def _reseed(self, steps: int) -> None:
         # RLlib shuffles with numpy's global generator.
-        np.random.seed([self._seed, steps % 2**32])
+        np.random.seed([self.seed, steps % 2**32])
         torch.manual_seed(np.random.randint(2**31))
 
     def _align_target(self) -> None:
-        if self._settings.algo == "appo":
+        if self.settings.algo == "appo":
             self.module.target.load_state_dict(self.module.actor.network.state_dict())
 
     def _checked(self, figures: dict[str, float]) -> dict[str, float]:

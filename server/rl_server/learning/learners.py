@@ -57,7 +57,10 @@ class _Embedded(TorchLearner):
         log_ratios = now - minibatch[FIRST_LOG_PROB]
         if Columns.LOSS_MASK in minibatch:
             log_ratios = log_ratios[minibatch[Columns.LOSS_MASK]]
-        return float((log_ratios.expm1() - log_ratios).mean())
+        moved = (log_ratios.expm1() - log_ratios).mean()
+        if (ranks := self.config.num_learners) > 1:  # Or one rank would stop the actor before the others.
+            torch.distributed.all_reduce(moved.div_(ranks))
+        return float(moved)
 
     def _make_module(self) -> Any:
         # RLlib has just asked Ray for a device, and Ray answers "CPU" unless a cluster is running.
@@ -108,8 +111,8 @@ class EmbeddedAPPO(_Embedded, APPOTorchLearner):
         return Learner.update(self, *args, **kwargs)
 
 
-def build_learner_group(
-    spaces: Spaces, settings: Settings, factory: Factory | None, device: torch.device, seed: int
+def build_learner(
+    spaces: Spaces, settings: Settings, factory: Factory | None, device: torch.device, seed: int, ranks: int
 ) -> Any:
     train = settings.train
     if settings.algo == "ppo":
@@ -133,7 +136,7 @@ def build_learner_group(
         grad_clip=train.grad_clip,
     )
     config.learners(
-        num_learners=0,
+        num_learners=ranks if ranks > 1 else 0,
         learner_class=EmbeddedPPO if settings.algo == "ppo" else EmbeddedAPPO,
         learner_config_dict={"device": device, "max_kl": train.max_kl},
     )
@@ -144,6 +147,8 @@ def build_learner_group(
     config.rl_module(rl_module_spec=RLModuleSpec(ActorCritic, model_config=makers))
     # RLlib's default zeroes a NaN gradient and trains on. Let it reach the weights, where it is noticed.
     config.framework(torch_skip_nan_gradients=True)
+    # Each rank works out the same statistics, and a custom model need not use all of its parameters.
+    config.framework(torch_ddp_kwargs={"broadcast_buffers": False, "find_unused_parameters": True})
     # RLlib's own seeding also forces slow deterministic CUDA kernels on the whole process.
     torch.manual_seed(seed)
-    return config.build_learner_group(spaces={DEFAULT_MODULE_ID: (spaces.observation, spaces.action)})
+    return config.build_learner(spaces={DEFAULT_MODULE_ID: (spaces.observation, spaces.action)})

@@ -49,7 +49,7 @@ class Rows(NamedTuple):
 
 class Slots:
     def __init__(self, fragments: Sequence[Fragment], spaces: Spaces, device: torch.device) -> None:
-        self.device = device
+        self.sources, self.device = fragments, device
         self._layout = spaces.observations
         self._records = np.concatenate([f.observations for f in fragments])
         self.pass_slots = min(max(_PASS_FLOATS // self._layout.width, 1), _PASS_SLOTS)

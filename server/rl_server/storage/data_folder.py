@@ -1,6 +1,7 @@
 """Where each file lies, and how it is written: whole or not at all, and for its owner's eyes only."""
 
 import contextlib
+import fcntl
 import hashlib
 import os
 import re
@@ -63,6 +64,14 @@ class DataFolder:
             yield
         finally:
             lock.release()
+
+    def is_claimed(self) -> bool:
+        try:
+            with (self.path / "lock").open() as file:
+                fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        except OSError as error:
+            return isinstance(error, BlockingIOError)
+        return False
 
     def save_address(self, address: Link) -> None:
         self.write("address", address.with_secret())

@@ -1,0 +1,97 @@
+"""Two real learner processes on a private Ray. They are on GPUs if this machine has two."""
+
+import os
+import signal
+import threading
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+from rl_server.coach import Lesson
+from rl_server.learning import team as team_module
+from rl_server.learning.model import DivergedError
+from rl_server.learning.rank import to_arrays
+from rl_server.training_thread import StoppingError
+from tests.support import models, puzzles
+from tests.support.games import DISCRETE, fragment
+from tests.support.graphs import few_exports  # noqa: F401
+from tests.support.learners import Loop, settings
+from tests.support.waiting import eventually
+
+QUICK = "train.lr=0.003", "train.value_lr=0.003", "train.epochs=4", "train.minibatch_size=64"
+BATCH = [fragment(40, seed=seed) for seed in range(3)]
+
+
+@pytest.fixture(scope="module")
+def team():
+    with team_module.hired(settings("learners=2"), has_gpu=torch.cuda.device_count() > 1) as team:
+        yield team
+
+
+def state_of(loop):
+    return to_arrays(loop.trainer.learner.snapshot())
+
+
+def assert_the_ranks_are_identical(team, loop):
+    policy = loop.trainer.learner.id
+    first, second = team.ask(lambda rank: to_arrays(rank.learners[policy].snapshot()))
+    np.testing.assert_equal(first, second)
+    np.testing.assert_equal(first, state_of(loop))
+
+
+@pytest.mark.parametrize("algo", ["algo=ppo", "algo=appo"])
+def test_it_learns_and_the_ranks_stay_identical(team, algo):
+    game = puzzles.guessing(1, 1)
+    loop = Loop(game.spaces, algo, *QUICK, "train.max_kl=0.02", team=team)
+    loop.learn(game, 10)
+    assert loop.score(game) > 0.9
+    assert_the_ranks_are_identical(team, loop)
+
+
+def test_each_rank_trains_on_its_half(team):
+    """One step over the whole batch: the mean of the halves' gradients is the whole's."""
+    one_step = "train.epochs=1", "train.minibatch_size=1000", "train.grad_clip=1e9"
+    alone, shared = Loop(DISCRETE, *one_step), Loop(DISCRETE, *one_step, team=team)
+    alone.train(BATCH), shared.train(BATCH)
+    for name, gradient in state_of(alone).items():
+        if name.endswith("exp_avg"):
+            np.testing.assert_allclose(state_of(shared)[name], gradient, atol=1e-6)
+    losses = team.ask(lambda rank: rank.progress().result.figures["policy_loss"])
+    assert losses[0] != losses[1]
+
+
+def test_single_steps_memories_lessons_and_nans_leave_the_ranks_in_step(team):
+    loop = Loop(DISCRETE, "model.memory=lstm", "model.memory_size=4", team=team, factory=models.partly_unused)
+    size = loop.policy.memory_size
+    loop.train([fragment(1, memory_size=size)])
+    loop.train([fragment(steps, seed=steps, memory_size=size) for steps in (70, 3, 9)], Lesson(BATCH, 0, 0.5))
+    assert_the_ranks_are_identical(team, loop)
+    members = team.members
+    with pytest.raises(DivergedError):
+        loop.train([fragment(9, memory_size=size, rewards=np.full(9, np.nan, np.float32))])
+    loop.train([fragment(9, memory_size=size)])
+    assert team.members == members
+
+
+def test_a_killed_or_hung_learner_is_replaced_and_no_update_is_lost(team, monkeypatch):
+    loop, twin = Loop(DISCRETE, team=team), Loop(DISCRETE, team=team)
+    for how in (signal.SIGKILL, signal.SIGSTOP):
+        twin.train(BATCH)
+        victim = team.members[1]["pid"]
+        # Patience is short only until the fault is found, since new ranks take seconds to load.
+        monkeypatch.setattr(team_module, "_HUNG_AFTER_S", 1)
+        monkeypatch.setattr(team, "dismiss", lambda: (monkeypatch.undo(), team.dismiss()))
+        os.kill(victim, how)
+        loop.train(BATCH)
+        np.testing.assert_equal(state_of(loop), state_of(twin))
+        assert victim not in [each["pid"] for each in team.members]
+        eventually(lambda pid=victim: not Path(f"/proc/{pid}/exe").exists())
+
+
+def test_a_stop_does_not_wait_for_the_update(team):
+    loop = Loop(DISCRETE, "train.epochs=1000", "train.minibatch_size=2", team=team)
+    threading.Timer(0.5, loop.trainer.interrupt).start()
+    with pytest.raises(StoppingError):
+        loop.train(BATCH)
