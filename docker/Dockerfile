@@ -11,7 +11,9 @@ RUN python3 -m venv /opt/venv \
     && pip install --no-deps --index-url "$TORCH_INDEX" --constraint requirements.txt torch \
     && pip install --requirement requirements.txt \
     && cd /opt/venv/lib/python3.11/site-packages \
-    && rm -rf torch/include torch/test ray/jars ray/dashboard/client
+    && rm -rf torch/include torch/test pyarrow/include onnx/backend/test ray/jars ray/dashboard/client \
+    && find torch/bin -type f ! -name torch_shm_manager -delete \
+    && find networkx numpy pandas pyarrow scipy sympy -type d -name tests -prune -exec rm -rf {} +
 
 COPY . .
 RUN pip install --no-deps --prefix /opt/project .

@@ -8,7 +8,6 @@ import math
 import signal
 import statistics
 import sys
-import time
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
@@ -17,6 +16,7 @@ from importlib.metadata import version
 from rl_client import console
 from rl_client.client import Client, Status, find_token
 from rl_client.doctor import Doctor
+from rl_client.errors import UnreachableError
 from rl_client.exported import ExportedPolicy
 from rl_client.games import Recipe
 from rl_client.play import Metronome, Solo
@@ -26,24 +26,26 @@ from rl_shared.errors import Error, InputError
 from rl_shared.layout import Spaces
 from rl_shared.link import Link
 
-_REPORT_EVERY_S = 5.0
 _WAIT_SLICE_S = 0.5
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     console.print_anything()
     options = _parser().parse_args(argv)
-    logging.basicConfig(format="%(message)s")
+    ticker = console.Ticker()
+    logging.basicConfig(format="%(message)s", handlers=[ticker])
     signal.signal(console.STOP_SIGNAL, signal.default_int_handler)
     try:
         with contextlib.suppress(KeyboardInterrupt):
             if options.command == "doctor":
                 return _doctor(options)
             with contextlib.closing(_games(options)) as games:
-                (_play_online if options.file is None else _play_offline)(games, options)
+                (_play_online if options.file is None else _play_offline)(games, options, ticker)
     except Error as error:
+        ticker.keep()
         print(f"rl-client: {error}", file=sys.stderr)
         return 1
+    ticker.keep()
     return 0
 
 
@@ -64,20 +66,29 @@ def _games(options: argparse.Namespace) -> Solo | Crew:
     return Crew(recipes, start_s=options.timeout, hang_s=options.hang_timeout)
 
 
-def _play_online(games: Solo | Crew, options: argparse.Namespace) -> None:
-    with Client(
-        options.server,
-        token=options.token,
-        observation_space=games.observation_space,
-        action_space=games.action_space,
-        policy=options.policy,
-        name=options.name,
-        max_upload=options.max_upload,
-        max_download=options.max_download,
-        cache_dir=options.cache_dir,
-        seed=options.seed,
-        timeout=options.timeout,
-    ) as client:
+def _join(games: Solo | Crew, options: argparse.Namespace, ticker: console.Ticker) -> Client:
+    """A first download may take far longer than the timeout, as long as it moves."""
+    received = 0
+
+    def show(done: int, size: int) -> None:
+        nonlocal received
+        received = max(received, done)
+        ticker.show(f"Downloading the policy: {done / size:.0%} of {size / 1000:,.0f} kB")
+
+    names = "token", "policy", "name", "max_upload", "max_download", "cache_dir", "seed", "timeout"
+    given = {name: getattr(options, name) for name in names}
+    given |= {"observation_space": games.observation_space, "action_space": games.action_space}
+    while True:
+        before = received
+        try:
+            return Client(options.server, on_progress=show, **given)
+        except UnreachableError:
+            if received == before:
+                raise
+
+
+def _play_online(games: Solo | Crew, options: argparse.Namespace, ticker: console.Ticker) -> None:
+    with _join(games, options, ticker) as client:
 
         def pace() -> Callable[[], bool]:
             flat_out = not (options.fps or options.evaluate)
@@ -85,17 +96,17 @@ def _play_online(games: Solo | Crew, options: argparse.Namespace) -> None:
 
         start = partial(client.episode, explore=not options.evaluate)
         with contextlib.closing(games.play(start, pace, options.seed, options.episodes)) as steps:
-            for due, returns in _follow(steps, options.episodes):
+            for last, returns in _follow(steps, options.episodes):
                 status = client.status()
                 over = status.finished and not options.evaluate
-                if due or over:
-                    print(_line(status, returns), flush=True)
+                if ticker.is_due or last or over:
+                    ticker.show(_line(status, returns), last=last or over)
                 if over:
                     print("The server has finished training.")
                     return
 
 
-def _play_offline(games: Solo | Crew, options: argparse.Namespace) -> None:
+def _play_offline(games: Solo | Crew, options: argparse.Namespace, ticker: console.Ticker) -> None:
     policy = ExportedPolicy(options.file, seed=options.seed)
     trained_for = Spaces(policy.observation_space, policy.action_space)
     if found := trained_for.difference(games.observation_space, games.action_space):
@@ -103,22 +114,20 @@ def _play_offline(games: Solo | Crew, options: argparse.Namespace) -> None:
     with contextlib.closing(
         games.play(policy.episode, partial(Metronome, options.fps), options.seed, options.episodes)
     ) as steps:
-        for due, returns in _follow(steps, options.episodes):
-            if due and returns:
-                print(f"return {statistics.fmean(returns):.1f} over {len(returns)} episodes", flush=True)
+        for last, returns in _follow(steps, options.episodes):
+            if returns and (ticker.is_due or last):
+                ticker.show(f"return {statistics.fmean(returns):.1f} over {len(returns)} episodes", last=last)
 
 
 def _follow(steps: Iterator[float | None], episodes: int | None) -> Iterator[tuple[bool, Sequence[float]]]:
-    """After each step, until `episodes` have ended: whether a report is due, and the latest returns."""
+    """After each step, until `episodes` have ended: whether it was the last, and the latest returns."""
     returns: deque[float] = deque(maxlen=100)
-    ended, next_report = 0, 0.0
+    ended = 0
     for total in steps:
         if total is not None:
             returns.append(total)
             ended += 1
-        if due := ended == episodes or time.monotonic() >= next_report:
-            next_report = time.monotonic() + _REPORT_EVERY_S
-        yield due, returns
+        yield ended == episodes, returns
         if ended == episodes:
             return
 
@@ -147,7 +156,6 @@ def _parser() -> argparse.ArgumentParser:
         return int(text)
 
     parser = argparse.ArgumentParser(prog="rl-client", description="Play games for a remote learner.")
-    parser.add_argument("--version", action="version", version=f"rl-client {version('rl-client')}")
     commands = parser.add_subparsers(dest="command", required=True)
     command = commands.add_parser("doctor", help="check a join link, measure it, and suggest caps")
     command.add_argument("link", metavar="LINK", help="the link that the server printed")
@@ -169,7 +177,13 @@ def _parser() -> argparse.ArgumentParser:
     add("--name", help="how the server lists this client (default: host and process id)")
     add("--seed", metavar="N", type=natural, help="seeds the environment and the sampling of actions")
     add("--cache-dir", metavar="DIR", help="where to keep the last policy (default: the user's cache)")
-    add("--timeout", metavar="S", type=positive, default=120.0, help="wait for a first worker or policy")
+    add(
+        "--timeout",
+        metavar="S",
+        type=positive,
+        default=120.0,
+        help="wait for a first worker or policy, or its next bytes",
+    )
     many = command.add_argument_group("one process for each game")
     add = many.add_mutually_exclusive_group().add_argument
     add(
@@ -182,4 +196,6 @@ def _parser() -> argparse.ArgumentParser:
     add("--copies", metavar="N", type=natural, help="make this many games alike")
     add = many.add_argument
     add("--hang-timeout", metavar="S", type=positive, default=300.0, help="restart a game after this silence")
+    for each in (parser, *commands.choices.values()):
+        each.add_argument("--version", action="version", version=f"rl-client {version('rl-client')}")
     return parser

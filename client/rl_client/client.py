@@ -2,9 +2,11 @@
 
 import itertools
 import logging
+import math
 import os
 import platform
 import secrets
+import time
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -31,6 +33,7 @@ from rl_shared.spaces import describe
 _log = logging.getLogger(__name__)
 
 _CACHE_AFTER_S = 3.0
+_TELL_EVERY_S = 0.1
 MAX_OPEN_EPISODES = 65_536
 
 
@@ -77,6 +80,7 @@ class Client:
         cache_dir: str | os.PathLike[str] | None = None,
         seed: int | None = None,
         timeout: float | None = 120.0,
+        on_progress: Callable[[int, int], object] | None = None,
     ) -> None:
         server = Link.parse(link)
         token = find_token(server, token)
@@ -111,7 +115,7 @@ class Client:
         cache = Cache(Path(folder).expanduser(), server.url, hello.policy)
         self._connection = Connection(server, self._session, cache, patience_s)
         if timeout != 0:
-            self._wait_for_policy(server.url, timeout)
+            self._wait_for_policy(server.url, timeout, on_progress or (lambda *_: None))
         spaces = declared or self._session.spaces
         assert spaces is not None
         self._rules = Rules(spaces, rng)
@@ -218,11 +222,19 @@ class Client:
                 f"{MAX_OPEN_EPISODES:,} episodes are open, which is the limit; end or abandon some"
             )
 
-    def _wait_for_policy(self, url: str, timeout_s: float | None) -> None:
+    def _wait_for_policy(self, url: str, timeout_s: float | None, tell: Callable[[int, int], object]) -> None:
+        session, deadline = self._session, time.monotonic() + (math.inf if timeout_s is None else timeout_s)
         try:
-            if not self._connection.wait_until(lambda: self._session.policy is not None, timeout_s):
-                cause = self._connection.problem or "the server or the link is slow; try a longer timeout"
-                raise UnreachableError(f"no policy from {url} within {timeout_s} s: {cause}")
+            while not self._connection.wait_until(lambda: session.policy is not None, _TELL_EVERY_S):
+                cause = "the server or the link is slow; try a longer timeout"
+                if download := (follower := session.follower) and follower.download:
+                    tell(*download)
+                    cause = "{:,} of its {:,} bytes have come, and the next try goes on there".format(
+                        *download
+                    )
+                if time.monotonic() >= deadline or self._connection.has_ended:
+                    cause = self._connection.problem or cause
+                    raise UnreachableError(f"no policy from {url} within {timeout_s} s: {cause}")
         except BaseException:
             self.close()
             raise

@@ -56,7 +56,7 @@ class Connection:
         self._nudged = asyncio.Event()
         self._closing = asyncio.Event()
         self._changed = threading.Condition()
-        self._finished = False
+        self.has_ended = False
         self._waiters = 0
         """Calls blocked in `wait_until`. They raise a refusal, so it needs no log line."""
         self._thread = threading.Thread(target=self._run, name="rl-client link", daemon=True)
@@ -68,7 +68,7 @@ class Connection:
         deadline = None if timeout_s is None else time.monotonic() + timeout_s
         with self._changed:
             self._waiters += 1
-            while not (held := holds()) and not self._finished:
+            while not (held := holds()) and not self.has_ended:
                 # In slices, because Windows does not deliver Ctrl+C to a thread that waits for a lock.
                 left_s = 0.25 if deadline is None else min(0.25, deadline - time.monotonic())
                 if left_s <= 0:
@@ -102,7 +102,7 @@ class Connection:
             _log.exception("The link thread stopped")
         finally:
             self._loop.close()
-            self._finished = True
+            self.has_ended = True
             self._announce()
 
     def _fall_back(self) -> None:

@@ -1,8 +1,13 @@
 """What a command needs in order to live in any console, or in none."""
 
 import io
+import logging
+import shutil
 import signal
 import sys
+import time
+
+_LIVE_EVERY_S, _PLAIN_EVERY_S = 0.25, 5.0
 
 # How a process is asked to stop, besides Ctrl+C.
 if sys.platform == "win32":
@@ -15,3 +20,44 @@ def print_anything() -> None:
     """Text that the console's code page lacks is escaped. Python's default is to raise."""
     if isinstance(sys.stdout, io.TextIOWrapper):  # Under pythonw it is None.
         sys.stdout.reconfigure(errors="backslashreplace")
+
+
+class Ticker(logging.Handler):
+    """Shows progress: on a terminal in one line that is written over, and otherwise in a line now and then.
+
+    It also prints the log, so that the two do not run into each other.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._live = sys.stdout is not None and sys.stdout.isatty()
+        self._width, self._due_at = 0, 0.0
+
+    @property
+    def is_due(self) -> bool:
+        return time.monotonic() >= self._due_at
+
+    def show(self, line: str, *, last: bool = False) -> None:
+        if not (last or self.is_due):
+            return
+        self._due_at = time.monotonic() + (_LIVE_EVERY_S if self._live else _PLAIN_EVERY_S)
+        self.erase()
+        if self._live and not last:
+            # Old Windows consoles know no escape codes, and a line that wraps cannot be written over.
+            line = line[: shutil.get_terminal_size().columns - 1]
+            self._width = len(line)
+        print(line, end="" if self._width else "\n", flush=True)
+
+    def erase(self) -> None:
+        if self._width:
+            print(f"\r{' ' * self._width}\r", end="", flush=True)
+        self._width = 0
+
+    def keep(self) -> None:
+        if self._width:
+            print()
+        self._width = 0
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self.erase()
+        print(self.format(record), file=sys.stderr, flush=True)

@@ -52,6 +52,12 @@ class Follower:
         return self.run, newest.version, newest.replica.checksum, newest is self.shared
 
     @property
+    def download(self) -> tuple[int, int] | None:
+        """Bytes so far and in all, while a keyframe is on its way. Any thread may ask."""
+        begun = self._begun
+        return None if begun is None else (len(self._chunks), begun.size)
+
+    @property
     def holding(self) -> Holding:
         begun = None if self._begun is None else Begun(self._begun.version, len(self._chunks))
         if self.shared is None:

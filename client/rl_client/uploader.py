@@ -53,6 +53,7 @@ class Uploader:
         self.grant: Grant | None = None
         self._resend: deque[Upload] = deque()
         self._credit = 0
+        self._capped = False
 
     @property
     def has_room(self) -> bool:
@@ -114,6 +115,7 @@ class Uploader:
         if self._waiting_since is None:
             self._waiting_since = now
         due = flush or now - self._waiting_since >= welcome.fragment_s
+        self._capped = affordable < min(welcome.fragment_steps, self._credit, len(outbox) - full)
         if shown == full or (shown and due):
             return self._upload(welcome, version, shown, demonstrations=True)
         if due or 0 < steps == min(full, self._credit):
@@ -146,7 +148,9 @@ class Uploader:
             upload = Upload(self._sequence, version, demonstrations=data)
         else:
             outcomes = tuple(self._outbox.take_outcomes(_MAX_OUTCOMES_PER_UPLOAD))
-            upload = Upload(self._sequence, version, data, outcomes=outcomes, skipped=self._outbox.dropped())
+            upload = Upload(
+                self._sequence, version, data, b"", outcomes, self._outbox.dropped(), self._capped
+            )
             self._waiting_since = None
         self._unacknowledged.append(_Pending(upload, steps, shown))
         return upload

@@ -5,19 +5,23 @@ import gc
 import os
 import signal
 import sys
+from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
-from rl_server import config, doctor, serving
+from rl_server import config, doctor, serving, terminal
 from rl_server.demo.show import show_demo
 from rl_server.logs import log_plainly
+from rl_server.settings import Settings
 from rl_server.storage.data_folder import DataFolder
 from rl_server.storage.players import DEFAULT_PLAYER, Players
 from rl_shared.errors import Error
+from rl_shared.link import Link
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 players = typer.Typer(
@@ -82,19 +86,9 @@ def serve(
     settings = config.load(file, os.environ, assignments or (), flags)
     log_plainly()
     with serving.prepared(settings, settle=_freeze_heap) as (server, place):
-        if token := Players(DataFolder(settings.data_dir)).tokens().get(DEFAULT_PLAYER):
-            join = replace(place, token=token).with_secret()
-            # Under a name of its own: a policy keeps its first spaces, and "default" is for the user's game.
-            print(
-                f"Join link: {join}\nTry it:    rl-client play CartPole-v1 --policy cartpole --server {join}"
-            )
-        else:
-            print(
-                "Join link: `rl-server players add NAME` makes one, and `link --player NAME` prints it again"
-            )
-        if settings.token is None:
-            print(f"Admin:     the token for /api is in {settings.data_dir / serving.ADMIN_TOKEN_FILE}")
-        sys.stdout.flush()
+        print(*_greeting(settings, place), sep="\n", flush=True)
+        if sys.stderr.isatty():
+            server.chores.append(partial(terminal.show_live, server.house.status))
         try:
             server.run_until_stopped()
         finally:
@@ -191,6 +185,18 @@ def demo(algo: Algo = None, seed: Seed = None) -> None:
     show_demo(config.load(flags={"algo": algo, "seed": seed}))
 
 
+def _greeting(settings: Settings, place: Link) -> Iterator[str]:
+    if token := Players(DataFolder(settings.data_dir)).tokens().get(DEFAULT_PLAYER):
+        join = replace(place, token=token).with_secret()
+        yield f"Join link: {join}"
+        # Under a name of its own: a policy keeps its first spaces, and "default" is for the user's game.
+        yield f"Try it:    rl-client play CartPole-v1 --policy cartpole --server {join}"
+    else:
+        yield "Join link: `rl-server players add NAME` makes one, and `link --player NAME` prints it again"
+    kept = f"the token in {settings.data_dir / serving.ADMIN_TOKEN_FILE}"
+    yield f"Dashboard: http{place.url[2:].rstrip('/')}/ with {'your token' if settings.token else kept}"
+
+
 def _freeze_heap() -> None:
     """Or each full collection would stop the event loop while it walks all of torch and Ray."""
     gc.collect()
@@ -205,6 +211,6 @@ def main() -> None:
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
     try:
         with contextlib.suppress(KeyboardInterrupt):
-            app()
+            app(["--version"] if "--version" in sys.argv else None)  # After any command too.
     except Error as error:
         sys.exit(f"rl-server: {error}")

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, Protocol, TypeVar
 
+from rl_server import logs
 from rl_server.run import Run, Start, Update, summary
 from rl_server.scribe import Scribe
 from rl_server.training_thread import StoppingError, TrainingThread
@@ -18,7 +19,7 @@ from rl_shared.errors import Error
 from rl_shared.fragment import Fragment
 from rl_shared.packing import Array
 
-_log = logging.getLogger(__name__)
+_log, _progress = logging.getLogger(__name__), logging.getLogger(logs.PROGRESS)
 
 _LOG_EVERY_S = 10.0
 _LESSON_BYTES, _LESSON_STEPS = 512 << 20, 65_536
@@ -73,6 +74,8 @@ class Coach:
         self._run, self._trainer, self._scribe, self._thread = run, trainer, scribe, thread
         self._on_update, self._announce = on_update, announce
         self._closing = asyncio.Event()
+        self._saved = asyncio.Event()
+        self._save_wanted, self._saved_version = False, 0
         self._failures = 0
         self._logged_at = -math.inf
 
@@ -101,13 +104,32 @@ class Coach:
         self._closing.set()
         self.arrival.set()
 
+    def pause(self, paused: bool) -> None:
+        """An update that is under way goes on to its end."""
+        if paused != self._run.paused:
+            _log.info("Policy %r: training is %s", self._run.name, "paused" if paused else "resumed")
+        self._run.paused = paused
+        self.arrival.set()
+
+    async def save_soon(self) -> int:
+        """Returns the version, once it is in a checkpoint."""
+        problems = self._run.problems
+        if blocked := problems.get(_DEAD) or problems.get(_UNRECORDED):
+            raise Error(blocked)
+        self._save_wanted = True
+        self.arrival.set()
+        await self._saved.wait()
+        if _UNSAVED in problems:
+            raise Error(problems[_UNSAVED])
+        return self._saved_version
+
     def is_healthy(self) -> bool:
         """False if the policy cannot learn. Waiting for steps, however long, is healthy."""
         return self._failures < _FATAL_FAILURES and self._run.problems.keys().isdisjoint((_DEAD, _UNRECORDED))
 
     async def _take_turn(self) -> None:
         self.arrival.clear()
-        if time.monotonic() >= self._scribe.due_at:
+        if self._save_wanted or time.monotonic() >= self._scribe.due_at:
             await self._save()
             if self._closing.is_set():
                 return
@@ -129,6 +151,8 @@ class Coach:
 
     def _next_batch(self) -> list[Fragment] | None:
         inbox = self._run.inbox
+        if self._run.paused:
+            return None
         # A warm start's versions make waiting steps stale, so it goes first only when it has more to offer.
         return inbox.take_nothing() if self._warm_start_steps > inbox.queued else inbox.take()
 
@@ -180,7 +204,7 @@ class Coach:
             )
         if run.finished or time.monotonic() - self._logged_at >= _LOG_EVERY_S:
             self._logged_at = time.monotonic()
-            _log.info("Policy %r: %s", run.name, summary(run.status()))
+            _progress.info("Policy %r: %s", run.name, summary(run.status()))
         if run.finished:
             await self._save()
             _log.info(
@@ -188,7 +212,11 @@ class Coach:
             )
 
     async def _save(self) -> None:
+        # Whoever asks from now on waits for the next one.
+        saved, self._saved, self._save_wanted = self._saved, asyncio.Event(), False
         await self._attempt(_UNSAVED, asyncio.to_thread(self._scribe.save()))
+        self._saved_version = self._run.history.version
+        saved.set()
 
     async def _attempt(self, complaint: str, work: Awaitable[_Result]) -> _Result | None:
         """None if it raised. The status then has the complaint, until such work succeeds."""

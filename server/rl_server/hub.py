@@ -7,17 +7,21 @@ nothing is shared and nothing is locked.
 import asyncio
 import logging
 import math
+import random
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from typing import NamedTuple
 
+from rl_server import bottleneck
+from rl_server.chronicler import Chronicler
 from rl_server.coach import Callback, Coach
 from rl_server.founder import DEFAULT_POLICY, Founder, MakeTrainer, Prepared
 from rl_server.keeper import Keeper
 from rl_server.run import Run
 from rl_server.settings import Settings
-from rl_server.storage.data_folder import StorageError
+from rl_server.storage.data_folder import PolicyFiles, StorageError
 from rl_server.stream.history import Encoded
 from rl_server.training_thread import StoppingError, TrainingThread
 from rl_shared.errors import Error, InputError, RefusedError
@@ -32,10 +36,20 @@ _STOP_S, _HUNG_AFTER_S, _DISK_FULL_S = 20.0, 600.0, 60.0
 _MAX_NAME = 64
 
 
+class Staff(NamedTuple):
+    """Those who work for one policy."""
+
+    coach: Coach
+    keeper: Keeper
+    chronicler: Chronicler
+    files: PolicyFiles
+
+
 class Hub:
     def __init__(self, make_trainer: MakeTrainer, settings: Settings, on_update: Callback | None) -> None:
         """Takes up every policy in the data folder, and raises if one does not fit the settings."""
         self.runs: dict[str, Run] = {}
+        self.staff: dict[str, Staff] = {}
         self.watchers: dict[asyncio.Event, Run] = {}
         """Each event is set when its run starts a batch or has a new version."""
         self._settings, self._on_update = settings, on_update
@@ -43,7 +57,6 @@ class Hub:
         self._side_thread = ThreadPoolExecutor(1, thread_name_prefix="detours")
         self._creating, self._closing = asyncio.Lock(), False
         self._disk_full_until = -math.inf
-        self._staff: dict[Run, tuple[Coach, Keeper]] = {}
         self._tasks: list[asyncio.Task[None]] = []
         self._founder = Founder(make_trainer, settings)
         self._resumed = self._founder.resume_all()
@@ -52,13 +65,20 @@ class Hub:
         while self._resumed:
             self._launch(self._resumed.pop(0))
 
+    async def watch(self) -> None:
+        while True:
+            # Unevenly, so as not to fall in step with updates or uploads.
+            await asyncio.sleep(random.uniform(0, 2 * bottleneck.LOOK_EVERY_S))
+            for run in self.runs.values():
+                run.look_for_bottleneck()
+
     async def close(self) -> None:
         """Returns with everything on disk, but for a policy whose training has hung."""
         self._closing = True
         self._side_thread.shutdown(wait=False, cancel_futures=True)
         self._thread.close()
-        for coach, _ in self._staff.values():
-            coach.close()
+        for each in self.staff.values():
+            each.coach.close()
         deadline = time.monotonic() + _STOP_S
         while self.is_stuck and time.monotonic() < deadline:
             await asyncio.sleep(0.05)
@@ -77,12 +97,12 @@ class Hub:
     def problem(self) -> str | None:
         """What holds up all policies alike."""
         since = self._thread.busy_since
-        stirred_at = max((coach.stirred_at for coach, _ in self._staff.values()), default=-math.inf)
+        stirred_at = max((each.coach.stirred_at for each in self.staff.values()), default=-math.inf)
         hung = since is not None and time.monotonic() - max(since, stirred_at) > _HUNG_AFTER_S
         return "the training thread has hung" if hung else None
 
     def is_healthy(self) -> bool:
-        return self.problem is None and all(coach.is_healthy() for coach, _ in self._staff.values())
+        return self.problem is None and all(each.coach.is_healthy() for each in self.staff.values())
 
     async def run_for(self, hello: Hello) -> Run:
         """The run that this client asks for, made from its spaces if it is the first."""
@@ -96,9 +116,8 @@ class Hub:
         return await asyncio.wrap_future(self._side_thread.submit(encode))
 
     def upload_arrived(self, run: Run) -> None:
-        coach, keeper = self._staff[run]
-        coach.arrival.set()
-        keeper.news.set()
+        self.staff[run.name].coach.arrival.set()
+        self.staff[run.name].keeper.news.set()
 
     def _first_spaces(self, hello: Hello) -> Spaces:
         if not (0 < len(hello.policy) <= _MAX_NAME and hello.policy.isprintable()):
@@ -144,7 +163,7 @@ class Hub:
 
     def _launch(self, prepared: Prepared) -> None:
         run = self.runs[prepared.run.name] = prepared.run
-        keeper = Keeper(run, prepared.files, prepared.best)
+        keeper, chronicler = Keeper(run, prepared.files, prepared.best), Chronicler(run, prepared.files)
 
         def announce() -> None:
             keeper.news.set()
@@ -153,9 +172,10 @@ class Hub:
                     event.set()
 
         coach = Coach(run, prepared.trainer, prepared.scribe, self._thread, self._on_update, announce)
-        self._staff[run] = coach, keeper
+        self.staff[run.name] = Staff(coach, keeper, chronicler, prepared.files)
         if self._closing:
             coach.close()
         coaching = asyncio.create_task(coach.loop())
         coaching.add_done_callback(lambda _: keeper.close())
-        self._tasks += [coaching, asyncio.create_task(keeper.loop())]
+        coaching.add_done_callback(lambda _: chronicler.close())
+        self._tasks += [coaching, *(asyncio.create_task(each.loop()) for each in (keeper, chronicler))]

@@ -93,18 +93,22 @@ class Inbox:
         self._suppliers.discard(sender)
         self._earlier_suppliers.discard(sender)
 
-    def put(self, sender: bytes, fragment: Fragment) -> None:
+    def put(self, sender: bytes, fragment: Fragment) -> str | None:
+        """Returns the reason, if it is dropped."""
         if self.closed:
-            self.reject(fragment.steps, "finished")
+            reason = "finished"
         elif fragment.version < self.min_version:
-            self.reject(fragment.steps, "stale")
+            reason = "stale"
         elif self._waiting + fragment.steps > 2 * self._batch_steps:
-            self.reject(fragment.steps, "inbox_full")
+            reason = "inbox_full"
         else:
             self.received += fragment.steps
             self._waiting += fragment.steps
             self._fragments.append((sender, fragment))
             self.expect(sender)
+            return None
+        self.reject(fragment.steps, reason)
+        return reason
 
     def reject(self, steps: int, reason: str) -> None:
         self.received += steps

@@ -2,8 +2,9 @@
 
 import secrets
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
+from rl_server.bottleneck import Bottleneck, Verdict
 from rl_server.inbox import Backlog, Inbox
 from rl_server.scores import WINDOW, Ranking, Scores, Standing
 from rl_server.senders import Senders
@@ -40,6 +41,10 @@ class Update:
     metrics: dict[str, float]
 
 
+class Follows(Protocol):
+    def is_held_up(self) -> bool: ...
+
+
 class Run:
     def __init__(
         self,
@@ -64,6 +69,9 @@ class Run:
         self.history = earlier.history
         self.senders = Senders(earlier.senders)
         self.audience = Audience()
+        self.clients: set[Follows] = set()
+        self.paused = False
+        self._bottleneck = Bottleneck()
         self.demonstrations = demonstrations
         self.cloned_steps = tally.cloned
         kinds = TRAINING, EVALUATION, DEMONSTRATION
@@ -80,6 +88,15 @@ class Run:
         self._update_bytes: int | None = None
         self._all_update_bytes = 0
         self._check_stop()
+
+    @property
+    def evaluations(self) -> int:
+        return self.scores[EVALUATION].episodes
+
+    def look_for_bottleneck(self) -> None:
+        if not self.paused:
+            busy = self.inbox.training or not self.inbox.room
+            self._bottleneck.look(learner_busy=busy, held_up=[each.is_held_up() for each in self.clients])
 
     def tally(self) -> Tally:
         inbox, scores = self.inbox, {kind: each.tally() for kind, each in self.scores.items()}
@@ -108,10 +125,18 @@ class Run:
     def status(self, problem: str | None = None) -> dict[str, Any]:
         """`problem` is the server's own."""
         inbox, lags, updates = self.inbox, self.inbox.lags, self.inbox.version - self._first_version
-        busy = "training" if inbox.training else f"waiting for {inbox.room} more steps"
+        state = "training" if inbox.training else f"waiting for {inbox.room} more steps"
+        verdict = self._bottleneck.verdict(len(self.clients))
+        if self.finished:
+            state, verdict = f"finished: {self.finished}", Verdict(None, f"Finished: {self.finished}.")
+        elif self.paused:
+            state, verdict = "paused", Verdict(None, "Training is paused.")
         return {
             "version": inbox.version,
-            "state": f"finished: {self.finished}" if self.finished else busy,
+            "state": state,
+            "limited_by": verdict.limited_by,
+            "explanation": verdict.sentence,
+            "paused": self.paused,
             "error": "; ".join(filter(None, (problem, *self.problems.values()))) or None,
             "device": self.start.device,
             "parameters": self.start.parameters,
@@ -125,6 +150,8 @@ class Run:
             "steps_trained": inbox.trained,
             "steps_queued": inbox.queued,
             "steps_dropped": dict(inbox.dropped),
+            "batch_size": self.settings.train.batch_size,
+            "steps_wanted": inbox.room,
             "lag_mean": sum(lag * steps for lag, steps in lags.items()) / lags.total() if lags else None,
             "lag_max": max(lags, default=None),
             "weights_bytes": 4 * self.start.parameters,

@@ -58,7 +58,7 @@ def _server(
 ) -> "Server":
     from rl_server.gateway.app import Server
     from rl_server.gateway.auth import Auth
-    from rl_server.gateway.connection import House
+    from rl_server.gateway.house import House
     from rl_server.gateway.pacing import Uplink
     from rl_server.hub import Hub
     from rl_server.learning.devices import choose_device, limit_threads

@@ -148,6 +148,7 @@ class Upload:
     demonstrations: bytes = b""
     outcomes: tuple[Outcome, ...] = ()
     skipped: dict[str, int] = field(default_factory=dict)
+    capped: bool = False
 
 
 @dataclass(frozen=True)

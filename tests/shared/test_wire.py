@@ -50,7 +50,7 @@ MESSAGES = {
     m.Limit: st.builds(m.Limit, st.none() | count),
     m.Grant: st.builds(m.Grant, count, count, count, st.booleans()),
     m.Upload: st.builds(
-        m.Upload, count, count, blob, blob, tuples(outcome), st.dictionaries(st.text(), count)
+        m.Upload, count, count, blob, blob, tuples(outcome), st.dictionaries(st.text(), count), st.booleans()
     ),
     m.Pulse: st.just(m.Pulse()),
     m.Probe: st.builds(m.Probe, count, blob, st.none() | count),

@@ -1,86 +1,81 @@
-"""The routes, and the web server that answers them."""
+"""The application, and the web server that runs it."""
 
 import asyncio
 import contextlib
 import ssl
-from collections.abc import AsyncIterator
-from typing import Annotated, Any
+from collections.abc import AsyncIterator, Callable, Coroutine
+from importlib.metadata import version
+from typing import Any
 
 import uvicorn
-from fastapi import Depends, FastAPI, Header, HTTPException, Request, Response, WebSocket
+from fastapi import FastAPI, Request, Response, WebSocket
+from fastapi.exceptions import RequestValidationError
+from fastapi.middleware.gzip import GZipMiddleware
+from fastapi.responses import JSONResponse
 from uvicorn.protocols.websockets.websockets_sansio_impl import WebSocketsSansIOProtocol
 from websockets.exceptions import InvalidState
 
-from rl_server.gateway.auth import bearer
-from rl_server.gateway.connection import MAX_MESSAGE_BYTES, Connection, House
-from rl_server.settings import Rate, Section
+from rl_server.gateway import api, pages
+from rl_server.gateway.connection import MAX_MESSAGE_BYTES, Connection
+from rl_server.gateway.house import House
+from rl_shared.errors import Error
+
+Chore = Callable[[], Coroutine[Any, Any, None]]
+"""It runs on the event loop for as long as the server does."""
+
+_IDLE_S = 55
+"""So that the dashboard keeps its connection between polls. A TLS handshake costs as much as a poll."""
 
 
-class Limits(Section):
-    """A rate sets a cap, null lifts it, and a key that is left out stays as it is."""
-
-    max_upload: Rate | None = None
-    max_upload_per_client: Rate | None = None
-
-
-def build_app(house: House) -> FastAPI:
-    hub, uplink = house.hub, house.uplink
+def build_app(house: House, chores: list[Chore]) -> FastAPI:
+    hub = house.hub
 
     @contextlib.asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[None]:
         hub.open()
-        sweeping = asyncio.create_task(house.door.sweep())
+        tasks = [asyncio.create_task(chore()) for chore in chores]
         yield
-        sweeping.cancel()
+        for task in tasks:
+            task.cancel()
         await hub.close()
 
-    async def admin(request: Request, authorization: Annotated[str, Header()] = "") -> None:
-        if house.auth.is_admin(token := bearer(authorization)):
-            if line := house.door.line(request.scope):
-                house.door.renew(line)
-        elif house.auth.may_play(token):
-            raise HTTPException(403, "this is a player's token, and only the admin's may do this")
-        else:
-            raise HTTPException(
-                401, "send the header 'Authorization: Bearer TOKEN'", {"WWW-Authenticate": "Bearer"}
-            )
+    about = "Every route but /healthz needs the header 'Authorization: Bearer TOKEN', with the admin's token."
+    app = FastAPI(
+        title="rl-server",
+        description=about,
+        version=version("rl-client"),
+        lifespan=lifespan,
+        openapi_url=None,
+    )
+    app.add_middleware(GZipMiddleware, minimum_size=200, compresslevel=6)
 
-    def limits() -> dict[str, int | None]:
-        return {"max_upload_bps": uplink.pacer.bps, "max_upload_per_client_bps": uplink.per_client_bps}
-
-    app = FastAPI(lifespan=lifespan, openapi_url=None)
-
-    # Every route is async, which keeps it on the event loop that owns the state.
-    @app.get("/healthz")
+    @app.get("/healthz", responses={503: {"description": "A policy cannot train."}})
     async def health(response: Response) -> dict[str, str]:
+        """200 once clients can join, and 503 while a policy cannot train."""
         response.headers["Connection"] = "close"  # Or the door would cut a prober off, perhaps in mid-probe.
         if hub.is_healthy():
             return {"status": "ok"}
         response.status_code = 503
         return {"status": "a policy cannot train; /api/status has the cause"}
 
-    @app.get("/api/status", dependencies=[Depends(admin)])
-    async def status() -> dict[str, Any]:
-        return {
-            "policies": {name: run.status(hub.problem) for name, run in hub.runs.items()},
-            "clients": [connection.status() for connection in house.present.values()],
-            "learners": house.learners(),
-            "limits": limits(),
-        }
-
-    @app.patch("/api/limits", dependencies=[Depends(admin)])
-    async def change_limits(wanted: Limits) -> dict[str, int | None]:
-        if "max_upload" in wanted.model_fields_set:
-            uplink.pacer.bps = wanted.max_upload
-        if "max_upload_per_client" in wanted.model_fields_set:
-            uplink.per_client_bps = wanted.max_upload_per_client
-        return limits()
-
     @app.websocket("/")
     async def play(socket: WebSocket) -> None:
         if line := house.door.line(socket.scope):
             await Connection(socket, line, house).serve()
 
+    @app.exception_handler(Error)
+    async def fault(_: Request, error: Error) -> Response:
+        return JSONResponse({"detail": str(error)}, 503)
+
+    @app.exception_handler(RequestValidationError)
+    async def mistake(_: Request, invalid: RequestValidationError) -> Response:
+        said = (
+            f"{each['loc'][-1]}: {each['msg'].removeprefix('Value error, ')}" for each in invalid.errors()
+        )
+        return JSONResponse({"detail": "; ".join(said).encode(errors="replace").decode()}, 422)
+
+    app.include_router(api.routes(house))
+    app.include_router(pages.routes(house))
     return app
 
 
@@ -93,8 +88,9 @@ class _WebSockets(WebSocketsSansIOProtocol):
 
 class Server(uvicorn.Server):
     def __init__(self, house: House, tls: ssl.SSLContext | None) -> None:
+        self.chores: list[Chore] = [house.door.sweep, house.hub.watch]
         config = uvicorn.Config(
-            build_app(house),
+            build_app(house, self.chores),
             # The door needs the loop to read through its sockets, and to see the addresses that they have.
             loop="asyncio",
             proxy_headers=False,
@@ -106,6 +102,7 @@ class Server(uvicorn.Server):
             log_config=None,
             access_log=False,
             server_header=False,
+            timeout_keep_alive=_IDLE_S,
             timeout_graceful_shutdown=2,
         )
         config.load()

@@ -2,6 +2,7 @@
 
 import hmac
 import logging
+from typing import NamedTuple
 
 from rl_server.storage.players import Players
 from rl_shared.errors import Error
@@ -9,10 +10,21 @@ from rl_shared.errors import Error
 _log = logging.getLogger(__name__)
 
 
+class Cookie(NamedTuple):
+    name: str
+    value: str
+
+
 class Auth:
     def __init__(self, admin_token: str, players: Players) -> None:
         self._admin, self._players = admin_token.encode(), players
         self._stamp, self._tokens = players.stamp(), players.tokens()
+        # Browsers send a cookie to every port of a host, so it is not the token, and each server has its own.
+        derived = hmac.digest(self._admin, b"dashboard", "sha256").hex()
+        self.cookie = Cookie(f"rl-{derived[:8]}", derived[8:40])
+
+    def is_cookie(self, value: str) -> bool:
+        return hmac.compare_digest(value.encode(), self.cookie.value.encode())
 
     def is_admin(self, token: bytes) -> bool:
         return hmac.compare_digest(token, self._admin)

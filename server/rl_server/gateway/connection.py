@@ -5,19 +5,17 @@ import contextlib
 import logging
 import os
 import time
-from collections.abc import Callable, Coroutine
-from dataclasses import dataclass, field
+from collections.abc import Coroutine
 from typing import Any
 
 from fastapi import WebSocket, WebSocketDisconnect
 
 from rl_server import logs
-from rl_server.gateway.auth import Auth
-from rl_server.gateway.door import Door, Line
+from rl_server.gateway.door import Line
 from rl_server.gateway.feed import Errand
-from rl_server.gateway.pacing import Lane, Uplink
+from rl_server.gateway.house import House
+from rl_server.gateway.pacing import Lane
 from rl_server.gateway.session import Session
-from rl_server.hub import Hub
 from rl_server.storage.data_folder import StorageError
 from rl_shared import fragment, lulls, wire
 from rl_shared.errors import ProtocolError, RefusedError
@@ -31,20 +29,6 @@ _HELLO_S = 50.0
 _GOODBYE_S = 5.0
 _POLICY_VIOLATION = 1008
 _MAX_CLOSE_REASON_BYTES = 123
-
-
-@dataclass(frozen=True)
-class House:
-    """What all connections share."""
-
-    hub: Hub
-    auth: Auth
-    uplink: Uplink
-    door: Door
-    max_clients: int
-    learners: Callable[[], list[dict[str, object]]]
-    """Those outside of the server's own process."""
-    present: dict[bytes, "Connection"] = field(default_factory=dict)
 
 
 class Connection:
@@ -84,6 +68,7 @@ class Connection:
     def status(self) -> dict[str, Any]:
         assert self._session is not None
         return self._session.status() | {
+            "address": self._line.ends[0][0],
             "bytes_sent": self._bytes_sent,
             "bytes_received": self._bytes_received,
         }

@@ -94,6 +94,10 @@ class Door(socket.socket):
         if self._strangers.pop(line, None):
             self._admitted.add(line)
 
+    def spare(self, line: Line) -> None:
+        """For an answer that may take long, and after which the connection closes."""
+        self._strangers.pop(line, None)
+
     def dismiss(self, line: Line) -> None:
         """A client whose session is over has a stranger's time to close."""
         if line in self._admitted:

@@ -5,6 +5,7 @@ most at that moment, so a slow client costs no memory and is never sent an outda
 """
 
 import logging
+from collections import Counter
 from itertools import islice
 from typing import Any
 
@@ -75,9 +76,11 @@ class Session:
         self._unacknowledged = 0
         self._version = self.feed.version
         self._steps_received = 0
-        self._steps_invalid = 0
+        self._dropped: Counter[str] = Counter()
+        self._capped = False
         self._skipped: dict[str, int] = {}
         run.inbox.expect(self.client)
+        run.clients.add(self)
         if hello.acknowledged and hello.acknowledged.run == run.id:
             self._count_lost(hello.acknowledged)
 
@@ -116,6 +119,11 @@ class Session:
         if not self._receipts:  # Then the caps are all that can be measured.
             self._arrived(now)
 
+    def is_held_up(self) -> bool:
+        """By its link, either way: a receipt for weights also waits behind uploads."""
+        behind = self.feed.version != self.run.history.version
+        return behind or self._meter.in_flight_bytes > 0 or self._capped
+
     def is_catching_up(self, message: Message) -> bool:
         return isinstance(message, Keyframe) or (
             isinstance(message, Delta) and message.version < self.run.history.version
@@ -123,19 +131,21 @@ class Session:
 
     def close(self, *, replaced: bool = False) -> None:
         self.run.audience.forget(self.feed)
+        self.run.clients.discard(self)
         if not replaced:
             self.run.inbox.forget(self.client)
 
     def status(self) -> dict[str, Any]:
         rate = self._meter.rate
         return {
+            "id": self.client[:6].hex(),
             "name": self.name,
             "policy": self.run.name,
             "version": self._version,
             "stream": "detour" if self.feed.on_detour else "shared",
             "link_bps": None if rate is None else round(8 * rate),
             "steps_received": self._steps_received,
-            "steps_invalid": self._steps_invalid,
+            "steps_dropped": dict(self._dropped),
             "steps_skipped": self._skipped,
         }
 
@@ -173,7 +183,7 @@ class Session:
             self._admit(piece)
         for outcome in message.outcomes:
             run.note_outcome(outcome)
-        self._version = message.version
+        self._version, self._capped = message.version, message.capped
         if message.skipped:
             self._skipped = {why[:_MAX_TEXT]: n for why, n in islice(message.skipped.items(), _MAX_REASONS)}
 
@@ -194,11 +204,12 @@ class Session:
         if piece.version > inbox.version:
             flaw = f"version {piece.version} does not exist yet"
         if flaw is None:
-            inbox.put(self.client, piece)
+            if reason := inbox.put(self.client, piece):
+                self._dropped[reason] += piece.steps
             return
-        if not self._steps_invalid:
+        if not self._dropped["invalid"]:
             _log.warning("Dropping steps from %r: %s. The status counts any more.", self.name, flaw)
-        self._steps_invalid += piece.steps
+        self._dropped["invalid"] += piece.steps
         inbox.reject(piece.steps, "invalid")
 
     def _due_grant(self) -> Grant | None:

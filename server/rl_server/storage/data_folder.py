@@ -35,11 +35,13 @@ class PolicyFiles:
     demonstrations: Path
     journal: Path
     checkpoints: Path
+    curves: Path
+    tensorboard: Path
 
     @classmethod
     def inside(cls, folder: Path) -> "PolicyFiles":
         names = "latest.onnx", "best.onnx", "demonstrations.sqlite", "journal.sqlite", "checkpoints"
-        return cls(*(folder / name for name in names))
+        return cls(*(folder / name for name in (*names, "curves.sqlite", "tensorboard")))
 
 
 class DataFolder:

@@ -1,0 +1,38 @@
+"""Knows the admin: a program by its bearer token, and a browser by the cookie that signing in gave it."""
+
+from fastapi import HTTPException, Request, Security
+from fastapi.security import HTTPBearer
+
+from rl_server.gateway.auth import bearer
+from rl_server.gateway.house import House
+
+_DOCUMENTED = Security(HTTPBearer(scheme_name="admin", description="The admin's token.", auto_error=False))
+
+
+class Guard:
+    """A FastAPI dependency."""
+
+    def __init__(self, house: House) -> None:
+        self._auth, self._door = house.auth, house.door
+
+    async def __call__(self, request: Request, _: object = _DOCUMENTED) -> None:
+        if self.admits(request):
+            return
+        if self._auth.may_play(_token(request)):
+            raise HTTPException(403, "this is a player's token, and only the admin's may do this")
+        advice = "send the header 'Authorization: Bearer TOKEN'"
+        raise HTTPException(401, advice, {"WWW-Authenticate": "Bearer"})
+
+    def admits(self, request: Request) -> bool:
+        # Another site's page can make a browser send the cookie, but not a header of its choosing.
+        intended = request.method == "GET" or "X-Dashboard" in request.headers
+        signed_in = intended and self._auth.is_cookie(request.cookies.get(self._auth.cookie.name, ""))
+        if (admitted := signed_in or self._auth.is_admin(_token(request))) and (
+            line := self._door.line(request.scope)
+        ):
+            self._door.renew(line)
+        return admitted
+
+
+def _token(request: Request) -> bytes:
+    return bearer(request.headers.get("Authorization", ""))

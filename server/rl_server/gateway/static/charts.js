@@ -1,0 +1,84 @@
+import { element } from "./dom.js";
+import { bytes, count, number } from "./format.js";
+
+const COLOURS = ["#2f7de1", "#e8833a", "#8a8f98"];
+const HEIGHT = 150;
+const RETURN = { title: "Return", lines: { return_mean: "training", evaluation_return_mean: "evaluation" } };
+const LEARNER = [
+  { title: "Bytes per update", lines: { update_bytes: "delta", weights_bytes: "whole" }, log: true, show: bytes },
+  { title: "KL", lines: { "last_update/update_kl": "of an update", "last_update/replica_kl": "left in the replica" } },
+  { title: "Entropy", lines: { "last_update/entropy": "entropy" } },
+  { title: "Policy loss", lines: { "last_update/policy_loss": "loss" } },
+  { title: "Value loss", lines: { "last_update/vf_loss": "loss" } },
+  { title: "Imitation loss", lines: { "last_update/imitation_loss": "loss" } },
+  { title: "Lag, in versions", lines: { lag_mean: "mean" } },
+];
+
+function chartsFor(series) {
+  const names = Object.keys(series).map((key) => /^(?:evaluation_)?metrics\/(.*)/s.exec(key)?.[1]);
+  const own = [...new Set(names.filter((name) => name != null))].sort().map((name) => ({
+    title: name,
+    lines: { [`metrics/${name}`]: "training", [`evaluation_metrics/${name}`]: "evaluation" },
+  }));
+  return [RETURN, ...own, ...LEARNER]
+    .map((chart) => ({ ...chart, keys: Object.keys(chart.lines).filter((key) => key in series) }))
+    .filter((chart) => chart.keys.length);
+}
+
+function plot({ title, lines, keys, log, show = number }, parent) {
+  const card = parent.appendChild(element("section", { className: "card" }, element("h2", {}, title)));
+  const axis = (format) => ({
+    stroke: "#8a8f98",
+    grid: { stroke: "#8882", width: 1 },
+    ticks: { show: false },
+    values: (_, ticks) => ticks.map((tick) => (tick == null ? "" : format(tick))),
+  });
+  // Without the cursor on a point, the legend shows the newest.
+  const legend = (format) => (chart, value, index, at) =>
+    format(at == null ? chart.data[index]?.findLast((each) => each != null) : value);
+  const options = {
+    width: 0,
+    height: HEIGHT,
+    scales: { x: { time: false }, y: log ? { distr: 3 } : {} },
+    axes: [{ ...axis(number), size: 28 }, { ...axis(show), size: 58, space: 24 }],
+    cursor: { y: false, drag: { x: false }, sync: { key: "steps" } },
+    series: [
+      { label: "steps", value: legend((steps) => count(steps ?? 0)) },
+      ...keys.map((key) => ({
+        label: lines[key],
+        stroke: COLOURS[Object.keys(lines).indexOf(key)],
+        width: 1.5,
+        spanGaps: true,
+        value: legend(show),
+      })),
+    ],
+  };
+  const chart = new uPlot(options, [[], ...keys.map(() => [])], card.appendChild(element("div")));
+  const watcher = new ResizeObserver(([box]) => chart.setSize({ width: box.contentRect.width, height: HEIGHT }));
+  watcher.observe(card);
+  return { chart, keys, watcher };
+}
+
+export class Charts {
+  #plots = [];
+  #layout = "";
+
+  constructor(parent) {
+    this.parent = parent;
+  }
+
+  show(steps, series) {
+    const wanted = chartsFor(series);
+    const layout = JSON.stringify(wanted.map((chart) => chart.keys));
+    if (layout !== this.#layout) {
+      for (const { chart, watcher } of this.#plots) {
+        watcher.disconnect();
+        chart.destroy();
+      }
+      this.parent.replaceChildren();
+      this.#plots = wanted.map((chart) => plot(chart, this.parent));
+      this.#layout = layout;
+    }
+    for (const { chart, keys } of this.#plots) chart.setData([steps, ...keys.map((key) => series[key])]);
+  }
+}
