@@ -50,6 +50,7 @@ Host = Annotated[str | None, _flag("host", "HOST")]
 Port = Annotated[str | None, _flag("port", "PORT")]
 Device = Annotated[str | None, _flag("device", "NAME")]
 Learners = Annotated[str | None, _flag("learners", "N")]
+PlayerName = Annotated[str, typer.Argument(help="Any name, such as laptop.")]
 Algo = Annotated[str | None, _flag("algo", "NAME")]
 Seed = Annotated[str | None, _flag("seed", "N")]
 
@@ -141,14 +142,14 @@ def health(
 
 
 @players.command()
-def add(name: str, file: ConfigFile = None, data_dir: DataDir = None) -> None:
+def add(name: PlayerName, file: ConfigFile = None, data_dir: DataDir = None) -> None:
     """Make a token for one more player, and print its join link."""
     folder = _folder(file, data_dir)
     print(replace(folder.address(), token=Players(folder).add(name)).with_secret())
 
 
 @players.command()
-def revoke(name: str, file: ConfigFile = None, data_dir: DataDir = None) -> None:
+def revoke(name: PlayerName, file: ConfigFile = None, data_dir: DataDir = None) -> None:
     """End a player's token. Its games are disconnected within seconds."""
     (folder := _folder(file, data_dir)).address()
     Players(folder).revoke(name)

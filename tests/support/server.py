@@ -37,17 +37,22 @@ class Server:
     def patch(self, path, body, token=TOKEN):
         return self._ask("PATCH", path, token, json.dumps(body).encode())
 
+    def post(self, path, token=TOKEN):
+        return self._ask("POST", path, token)
+
     def _ask(self, method, path, token, data=None):
-        headers = {"Content-Type": "application/json"} | (
-            {"Authorization": f"Bearer {token}"} if token else {}
-        )
+        with self.open(path, method, token, data) as response:
+            return json.load(response)
+
+    def open(self, path, method="GET", token=TOKEN, data=None, **more_headers):
+        headers = {"Content-Type": "application/json"} | more_headers
+        headers |= {"Authorization": f"Bearer {token}"} if token else {}
         request = urllib.request.Request(f"http{self.url[2:]}{path}", data, headers, method=method)
         handlers = [urllib.request.ProxyHandler({})]
         if self.address.secure:
             trust = ssl.create_default_context(cafile=self.data_dir / "certificate.pem")
             handlers.append(urllib.request.HTTPSHandler(context=trust))
-        with urllib.request.build_opener(*handlers).open(request) as response:
-            return json.load(response)
+        return urllib.request.build_opener(*handlers).open(request)
 
     def client(self, name):
         (found,) = (client for client in self.get("/api/status")["clients"] if client["name"] == name)

@@ -22,6 +22,10 @@ def run(*command, **options):
     return result.stdout
 
 
+def shipped(folder):
+    return [*folder.rglob("*.py"), *folder.rglob("static/*")]
+
+
 @pytest.fixture(scope="module")
 def built(tmp_path_factory):
     folder = tmp_path_factory.mktemp("dist")
@@ -44,10 +48,10 @@ def test_every_form_installs_every_module(built, form, tmp_path):
     expected = {
         path.relative_to(ROOT / side)
         for side in ("shared", "client", "server")
-        for path in (ROOT / side).rglob("*.py")
+        for path in shipped(ROOT / side)
     }
     assert len(expected) > 40
-    assert {path.relative_to(tmp_path) for path in tmp_path.rglob("*.py")} == expected
+    assert {path.relative_to(tmp_path) for path in shipped(tmp_path)} == expected
 
 
 def test_a_plain_install_is_a_thin_client_that_trains(built, serve, tmp_path):

@@ -1,16 +1,24 @@
 """Joining and following through a shaped link that no flag tells the server about."""
 
+import os
+import re
 import time
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pytest
 from gymnasium.spaces import Box, Discrete
 
 from rl_shared.layout import Spaces
+from rl_shared.link import Link
 from tests.support.games import play_until
+from tests.support.programs import run
 from tests.support.proxy import total
+from tests.support.server import TOKEN
 from tests.support.waiting import eventually
+
+ROOT = str(Path(__file__).parents[2])
 
 
 @pytest.fixture
@@ -75,3 +83,15 @@ def test_a_slow_client_takes_a_detour_and_comes_back(serve, between, join, tmp_p
     play_until(fast, lambda: server.client("slow")["stream"] == "shared", steps=500)
     eventually(lambda: slow.status().version == server.policy()["version"])
     assert slow.status().error is None
+
+
+def test_play_shows_a_long_download_and_outlasts_its_timeout_while_bytes_come(trained, between, tmp_path):
+    server, size = trained
+    (tmp_path / "game.py").write_text("from tests.support.troubled import Troubled as make")
+    link = Link.to("127.0.0.1", between(server, down_bps=8 * size / 6).port, TOKEN).with_secret()
+    flags = "--server", link, "--timeout", "4", "--episodes", "1"
+    played = run(
+        "rl-client", "play", "game:make", *flags, cwd=tmp_path, env=os.environ | {"PYTHONPATH": ROOT}
+    )
+    assert (played.returncode, played.stderr) == (0, "")
+    assert re.search(r"(?s)Downloading the policy: \d+% of [\d,]+ kB\n.*connected", played.stdout)

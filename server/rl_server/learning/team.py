@@ -6,6 +6,7 @@ and a lost rank costs only time: the group is replaced, and the update is done a
 
 import contextlib
 import logging
+import math
 import statistics
 import threading
 import time
@@ -92,13 +93,12 @@ class Team:
         )
         self._places = placement_group(self._size * [resource])
         try:
-            with self._watched(stir), self._cluster.meeting():
+            with self._watched(stir, _START_S), self._cluster.meeting():
                 ray.get(self._places.ready())
                 self._group = LearnerGroup(
                     config=config, module_spec=RLModuleSpec(), placement_group=self._places
                 )
         except (RayError, ValueError) as error:
-            stir()
             advice = "Ray may have no room for them, or a node may lack this package"
             raise TeamError(f"the learners did not start. {advice}: {_cause(error)}") from error
         self.members = self.ask(Rank.whereabouts)
@@ -115,21 +115,22 @@ class Team:
         try:
             if self._group is None:
                 self.assemble(stir)
-            stored = ray.put(job)
-            self.ask(lambda rank: rank.begin(ray.get(stored)))
-            results = self._await(stir)
+            with self._watched(stir):
+                stored = ray.put(job)
+                self.ask(lambda rank: rank.begin(ray.get(stored)))
+                results = self._await()
         except BaseException:
             self.dismiss()  # The others may be waiting for the one that failed.
+            stir()
             raise
         for each in results:
             if isinstance(each, DivergedError):
                 raise each
         return [each for each in results if isinstance(each, Done)]
 
-    def _await(self, stir: Stir) -> list[Done | DivergedError]:
+    def _await(self) -> list[Done | DivergedError]:
         passes, moved_at = -1, time.monotonic()
         while True:
-            stir()
             progress: list[Progress] = self.ask(methodcaller("progress"))
             if len(results := [each.result for each in progress if each.result is not None]) == self._size:
                 return results
@@ -140,9 +141,9 @@ class Team:
                 raise TeamError(f"the learners have stood still for {_HUNG_AFTER_S:.0f} s")
 
     @contextlib.contextmanager
-    def _watched(self, stir: Stir) -> Iterator[None]:
-        """RLlib's start has no time limit. Taking the group's places away makes it raise."""
-        over, places, deadline = threading.Event(), self._places, time.monotonic() + _START_S
+    def _watched(self, stir: Stir, limit_s: float = math.inf) -> Iterator[None]:
+        """Nothing can interrupt a wait for Ray, but taking the group's places away makes it raise."""
+        over, places, deadline = threading.Event(), self._places, time.monotonic() + limit_s
 
         def watch() -> None:
             with contextlib.suppress(Error):
