@@ -73,6 +73,11 @@ def _footprint(pid: int) -> tuple[int, int, int]:
     return pages * os.sysconf("SC_PAGE_SIZE") // 10**6, len(list((folder / "task").iterdir())), sockets
 
 
+def _loop_cpu_s(pid: int) -> float:
+    """Of the main thread, which runs the event loop."""
+    return int(Path(f"/proc/{pid}/task/{pid}/schedstat").read_text().split()[0]) / 1e9
+
+
 def _get(port: int, trust: ssl.SSLContext, path: str, token: str = "") -> dict:
     """On a new connection, so the handshake is part of the time."""
     with contextlib.closing(http.client.HTTPSConnection("127.0.0.1", port, context=trust)) as server:
@@ -126,7 +131,9 @@ def _phase(site: Site, pids: list[int], probe: Connection, work: Callable[[], ob
         return probe.recv()
 
     before, started, _ = site.policy(), time.monotonic(), waits_so_far()
+    cpu_s = _loop_cpu_s(pids[0])
     work()
+    cpu_s = _loop_cpu_s(pids[0]) - cpu_s
     waits_ms = waits_so_far()
     after, seconds = site.policy(), time.monotonic() - started
     rates = (
@@ -139,7 +146,13 @@ def _phase(site: Site, pids: list[int], probe: Connection, work: Callable[[], ob
         max(waits_ms),
     )
     footprints = ("; ".join(map(str, _footprint(pid))) for pid in pids)
-    return [f"{seconds:.0f}", "; ".join(rates), "; ".join(f"{ms:.0f}" for ms in spread), *footprints]
+    return [
+        f"{seconds:.0f}",
+        "; ".join(rates),
+        "; ".join(f"{ms:.0f}" for ms in spread),
+        f"{cpu_s / seconds:.1%}",
+        *footprints,
+    ]
 
 
 def run(clients: int, reconnects: int, seconds: float) -> list[list[str]]:
@@ -177,7 +190,8 @@ def run(clients: int, reconnects: int, seconds: float) -> list[list[str]]:
                 eventually(lambda goal=goal: proxy.connections >= goal and are_there(count))
 
         eventually(lambda: are_there(_REAL))
-        rows = twice(f"{reconnects:,} reconnects of {_REAL} real clients", lambda: reconnect(_REAL))
+        rows = twice(f"{_REAL} real clients at {_FPS} Hz", lambda: time.sleep(seconds))
+        rows += twice(f"{reconnects:,} reconnects of {_REAL} real clients", lambda: reconnect(_REAL))
         spawn(_stand_ins, f"{link}:{processes.port}", clients - _REAL, site.played[1], cuts)
         eventually(lambda: are_there(clients) and site.policy()["version"] >= 15)
         capacity = 1536 / sum(site.policy()["last_update"][key] for key in ("train_s", "encode_s"))
@@ -199,6 +213,7 @@ def main() -> None:
         "Seconds",
         "Steps/s: played; received; trained",
         "`/healthz`, ms: median; p99; longest",
+        "The event loop's share of a core",
     )
     rows = run(**vars(parser.parse_args()))
     results.table("load", (*headings, "Server: MB; threads; sockets", "The real clients' process"), rows)

@@ -1,13 +1,14 @@
 """What episodes have scored: lately, and for each evaluated version."""
 
 from collections import defaultdict, deque
+from itertools import takewhile
 from statistics import fmean
 from typing import Any, NamedTuple
 
 from rl_server.tally import ScoreTally
 from rl_shared.messages import Outcome
 
-WINDOW = 100
+WINDOW, _LEAST_WINDOW = 100, 10
 _MAX_NAMES = 256
 
 
@@ -27,11 +28,17 @@ class Scores:
 
     @property
     def mean(self) -> float | None:
-        return fmean(outcome.total for outcome in self._latest) if self._latest else None
+        return fmean(outcome.total for outcome in self._recent()) if self._latest else None
+
+    def _recent(self) -> list[Outcome]:
+        """Only evaluations have a version. Those of older versions would hide how the last one did."""
+        latest = list(self._latest)
+        alike = sum(1 for _ in takewhile(lambda each: each.version == latest[-1].version, latest[::-1]))
+        return latest[-max(alike, _LEAST_WINDOW) :]
 
     def status(self, prefix: str) -> dict[str, Any]:
         named = defaultdict(list)
-        for outcome in self._latest:
+        for outcome in self._recent():
             for name, value in outcome.metrics.items():
                 named[name].append(value)
         metrics = {name: fmean(named[name]) for name in sorted(named)[:_MAX_NAMES]}

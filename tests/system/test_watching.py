@@ -97,13 +97,13 @@ def test_a_download_keeps_to_the_cap_however_long_that_takes(serve, join, monkey
 def test_prometheus_reads_what_the_status_says(serve, join):
     server = serve("stop.steps=200")
     client = join(server, policy=ODD, name='a\n"pc"')
-    client.episode().end(metrics={"hits} \"1": 3})
+    client.episode().end(metrics={'hits} "1': 3})
     while client.wait_for_learner(60):
         play(client, 10)
     families = text_string_to_metric_families(server.open("/metrics").read().decode())
     samples = {(each.name, *sorted(each.labels.values())): each.value for f in families for each in f.samples}
     assert samples["rl_policy_steps_trained_total", ODD] == server.policy(ODD)["steps_trained"]
-    assert (samples["rl_policy_metrics", ODD, "hits} \"1"], samples["rl_clients",]) == (3, 1)
+    assert (samples["rl_policy_metrics", ODD, 'hits} "1'], samples["rl_clients",]) == (3, 1)
     assert any(key[0] == "rl_client_bytes_sent_total" and 'a\n"pc"' in key for key in samples)
 
 

@@ -26,7 +26,7 @@ _OF_POLICIES = (
     _Figure("return_mean", "gauge", "The mean return of the last 100 training episodes."),
     _Figure("metrics", "gauge", "The game's own numbers, over the same episodes.", "name"),
     _Figure("evaluation_episodes", "counter", "Evaluation episodes that have ended."),
-    _Figure("evaluation_return_mean", "gauge", "The mean return of the last 100 evaluation episodes."),
+    _Figure("evaluation_return_mean", "gauge", "The mean return of the last evaluated version."),
     _Figure("evaluation_metrics", "gauge", "The game's own numbers, over the same evaluations.", "name"),
     _Figure("demonstration_steps", "gauge", "Recorded steps on disk."),
     _Figure("steps_received", "counter", "Steps received."),

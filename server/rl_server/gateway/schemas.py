@@ -44,6 +44,7 @@ class Policy(Schema):
     """The game's own numbers, as means over the same episodes."""
     evaluation_episodes: int
     evaluation_return_mean: float | None
+    """Of the last evaluated version's episodes: at most 100, and filled up to 10 with earlier ones."""
     evaluation_metrics: dict[str, float]
     evaluation_steps: int
     """Played in evaluations. They do not count as received."""

@@ -3,10 +3,12 @@ import { bytes, count, number } from "./format.js";
 
 const COLOURS = ["#2f7de1", "#e8833a", "#8a8f98"];
 const HEIGHT = 150;
+const DECADES = Array.from({ length: 10 }, (_, power) => 10 ** power);
+const decades = { splits: (_chart, _axis, low, high) => DECADES.filter((each) => low <= each && each <= high) };
 const RETURN = { title: "Return", lines: { return_mean: "training", evaluation_return_mean: "evaluation" } };
 const LEARNER = [
   { title: "Bytes per update", lines: { update_bytes: "delta", weights_bytes: "whole" }, log: true, show: bytes },
-  { title: "KL", lines: { "last_update/update_kl": "of an update", "last_update/replica_kl": "left in the replica" } },
+  { title: "KL", lines: { "last_update/update_kl": "update", "last_update/replica_kl": "replica" } },
   { title: "Entropy", lines: { "last_update/entropy": "entropy" } },
   { title: "Policy loss", lines: { "last_update/policy_loss": "loss" } },
   { title: "Value loss", lines: { "last_update/vf_loss": "loss" } },
@@ -39,8 +41,9 @@ function plot({ title, lines, keys, log, show = number }, parent) {
   const options = {
     width: 0,
     height: HEIGHT,
+    padding: [8, 12, 0, 0],
     scales: { x: { time: false }, y: log ? { distr: 3 } : {} },
-    axes: [{ ...axis(number), size: 28 }, { ...axis(show), size: 58, space: 24 }],
+    axes: [{ ...axis(number), size: 28 }, { ...axis(show), size: 58, space: 24, ...(log && decades) }],
     cursor: { y: false, drag: { x: false }, sync: { key: "steps" } },
     series: [
       { label: "steps", value: legend((steps) => count(steps ?? 0)) },
