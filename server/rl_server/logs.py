@@ -39,6 +39,8 @@ def log_plainly() -> None:
     # These warn about their own deprecated internals and about optional packages that are not used here.
     for name in ("ray._common.deprecation", "torch.onnx._internal.exporter._registration"):
         logging.getLogger(name).setLevel(logging.ERROR)
+    # It reports each lost learner at length, and the team has said so in one line.
+    logging.getLogger("ray.rllib.utils.actor_manager").setLevel(logging.CRITICAL)
     throttle()
 
 

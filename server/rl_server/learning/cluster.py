@@ -16,6 +16,7 @@ import ray
 from ray._common.network_utils import is_localhost
 from ray._private import ray_constants
 from ray._private.node import Node
+from ray._private.services import find_node_ids
 from ray.exceptions import RayError
 from ray.train.torch import config as torch_backend
 
@@ -85,13 +86,14 @@ def _join(address: str) -> None:
     except OSError as error:
         advice = "Use the address that `ray start --head` printed"
         raise InputError(f"no Ray head answers at {address}: {error}. {advice}") from error
+    if not find_node_ids():
+        raise InputError(f"this machine must be a node of the cluster; run `ray start --address {address}`")
     # Other machines must be able to call back, so this process cannot keep to loopback.
     ray_constants.ENABLE_RAY_CLUSTER = not is_localhost(host)
     try:
         _init(address)
     except (OSError, RuntimeError, ValueError, RayError) as error:
-        advice = f"This machine needs the cluster's token, and must be a node: ray start --address {address}"
-        raise InputError(f"cannot join the Ray cluster at {address}: {error}\n{advice}") from error
+        raise InputError(f"cannot join the Ray cluster at {address}: {error}") from error
 
 
 def _fits_on_gpus(settings: Settings) -> bool:

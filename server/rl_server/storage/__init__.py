@@ -1,1 +1,1 @@
-"""What the server keeps on disk. docs/server.md lists the files."""
+"""What the server keeps on disk. docs/storage.md lists the files."""
