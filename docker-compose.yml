@@ -48,9 +48,7 @@ services:
     command:
       - sh
       - -c
-      - exec rl-client play CartPole-v1 --policy cartpole --server "$$(rl-server link --address "server:$$RL_PORT")"
-    environment:
-      RL_PORT: ${RL_PORT:-8765}
+      - exec rl-client play CartPole-v1 --policy cartpole --server "$$(rl-server link --address server)"
     volumes:
       - data:/data:ro
     depends_on:

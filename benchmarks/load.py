@@ -1,6 +1,7 @@
 """What a crowd, a flood and endless reconnects do to the server's memory, threads, sockets and answers.
 
-All over TLS. The clients run at the lowest priority, since they would have machines of their own.
+Also what the dashboard costs, which needs Chromium. All over TLS.
+ The clients run at the lowest priority, since they would have machines of their own.
 """
 
 import argparse
@@ -10,6 +11,7 @@ import http.client
 import itertools
 import json
 import logging
+import math
 import multiprocessing
 import os
 import ssl
@@ -31,7 +33,8 @@ from rl_server.storage.data_folder import DataFolder
 from rl_shared import wire
 from rl_shared.link import Link
 from rl_shared.messages import PROTOCOL, Hello, Upload
-from tests.support.proxy import Proxy
+from tests.support.browser import new_page, sign_in
+from tests.support.proxy import HEADERS, SEGMENT, Proxy, total
 from tests.support.waiting import eventually
 
 _FPS, _OVERLOAD = 10, 10
@@ -155,6 +158,21 @@ def _phase(site: Site, pids: list[int], probe: Connection, work: Callable[[], ob
     ]
 
 
+def _dashboard(processes: Processes, seconds: float) -> list[str]:
+    """What it costs the server's upload, with TLS and TCP/IP headers."""
+    with Proxy(processes.port) as proxy, new_page() as page:
+
+        def cost() -> int:
+            return total(proxy.down) + HEADERS * sum(math.ceil(size / SEGMENT) for _, size in proxy.down)
+
+        page.goto(f"https://127.0.0.1:{proxy.port}")
+        sign_in(page, processes.token)
+        page.locator("#charts canvas").first.wait_for()
+        loaded, points = cost(), len(Site(processes).get("/api/history")["steps"])
+        page.wait_for_timeout(1000 * seconds)
+        return [str(points), f"{loaded / 1000:.0f}", f"{(cost() - loaded) / seconds:.0f}"]
+
+
 def run(clients: int, reconnects: int, seconds: float) -> list[list[str]]:
     with Processes() as processes:
         processes.start_server("--seed=1", "--set=tls.mode=on", "--set=threads=1")
@@ -192,15 +210,20 @@ def run(clients: int, reconnects: int, seconds: float) -> list[list[str]]:
         eventually(lambda: are_there(_REAL))
         rows = twice(f"{_REAL} real clients at {_FPS} Hz", lambda: time.sleep(seconds))
         rows += twice(f"{reconnects:,} reconnects of {_REAL} real clients", lambda: reconnect(_REAL))
+        watched = [[_REAL, *_dashboard(processes, 2 * seconds)]]
         spawn(_stand_ins, f"{link}:{processes.port}", clients - _REAL, site.played[1], cuts)
         eventually(lambda: are_there(clients) and site.policy()["version"] >= 15)
         capacity = 1536 / sum(site.policy()["last_update"][key] for key in ("train_s", "encode_s"))
-        return [
-            *rows,
+        rows += [
             *twice(f"{clients} clients at {_FPS} Hz", lambda: time.sleep(seconds)),
             *twice(f"And a flood of {_OVERLOAD}x", lambda: site.flood(_OVERLOAD * capacity, seconds)),
             *twice(f"{reconnects:,} reconnects of all {clients}", lambda: reconnect(clients)),
         ]
+        watched.append([clients, *_dashboard(processes, 2 * seconds)])
+        results.table(
+            "dashboard", ("Clients", "Points in each curve", "To load, kB", "Then, bytes a second"), watched
+        )
+        return rows
 
 
 def main() -> None:

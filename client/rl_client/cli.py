@@ -36,11 +36,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     logging.basicConfig(format="%(message)s", handlers=[ticker])
     signal.signal(console.STOP_SIGNAL, signal.default_int_handler)
     try:
-        with contextlib.suppress(KeyboardInterrupt):
-            if options.command == "doctor":
-                return _doctor(options)
-            with contextlib.closing(_games(options)) as games:
-                (_play_online if options.file is None else _play_offline)(games, options, ticker)
+        if options.command == "doctor":
+            return _doctor(options)
+        with contextlib.suppress(KeyboardInterrupt), contextlib.closing(_games(options)) as games:
+            (_play_online if options.file is None else _play_offline)(games, options, ticker)
     except Error as error:
         ticker.keep()
         print(f"rl-client: {error}", file=sys.stderr)
@@ -52,7 +51,9 @@ def main(argv: Sequence[str] | None = None) -> int:
 def _doctor(options: argparse.Namespace) -> int:
     link = Link.parse(options.link)
     doctor = Doctor(link, find_token(link, options.token), partial(print, flush=True))
-    return 0 if asyncio.run(doctor.examine()) else 1
+    with contextlib.suppress(KeyboardInterrupt):
+        return 0 if asyncio.run(doctor.examine()) else 1
+    return 1
 
 
 def _games(options: argparse.Namespace) -> Solo | Crew:
@@ -68,22 +69,21 @@ def _games(options: argparse.Namespace) -> Solo | Crew:
 
 def _join(games: Solo | Crew, options: argparse.Namespace, ticker: console.Ticker) -> Client:
     """A first download may take far longer than the timeout, as long as it moves."""
-    received = 0
+    seen: set[int] = set()
 
     def show(done: int, size: int) -> None:
-        nonlocal received
-        received = max(received, done)
+        seen.add(done)
         ticker.show(f"Downloading the policy: {done / size:.0%} of {size / 1000:,.0f} kB")
 
     names = "token", "policy", "name", "max_upload", "max_download", "cache_dir", "seed", "timeout"
     given = {name: getattr(options, name) for name in names}
     given |= {"observation_space": games.observation_space, "action_space": games.action_space}
     while True:
-        before = received
+        seen.clear()
         try:
             return Client(options.server, on_progress=show, **given)
         except UnreachableError:
-            if received == before:
+            if len(seen) < 2:
                 raise
 
 

@@ -227,7 +227,7 @@ class Client:
         try:
             while not self._connection.wait_until(lambda: session.policy is not None, _TELL_EVERY_S):
                 cause = "the server or the link is slow; try a longer timeout"
-                if download := (follower := session.follower) and follower.download:
+                if download := self._connection.download:
                     tell(*download)
                     cause = "{:,} of its {:,} bytes have come, and the next try goes on there".format(
                         *download

@@ -62,6 +62,12 @@ class Connection:
         self._thread = threading.Thread(target=self._run, name="rl-client link", daemon=True)
         self._thread.start()
 
+    @property
+    def download(self) -> tuple[int, int] | None:
+        """Bytes so far and in all of a keyframe that is coming, to this game or to another on this PC."""
+        follower = self._session.follower
+        return follower.download if follower and self._session.connected else self._turn.awaited
+
     def wait_until(self, holds: Callable[[], bool], timeout_s: float | None) -> bool:
         """Blocks until `holds()`, the timeout, or the end of this thread. Raises if the server refused."""
         self._call(self._nudged.set)
@@ -194,7 +200,7 @@ class Connection:
             self._cache.clear()  # The server has disowned these weights, though they are of its run.
         if isinstance(message, Weights) and session.follower is not None:
             self._cache.store(session.follower, message)
-            self._turn.show_progress()
+            self._turn.show_progress(session.follower.download)
         if session.caught_up:
             self._turn.give_up()
 

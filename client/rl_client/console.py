@@ -1,5 +1,6 @@
 """What a command needs in order to live in any console, or in none."""
 
+import contextlib
 import io
 import logging
 import shutil
@@ -22,7 +23,7 @@ def print_anything() -> None:
         sys.stdout.reconfigure(errors="backslashreplace")
 
 
-class Ticker(logging.Handler):
+class Ticker(logging.StreamHandler):  # type: ignore[type-arg]
     """Shows progress: on a terminal in one line that is written over, and otherwise in a line now and then.
 
     It also prints the log, so that the two do not run into each other.
@@ -50,7 +51,8 @@ class Ticker(logging.Handler):
 
     def erase(self) -> None:
         if self._width:
-            print(f"\r{' ' * self._width}\r", end="", flush=True)
+            with contextlib.suppress(OSError):  # The log's own thread must outlive a closed terminal.
+                print(f"\r{' ' * self._width}\r", end="", flush=True)
         self._width = 0
 
     def keep(self) -> None:
@@ -60,4 +62,4 @@ class Ticker(logging.Handler):
 
     def emit(self, record: logging.LogRecord) -> None:
         self.erase()
-        print(self.format(record), file=sys.stderr, flush=True)
+        super().emit(record)

@@ -25,6 +25,8 @@ _FIRST_PROBE_BYTES, _LONG_ENOUGH_S = 256, 1.5
 _ANSWER_S = 30.0
 _USABLE_SHARE = 0.75
 """A link that is filled to the brim delays everything else in the house."""
+_AT_THE_CAP = 0.87
+"""Caps count headers, and this measurement does not."""
 _AMPLE_BPS = 20e6
 _FAULTS = OSError, WebSocketException, asyncio.TimeoutError, Error
 
@@ -70,10 +72,11 @@ class Doctor:
         round_trip_s = min([await self._time(Probe()) for _ in range(_ROUND_TRIPS)])
         self._tell(Finding("Round trip", f"{1000 * round_trip_s:.1f} ms"))
         down = await _rate(lambda size: self._time(Probe(wanted=size)), round_trip_s)
-        if cap_bps and down > _USABLE_SHARE * cap_bps:
+        if cap_bps and down > _AT_THE_CAP * cap_bps:
             advice = f"That is the server's own cap of {format_rate(cap_bps)}. The link may take more"
         else:
-            advice = _suggestion(down, "rl-server serve")
+            present = f"The server's own cap is {format_rate(cap_bps)}. " if cap_bps else ""
+            advice = present + _suggestion(down, "rl-server serve")
         self._tell(Finding("Download", format_rate(down), advice))
         up = await _rate(lambda size: self._time(Probe(padding=os.urandom(size))), round_trip_s)
         self._tell(Finding("Upload", format_rate(up), _suggestion(up, "rl-client play")))

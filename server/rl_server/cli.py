@@ -50,6 +50,7 @@ Host = Annotated[str | None, _flag("host", "HOST")]
 Port = Annotated[str | None, _flag("port", "PORT")]
 Device = Annotated[str | None, _flag("device", "NAME")]
 Learners = Annotated[str | None, _flag("learners", "N")]
+RayAddress = Annotated[str | None, _flag("ray_address", "HOST:PORT")]
 PlayerName = Annotated[str, typer.Argument(help="Any name, such as laptop.")]
 Algo = Annotated[str | None, _flag("algo", "NAME")]
 Seed = Annotated[str | None, _flag("seed", "N")]
@@ -75,7 +76,7 @@ def serve(
     algo: Algo = None,
     device: Device = None,
     learners: Learners = None,
-    ray_address: Annotated[str | None, _flag("ray_address", "HOST:PORT")] = None,
+    ray_address: RayAddress = None,
     max_upload: Annotated[str | None, _flag("max_upload", "RATE")] = None,
     max_upload_per_client: Annotated[str | None, _flag("max_upload_per_client", "RATE")] = None,
     seed: Seed = None,
@@ -109,8 +110,7 @@ def link(
 ) -> None:
     """Print a join link of the server that last ran with this data folder."""
     folder = _folder(file, data_dir)
-    join = replace(folder.address(), token=Players(folder).token(player))
-    print((join if address is None else join.at(address)).with_secret())
+    print(replace(folder.address(address), token=Players(folder).token(player)).with_secret())
 
 
 @app.command("doctor")
@@ -122,9 +122,11 @@ def examine(
     port: Port = None,
     device: Device = None,
     learners: Learners = None,
+    ray_address: RayAddress = None,
 ) -> None:
     """Check the settings, the port, the data folder and the GPU, and say how to fix them."""
-    flags = {"data_dir": data_dir, "host": host, "port": port, "device": device, "learners": learners}
+    flags = {"data_dir": data_dir, "host": host, "port": port}
+    flags |= {"device": device, "learners": learners, "ray_address": ray_address}
     failed = False
     for finding in doctor.examine(config.load(file, os.environ, assignments or (), flags)):
         print(finding, flush=True)

@@ -11,7 +11,7 @@ from functools import partial
 from typing import Any, Protocol, TypeVar
 
 from rl_server import logs
-from rl_server.run import Run, Start, Update, summary
+from rl_server.run import DEAD, HALTING, UNRECORDED, Run, Start, Update, summary
 from rl_server.scribe import Scribe
 from rl_server.training_thread import StoppingError, TrainingThread
 from rl_server.waiting import wait_at_most
@@ -29,8 +29,6 @@ _FATAL_FAILURES = 3
 
 _UNDONE = "the last update failed and was undone"
 _UNSAVED = "the last checkpoint failed, and is tried again at the next interval"
-_UNRECORDED = "training waits until it can write"
-_DEAD = "training has stopped until the server is restarted"
 
 _Result = TypeVar("_Result")
 Callback = Callable[[str, dict[str, Any]], object]
@@ -88,14 +86,14 @@ class Coach:
         try:
             while not self._closing.is_set():
                 await self._take_turn()
-            if _UNRECORDED in self._run.problems:
+            if UNRECORDED in self._run.problems:
                 # The learner is ahead of the journal, and must not be stored as if it were level with it.
                 _log.error("Policy %r: stopping with no new checkpoint, as a crash would.", self._run.name)
             else:
                 await self._save()
         except Exception as error:
-            _log.exception("Policy %r: %s", self._run.name, _DEAD)
-            self._run.problems[_DEAD] = f"{_DEAD}: {error!r}"
+            _log.exception("Policy %r: %s", self._run.name, DEAD)
+            self._run.problems[DEAD] = f"{DEAD}: {error!r}"
         finally:
             self._trainer.interrupt()  # For a task that is cancelled without `close`.
 
@@ -114,7 +112,7 @@ class Coach:
     async def save_soon(self) -> int:
         """Returns the version, once it is in a checkpoint."""
         problems = self._run.problems
-        if blocked := problems.get(_DEAD) or problems.get(_UNRECORDED):
+        if blocked := problems.get(DEAD) or problems.get(UNRECORDED):
             raise Error(blocked)
         self._save_wanted = True
         self.arrival.set()
@@ -125,7 +123,7 @@ class Coach:
 
     def is_healthy(self) -> bool:
         """False if the policy cannot learn. Waiting for steps, however long, is healthy."""
-        return self._failures < _FATAL_FAILURES and self._run.problems.keys().isdisjoint((_DEAD, _UNRECORDED))
+        return self._failures < _FATAL_FAILURES and self._run.problems.keys().isdisjoint(HALTING)
 
     async def _take_turn(self) -> None:
         self.arrival.clear()
@@ -190,8 +188,8 @@ class Coach:
     async def _record(self, update: Update) -> bool:
         """Tries until the journal has the update, or the server stops."""
         while True:
-            await self._attempt(_UNRECORDED, asyncio.to_thread(self._scribe.record(update)))
-            if _UNRECORDED not in self._run.problems:
+            await self._attempt(UNRECORDED, asyncio.to_thread(self._scribe.record(update)))
+            if UNRECORDED not in self._run.problems:
                 return True
             if await wait_at_most(self._closing, _RETRY_S):
                 return False

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator
 
 from rl_server import plugins
 from rl_server.gateway import tls
-from rl_server.gateway.door import Door
+from rl_server.gateway.door import EVERYWHERE, Door
 from rl_server.settings import Settings
 from rl_server.storage.data_folder import DataFolder
 from rl_shared.errors import Error, InputError
@@ -28,6 +28,8 @@ def examine(settings: Settings) -> Iterator[Finding]:
         "Your code": _own_code,
         "Device": _device,
     }
+    if settings.ray_address is not None:
+        checks["Ray"] = _ray
     for subject, check in checks.items():
         try:
             yield Finding(subject, *check(settings))
@@ -40,7 +42,7 @@ def require_health(settings: Settings) -> None:
     try:
         with socket.create_connection((settings.host, settings.port), _ANSWER_S) as line:
             # Linux takes a call to 0.0.0.0 for one to loopback.
-            bound = settings.host if settings.host in ("0.0.0.0", "::") else line.getpeername()[0]
+            bound = settings.host if settings.host in EVERYWHERE else line.getpeername()[0]
             anyone = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)  # Nothing secret is sent.
             anyone.check_hostname, anyone.verify_mode = False, ssl.CERT_NONE
             with contextlib.closing(http.client.HTTPConnection("localhost")) as server:
@@ -58,6 +60,14 @@ def _device(settings: Settings) -> tuple[str, str]:
 
     chosen, reason, fix = choose_device(settings)
     return f"{chosen}: {reason}", fix and f"For a GPU: {fix}"
+
+
+def _ray(settings: Settings) -> tuple[str, str]:
+    from rl_server.learning.cluster import check_head
+
+    assert settings.ray_address is not None
+    check_head(settings.ray_address)
+    return f"the head at {settings.ray_address} answers, and this machine runs a node", ""
 
 
 def _port(settings: Settings) -> tuple[str, str]:

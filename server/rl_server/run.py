@@ -18,6 +18,11 @@ from rl_shared.layout import Spaces
 from rl_shared.messages import DEMONSTRATION, EVALUATION, TRAINING, Keyframe, Model, Outcome
 from rl_shared.replica import Replica
 
+UNRECORDED = "training waits until it can write"
+DEAD = "training has stopped until the server is restarted"
+HALTING = UNRECORDED, DEAD
+"""The problems with which a policy cannot learn."""
+
 
 @dataclass(frozen=True)
 class Start:
@@ -131,6 +136,8 @@ class Run:
             state, verdict = f"finished: {self.finished}", Verdict(None, f"Finished: {self.finished}.")
         elif self.paused:
             state, verdict = "paused", Verdict(None, "Training is paused.")
+        elif problem or not self.problems.keys().isdisjoint(HALTING):
+            verdict = Verdict(None, "Training cannot go on; the error has the cause.")
         return {
             "version": inbox.version,
             "state": state,

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from rl_server import plugins
 from rl_server.gateway import tls
-from rl_server.gateway.door import Door
+from rl_server.gateway.door import EVERYWHERE, Door
 from rl_server.settings import Settings
 from rl_server.storage.data_folder import DataFolder
 from rl_server.storage.players import Players
@@ -44,7 +44,9 @@ def prepared(settings: Settings, settle: Callable[[], None] = lambda: None) -> I
             )
         Players(folder).begin()
         server = _server(settings, door, identity, admin_token, settle, stack)
-        folder.save_address(address := _address(settings, door, identity))
+        listener = _listener(settings, door, identity)
+        address = listener if settings.address is None else listener.at(settings.address)
+        folder.save_address(address, listener)
         yield Ready(server, address)
 
 
@@ -74,7 +76,7 @@ def _server(
     on_update = plugins.load("on_update", settings.on_update)
     team = None
     if settings.learners > 1 or settings.ray_address:
-        _log.info("Starting %d learners on Ray", settings.learners)
+        _log.info("Starting the learners on Ray")
         team = stack.enter_context(hired(settings, has_gpu=device.type == "cuda"))
         for rank, member in enumerate(team.members):
             _log.info("Learner %d: %s", rank, "process {pid} on {host}, using {device}".format_map(member))
@@ -90,9 +92,8 @@ def _server(
     return Server(house, identity.context if identity else None)
 
 
-def _address(settings: Settings, door: Door, identity: tls.Identity | None) -> Link:
+def _listener(settings: Settings, door: Door, identity: tls.Identity | None) -> Link:
     bound_host, port = door.getsockname()[:2]
-    own_name = socket.gethostname() if bound_host in ("0.0.0.0", "::") else settings.host
+    own_name = socket.gethostname() if bound_host in EVERYWHERE else settings.host
     address = Link.to(own_name, port, None, secure=identity is not None)
-    address = dataclasses.replace(address, pin=identity.pin if identity else None)
-    return address if settings.address is None else address.at(settings.address)
+    return dataclasses.replace(address, pin=identity.pin if identity else None)

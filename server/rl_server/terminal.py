@@ -23,7 +23,6 @@ async def show_live(status: Callable[[], dict[str, Any]]) -> None:
         progress.disabled = True
         try:
             while True:
-                # A terminal that is not being read, as after Ctrl+S, must not hold up the event loop.
                 await asyncio.to_thread(live.update, _view(status()), refresh=True)
                 await asyncio.sleep(_REFRESH_S)
         finally:

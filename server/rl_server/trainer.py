@@ -54,7 +54,7 @@ class Trainer:
         drawn = int(past.checkpoint.arrays["seed"]) if past else secrets.randbelow(1 << 31)
         self._seed, self._steps = drawn if settings.seed is None else settings.seed, steps
         self.learner = Learner(spaces, settings, factory, device, self._seed)
-        self._update = partial(team.update, self.learner, self._stir) if team else self.learner.update
+        self._team = team
         actor = self.learner.module.actor
         _check_size(actor)
         if isinstance(source, SavedPolicy):
@@ -108,7 +108,8 @@ class Trainer:
                     figures |= learner.warm_start(shown, lesson.warm_start_steps)
             if fragments:
                 slots = Slots(fragments, spaces, learner.device)
-                figures |= self._update(slots, self._steps, shown, lesson.weight if lesson else 0.0)
+                update = partial(self._team.update, learner, self._stir) if self._team else learner.update
+                figures |= update(slots, self._steps, shown, lesson.weight if lesson else 0.0)
             assert slots is not None
             assert learner.rows is not None
             trained = time.perf_counter()

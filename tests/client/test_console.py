@@ -102,3 +102,10 @@ def test_it_plays_with_no_console_at_all(folder):
     subprocess.run([*python, "-m", "rl_client", *arguments], cwd=folder, check=True, timeout=60, **apart)
     assert [entry["has_console"] for entry in calls(folder, "raises", "make")] == [False, False]
     assert diary(folder, "raises")[-1]["call"] == "close"
+
+
+def test_the_doctor_measures_a_link_and_names_a_dead_one(link, dead_link):
+    well, ill = (subprocess.run([COMMAND, "doctor", each], capture_output=True) for each in (link, dead_link))
+    assert (well.returncode, b"Upload" in well.stdout, ill.returncode) == (0, True, 1)
+    assert ill.stdout.startswith(b"FAIL  Server")
+    assert complaints(well.stderr + ill.stderr) == b""

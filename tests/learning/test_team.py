@@ -3,6 +3,7 @@
 import os
 import signal
 import threading
+import time
 from pathlib import Path
 
 import numpy as np
@@ -75,19 +76,32 @@ def test_single_steps_memories_lessons_and_nans_leave_the_ranks_in_step(team):
     assert team.members == members
 
 
-def test_a_killed_or_hung_learner_is_replaced_and_no_update_is_lost(team, monkeypatch):
+def go_wrong(rank, policy, fault):
+    """In the second rank, while the first waits for its gradients."""
+    faults = {"dies": lambda **_: os._exit(1), "hangs": lambda **_: time.sleep(600)}
+    if rank._learner_index:
+        rank.learners[policy].rllib.compute_loss_for_module = faults[fault]
+
+
+@pytest.mark.parametrize(
+    ("fault", "logged"), [("dies", "a learner failed"), ("hangs", "stood still"), ("freezes", "not answered")]
+)
+def test_a_lost_learner_is_replaced_and_no_update_is_lost(team, monkeypatch, caplog, fault, logged):
     loop, twin = Loop(DISCRETE, team=team), Loop(DISCRETE, team=team)
-    for how in (signal.SIGKILL, signal.SIGSTOP):
-        twin.train(BATCH)
-        victim = team.members[1]["pid"]
+    loop.train(BATCH), twin.train(BATCH), twin.train(BATCH)
+    victim, policy = team.members[1]["pid"], loop.trainer.learner.id
+    if fault == "freezes":
+        os.kill(victim, signal.SIGSTOP)
+    else:
+        team.ask(lambda rank: go_wrong(rank, policy, fault))
+    if fault != "dies":
         # Patience is short only until the fault is found, since new ranks take seconds to load.
-        monkeypatch.setattr(team_module, "_HUNG_AFTER_S", 1)
+        monkeypatch.setattr(team_module, "_HUNG_AFTER_S", 3)
         monkeypatch.setattr(team, "dismiss", lambda: (monkeypatch.undo(), team.dismiss()))
-        os.kill(victim, how)
-        loop.train(BATCH)
-        np.testing.assert_equal(state_of(loop), state_of(twin))
-        assert victim not in [each["pid"] for each in team.members]
-        eventually(lambda pid=victim: not Path(f"/proc/{pid}/exe").exists())
+    loop.train(BATCH)
+    assert logged in caplog.text
+    np.testing.assert_equal(state_of(loop), state_of(twin))
+    eventually(lambda: not Path(f"/proc/{victim}/exe").exists())
 
 
 def test_a_stop_does_not_wait_for_the_update(team):

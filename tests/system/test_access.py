@@ -20,6 +20,7 @@ from websockets.sync.client import connect
 from rl_client import Client, RefusedError, UnreachableError, dial
 from rl_server import cli, config, logs, serving
 from rl_server.gateway import connection, door, tls
+from rl_server.gateway.auth import Auth
 from rl_server.storage.data_folder import DataFolder
 from rl_server.storage.players import Players
 from rl_shared import lulls, wire
@@ -86,7 +87,7 @@ def test_made_tokens_are_kept_private_and_all_different(tmp_path):
 
 def test_a_server_that_is_not_the_links_never_hears_the_token(serve, monkeypatch):
     server, hellos = serve("tls.mode=on"), []
-    monkeypatch.setattr(connection.Auth, "may_play", lambda _, token: hellos.append(token))
+    monkeypatch.setattr(Auth, "may_play", lambda _, token: hellos.append(token))
     link = dataclasses.replace(server.address, token=TOKEN)
     with pytest.raises(RefusedError, match="certificate is not the link's"):
         Client(dataclasses.replace(link, pin="0" * 32).with_secret())

@@ -1,20 +1,19 @@
 """The dashboard, in headless Chromium."""
 
-import shutil
 import time
 from dataclasses import replace
 
 import pytest
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
 from rl_client import Client, ExportedPolicy
 from rl_server.storage.data_folder import DataFolder
 from rl_server.storage.players import Players
+from tests.support.browser import CHROMIUM, new_page, sign_in
 from tests.support.games import DISCRETE, play, trains_further
 from tests.support.proxy import HEADERS, total
 from tests.support.server import TOKEN
 
-CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
 MARKUP = "<img src=x onerror=alert(1)>"
 pytestmark = pytest.mark.skipif(CHROMIUM is None, reason="needs Chromium")
 expect.set_options(timeout=60_000)
@@ -23,20 +22,11 @@ expect.set_options(timeout=60_000)
 @pytest.fixture
 def page():
     faults = []
-    with sync_playwright() as playwright:
-        nowhere_else = "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"
-        browser = playwright.chromium.launch(executable_path=CHROMIUM, args=[nowhere_else])
-        page = browser.new_page(ignore_https_errors=True)
+    with new_page() as page:
         page.on("pageerror", faults.append)
         page.on("console", lambda said: "Content Security" in said.text and faults.append(said.text))
         yield page
-        browser.close()
     assert faults == []
-
-
-def sign_in(page, token=TOKEN):
-    page.get_by_label("The admin's token").fill(token)
-    page.get_by_role("button", name="Sign in").click()
 
 
 def test_the_admin_signs_in_watches_and_steers(serve, join, page, tmp_path):
@@ -92,7 +82,7 @@ def test_the_page_is_cheap_to_load_and_to_leave_open(serve, between, stack, page
     clients = [stack.enter_context(Client(link, **spaces)) for _ in range(8)]
     trains_further(clients[0])
     page.goto(f"https://127.0.0.1:{proxy.port}")
-    sign_in(page)
+    sign_in(page, TOKEN)
     expect(page.locator("#charts canvas").first).to_be_visible()
     assert total(proxy.down) < 60_000
 

@@ -6,13 +6,14 @@ import socket
 import pytest
 from typer.testing import CliRunner
 
+from rl_client import Client, doctor
 from rl_client import cli as client_cli
-from rl_client import doctor
 from rl_server import cli as server_cli
 from rl_server.hub import Hub
 from rl_shared.errors import InputError
 from rl_shared.link import Link
 from rl_shared.rates import parse_rate
+from tests.support.games import DISCRETE
 from tests.support.server import TOKEN
 
 
@@ -46,7 +47,7 @@ def test_a_slow_link_gets_a_cap_below_its_rate_and_no_policy_is_made(serve, betw
 def test_a_probe_keeps_to_the_servers_cap(serve, examine):
     said = examine(link_to(serve("max_upload=64kbit")))[1]
     assert parse_rate(re.search(r"Download +(.*)", said)[1]) < 70_000
-    assert "the server's own cap of 64 kbit/s" in said
+    assert re.search("own cap (of|is) 64 kbit/s", said)
 
 
 def test_each_fault_of_a_link_is_blamed_on_its_step(serve, examine):
@@ -93,7 +94,9 @@ def test_health_follows_the_running_server(serve, tls, monkeypatch):
         on_server("health", *place)
 
 
-def test_a_link_can_point_at_another_address_and_keeps_its_pin(serve):
-    server = serve("tls.mode=on", "address=rl.example.org:443")
-    link = Link.parse(on_server("link", "--data-dir", server.data_dir, "--address", "10.0.0.5:8765").stdout)
-    assert (link.url, link.pin) == ("wss://10.0.0.5:8765", server.address.pin)
+@pytest.mark.parametrize(("tls", "public"), [("on", "rl.example.org:443"), ("off", "wss://example.org/rl")])
+def test_a_link_can_go_past_the_router_or_the_proxy(serve, tls, public):
+    server = serve(f"tls.mode={tls}", f"address={public}")
+    link = on_server("link", "--data-dir", server.data_dir, "--address", "localhost").stdout
+    assert "example" not in link
+    Client(link, observation_space=DISCRETE.observation, action_space=DISCRETE.action, timeout=60).close()

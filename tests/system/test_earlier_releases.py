@@ -47,6 +47,7 @@ def test_its_data_folder_opens_whole_and_trains_on(release, expected, serve, cap
     server = serve(*SETTINGS, f"data_dir={release / 'data'}", "tls.mode=on")
     assert server.policy().items() >= expected["stored"].items()
     assert [record for record in caplog.records if record.name.startswith("rl_server")] == []
+    assert server.get("/api/history")["series"]["version"][-1] == server.policy()["version"]
     files = DataFolder(release / "data").policy("default")
     assert ExportedPolicy(files.best).action_space.n == 3
     greedy = ExportedPolicy(files.latest).episode(explore=False)

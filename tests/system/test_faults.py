@@ -195,6 +195,6 @@ def test_poisoned_repeated_and_unasked_steps_are_counted_and_kept_out(serve, joi
         ):
             raw.send(frame)
         eventually(lambda: server.policy()["episodes"])
-        assert server.get("/api/status")["clients"][0]["steps_dropped"] == {"invalid": 5}
+        assert server.get("/api/status")["clients"][0]["steps_dropped"] == {"invalid": 5, "inbox_full": 300}
     assert server.policy()["steps_queued"] == 5
     assert server.policy()["steps_dropped"] == {"invalid": 5, "inbox_full": 300}

@@ -23,7 +23,7 @@ def run(*command, **options):
 
 
 def shipped(folder):
-    return [*folder.rglob("*.py"), *folder.rglob("static/*")]
+    return [*folder.rglob("*.py"), *folder.glob("rl_server/gateway/static/*")]
 
 
 @pytest.fixture(scope="module")

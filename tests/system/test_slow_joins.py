@@ -45,6 +45,16 @@ def test_games_that_start_together_on_one_pc_download_once(trained, between, joi
     assert total(proxy.down) == pytest.approx(size, rel=0.1)
 
 
+def test_a_game_that_waits_for_anothers_download_hears_of_its_progress(trained, between, join):
+    server, size = trained
+    proxy, heard = between(server, down_bps=4 * size), []
+    first = join(proxy, timeout=0)
+    eventually(lambda: first.status().connected)
+    join(proxy, on_progress=lambda done, whole: heard.append(done / whole))
+    assert heard == sorted(heard)
+    assert 0 < heard[0] < heard[-1] < 1
+
+
 def test_a_game_that_quits_in_mid_download_resumes_from_its_cache(trained, between, join):
     server, size = trained
     proxy = between(server, down_bps=2 * size)

@@ -4,6 +4,7 @@ import json
 import struct
 import threading
 import time
+from dataclasses import replace
 from urllib.error import HTTPError
 from urllib.parse import quote
 
@@ -11,15 +12,17 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 from tensorboardX.proto.event_pb2 import Event
 
-from rl_client import ExportedPolicy
+from rl_client import Client, ExportedPolicy
 from rl_server import bottleneck, chronicler
 from rl_server.gateway import door
+from rl_server.gateway.auth import Auth
 from rl_server.storage import checkpoints
 from rl_server.storage.data_folder import DataFolder, StorageError
 from rl_server.storage.players import Players
 from rl_server.trainer import Trainer
 from rl_shared import lulls
-from tests.support.games import play, play_until, trains_further
+from tests.support.games import DISCRETE, play, play_until, trains_further
+from tests.support.server import TOKEN
 from tests.support.waiting import eventually
 
 ODD = '../a "b"\\ <i>é'
@@ -94,6 +97,25 @@ def test_a_download_keeps_to_the_cap_however_long_that_takes(serve, join, monkey
     assert ExportedPolicy(tmp_path / "policy.onnx").episode().act([0, 0, 0, 0]) in range(3)
 
 
+def test_a_download_over_tls_waits_for_a_slow_reader(serve, monkeypatch):
+    monkeypatch.setattr("asyncio.constants.SSL_SHUTDOWN_TIMEOUT", 0.2, raising=False)
+    server, size = serve("tls.mode=on"), 20 << 20
+    link = replace(server.address, token=TOKEN).with_secret()
+    Client(link, observation_space=DISCRETE.observation, action_space=DISCRETE.action).close()
+    DataFolder(server.data_dir).policy("default").best.write_bytes(bytes(size))
+    with server.open("/api/export?best=true") as download:
+        time.sleep(1.5)
+        assert len(download.read()) == size
+
+
+def test_signing_in_ends_by_itself_and_cannot_be_stretched(serve):
+    auth = Auth(TOKEN, Players(DataFolder((server := serve()).data_dir)))
+    now, name = int(time.time()), auth.cookie_name
+    assert server.open("/", token=None, Cookie=f"{name}={auth.cookie(now + 60)}").status == 200
+    for value in (auth.cookie(now - 1), auth.cookie(now - 1).replace(str(now - 1), str(now + 60)), "x.y"):
+        assert failure(server.open, "/", token=None, Cookie=f"{name}={value}")[0] == 401
+
+
 def test_prometheus_reads_what_the_status_says(serve, join):
     server = serve("stop.steps=200")
     client = join(server, policy=ODD, name='a\n"pc"')
@@ -158,5 +180,7 @@ def test_the_status_says_what_limits_training(serve, between, join, monkeypatch,
     time.sleep(1.5)  # Longer than it remembers.
     wanted = cause if cause in ("steps", "learner") else "link"
     eventually(lambda: server.policy()["limited_by"] == wanted, 10)
-    assert wanted in server.policy()["explanation"]
+    assert server.policy()["explanation"].startswith(
+        "Waiting for steps" if cause == "steps" else f"The {wanted} is"
+    )
     proxy.down_bps = None

@@ -1,5 +1,7 @@
 """Knows the admin: a program by its bearer token, and a browser by the cookie that signing in gave it."""
 
+import time
+
 from fastapi import HTTPException, Request, Security
 from fastapi.security import HTTPBearer
 
@@ -26,10 +28,9 @@ class Guard:
     def admits(self, request: Request) -> bool:
         # Another site's page can make a browser send the cookie, but not a header of its choosing.
         intended = request.method == "GET" or "X-Dashboard" in request.headers
-        signed_in = intended and self._auth.is_cookie(request.cookies.get(self._auth.cookie.name, ""))
-        if (admitted := signed_in or self._auth.is_admin(_token(request))) and (
-            line := self._door.line(request.scope)
-        ):
+        signed_in = self._auth.is_cookie(request.cookies.get(self._auth.cookie_name, ""), time.time())
+        admitted = (intended and signed_in) or self._auth.is_admin(_token(request))
+        if admitted and (line := self._door.line(request.scope)):
             self._door.renew(line)
         return admitted
 

@@ -11,6 +11,7 @@ from prometheus_client import CONTENT_TYPE_LATEST
 from rl_server.founder import DEFAULT_POLICY
 from rl_server.gateway import metrics, schemas
 from rl_server.gateway.admin import Guard
+from rl_server.gateway.door import Line
 from rl_server.gateway.house import House
 from rl_server.gateway.pacing import Lane
 from rl_server.hub import Staff
@@ -80,15 +81,16 @@ def routes(house: House) -> APIRouter:
         except FileNotFoundError:
             why = "no version has been evaluated" if best else "the policy is not on disk"
             raise HTTPException(404, f"{why} yet") from None
-        if line := house.door.line(request.scope):
-            house.door.spare(line)
+        if (line := house.door.line(request.scope)) is None:
+            return Response()
+        house.door.spare(line)
         headers = {
             "Content-Disposition": f'attachment; filename="{staff.files.latest.parent.name}.onnx"',
             "Content-Length": str(len(data)),
             "Content-Encoding": "identity",
             "Connection": "close",
         }
-        return StreamingResponse(_paced(data, Lane(uplink)), headers=headers, media_type=_BINARY)
+        return StreamingResponse(_paced(data, Lane(uplink), line), headers=headers, media_type=_BINARY)
 
     @router.get("/metrics", response_class=Response, responses={200: {"content": {"text/plain": {}}}})
     async def prometheus_metrics() -> Response:
@@ -98,8 +100,9 @@ def routes(house: House) -> APIRouter:
     return router
 
 
-async def _paced(data: bytes, lane: Lane) -> AsyncIterator[bytes]:
+async def _paced(data: bytes, lane: Lane, line: Line) -> AsyncIterator[bytes]:
     end = 0
     while chunk := data[end : (end := end + lane.frame_bytes())]:
+        await line.wait_for_room()
         await lane.wait_to_send(len(chunk), catching_up=True)
         yield chunk

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import logging
 import ssl
 from collections.abc import AsyncIterator, Callable, Coroutine
 from importlib.metadata import version
@@ -20,6 +21,8 @@ from rl_server.gateway.connection import MAX_MESSAGE_BYTES, Connection
 from rl_server.gateway.house import House
 from rl_shared.errors import Error
 
+_log = logging.getLogger(__name__)
+
 Chore = Callable[[], Coroutine[Any, Any, None]]
 """It runs on the event loop for as long as the server does."""
 
@@ -33,7 +36,7 @@ def build_app(house: House, chores: list[Chore]) -> FastAPI:
     @contextlib.asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[None]:
         hub.open()
-        tasks = [asyncio.create_task(chore()) for chore in chores]
+        tasks = [asyncio.create_task(_reported(chore)) for chore in chores]
         yield
         for task in tasks:
             task.cancel()
@@ -77,6 +80,13 @@ def build_app(house: House, chores: list[Chore]) -> FastAPI:
     app.include_router(api.routes(house))
     app.include_router(pages.routes(house))
     return app
+
+
+async def _reported(chore: Chore) -> None:
+    try:
+        await chore()
+    except Exception:
+        _log.exception("A background task has stopped")
 
 
 class _WebSockets(WebSocketsSansIOProtocol):

@@ -2,7 +2,6 @@
 
 import hmac
 import logging
-from typing import NamedTuple
 
 from rl_server.storage.players import Players
 from rl_shared.errors import Error
@@ -10,21 +9,20 @@ from rl_shared.errors import Error
 _log = logging.getLogger(__name__)
 
 
-class Cookie(NamedTuple):
-    name: str
-    value: str
-
-
 class Auth:
     def __init__(self, admin_token: str, players: Players) -> None:
         self._admin, self._players = admin_token.encode(), players
         self._stamp, self._tokens = players.stamp(), players.tokens()
-        # Browsers send a cookie to every port of a host, so it is not the token, and each server has its own.
-        derived = hmac.digest(self._admin, b"dashboard", "sha256").hex()
-        self.cookie = Cookie(f"rl-{derived[:8]}", derived[8:40])
+        self.cookie_name = f"rl-{self._signed('name')[:8]}"
+        """Each server has its own, since browsers share cookies between a host's ports."""
 
-    def is_cookie(self, value: str) -> bool:
-        return hmac.compare_digest(value.encode(), self.cookie.value.encode())
+    def cookie(self, until: int) -> str:
+        """Stands for the admin over HTTP, until that Unix time."""
+        return f"{until}.{self._signed(str(until))}"
+
+    def is_cookie(self, value: str, now: float) -> bool:
+        until, _, signature = value.partition(".")
+        return hmac.compare_digest(signature.encode(), self._signed(until).encode()) and now < int(until)
 
     def is_admin(self, token: bytes) -> bool:
         return hmac.compare_digest(token, self._admin)
@@ -34,6 +32,9 @@ class Auth:
         # All are compared, so that the time does not tell which one matched.
         matches = [hmac.compare_digest(token, each.encode()) for each in self._tokens.values()]
         return self.is_admin(token) or any(matches)
+
+    def _signed(self, text: str) -> str:
+        return hmac.digest(self._admin, text.encode(), "sha256").hex()[:32]
 
     def _refresh(self) -> None:
         """A revoked client never asks again, so only a file that can be read revokes anyone."""

@@ -7,6 +7,7 @@ so that they can crowd out only each other.
 import asyncio
 import contextlib
 import errno
+import select
 import socket
 import time
 from collections import Counter
@@ -17,11 +18,13 @@ from rl_shared import lulls
 from rl_shared.errors import InputError
 from rl_shared.messages import MAX_HELLO_BYTES
 
+EVERYWHERE = "0.0.0.0", "::"
 MAX_STRANGERS = 256
 STRANGER_S = 60.0
 _STRANGER_BYTES = MAX_HELLO_BYTES + (1 << 20)
 _USUAL_STRANGER_BYTES, _ALL_STRANGERS_BYTES = 1 << 16, 32 << 20
 _KEEPALIVE_S = 120
+_UNSENT_BYTES = 1 << 16
 
 _Ends = tuple[tuple[str, int], tuple[str, int]]
 
@@ -44,6 +47,14 @@ class Line(socket.socket):
         size = super().recv_into(*arguments, **options)
         self._door.count(self, size)
         return size
+
+    async def wait_for_room(self) -> None:
+        """asyncio's TLS takes any amount at once, and drops what is left of it 30 s after a close."""
+        with contextlib.suppress(OSError, ValueError):  # It has closed.
+            self.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, _UNSENT_BYTES)
+            (writable := select.poll()).register(self, select.POLLOUT)
+            while not writable.poll(0):
+                await asyncio.sleep(0.01)
 
     def hang_up(self) -> None:
         """Whatever is still unsent. The event loop sees the end, and closes."""

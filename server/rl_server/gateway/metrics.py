@@ -1,6 +1,7 @@
 """The status in Prometheus's terms."""
 
 from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any, NamedTuple, get_args
 
 from prometheus_client import CollectorRegistry, Metric, ProcessCollector, generate_latest
@@ -48,7 +49,8 @@ _OF_CLIENTS = (
 )
 
 
-class _Snapshot(NamedTuple):
+@dataclass(eq=False)
+class _Snapshot:
     status: dict[str, Any]
 
     def collect(self) -> Iterator[Metric]:

@@ -1,5 +1,6 @@
 """What a browser sees. All links are relative, so the pages work under a reverse proxy's path too."""
 
+import time
 from pathlib import Path
 from urllib.parse import parse_qs
 
@@ -16,7 +17,7 @@ _HEADERS = {
     "frame-ancestors 'none'",
     "Cache-Control": "no-cache",
 }
-_SIGNED_IN_S = 30 * 86_400
+_SIGNED_IN_S = 7 * 86_400
 
 
 def routes(house: House) -> APIRouter:
@@ -43,14 +44,15 @@ def routes(house: House) -> APIRouter:
             whose = "a player's token" if house.auth.may_play(token) else "not a token of this server"
             return sign_in_form(f"That is {whose}. Use the admin's.")
         response = RedirectResponse(f".{request.url.path}", 303)
-        secure = request.url.scheme == "https"
-        response.set_cookie(*house.auth.cookie, _SIGNED_IN_S, httponly=True, secure=secure, samesite="strict")
+        secure = "https" in (request.url.scheme, request.headers.get("X-Forwarded-Proto"))
+        cookie = house.auth.cookie_name, house.auth.cookie(int(time.time()) + _SIGNED_IN_S)
+        response.set_cookie(*cookie, _SIGNED_IN_S, httponly=True, secure=secure, samesite="strict")
         return response
 
     @router.post("/sign-out")
     async def sign_out() -> Response:
         response = RedirectResponse("./", 303)
-        response.delete_cookie(house.auth.cookie.name)
+        response.delete_cookie(house.auth.cookie_name)
         return response
 
     @router.get("/static/{name}", dependencies=[Depends(guard)])

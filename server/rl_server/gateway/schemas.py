@@ -25,7 +25,7 @@ class Policy(Schema):
     state: str
     """Whether it is training, paused or finished, or how many steps it waits for."""
     limited_by: Limit | None
-    """Over the last half minute. Null while it is paused or finished."""
+    """Over the last half minute. Null while it is paused, finished or unable to train."""
     explanation: str
     """The same in one sentence, for people."""
     paused: bool

@@ -4,6 +4,7 @@ import contextlib
 import logging
 import os
 import secrets
+import shutil
 import signal
 import socket
 import tempfile
@@ -58,12 +59,21 @@ def connected(settings: Settings, *, has_gpu: bool) -> Iterator[Cluster]:
             stack.enter_context(mock.patch.dict(os.environ, own, RAY_AUTH_TOKEN=secrets.token_hex(32)))
             with without_dashboard():
                 count = settings.learners
-                _init("local", num_cpus=count, num_gpus=count * has_gpu, _temp_dir=scratch)
+                # Ray's own choice seldom fits a container's shared memory, and it then takes the disk.
+                room = min(max(int(0.8 * shutil.disk_usage("/dev/shm").free), 128 << 20), 4 << 30)
+                _init(
+                    "local",
+                    num_cpus=count,
+                    num_gpus=count * has_gpu,
+                    object_store_memory=room,
+                    _temp_dir=scratch,
+                )
             yield Cluster(has_gpu, scratch)
         else:
             _join(settings.ray_address)
             all_here = all(is_localhost(node["NodeManagerAddress"]) for node in ray.nodes())
-            yield Cluster(_fits_on_gpus(settings), scratch if all_here else None)
+            on_gpus = _check_room(settings)
+            yield Cluster(on_gpus, scratch if all_here else None)
 
 
 def without_dashboard() -> contextlib.AbstractContextManager[object]:
@@ -78,26 +88,34 @@ def _init(address: str, **options: object) -> None:
         signal.signal(signal.SIGTERM, handler)  # Ray's own would turn a clean stop into a failure.
 
 
-def _join(address: str) -> None:
-    host, _, port = address.rpartition(":")
+def check_head(address: str) -> None:
+    """Ray itself would try for minutes."""
     try:
-        # Ray itself would try for minutes.
-        socket.create_connection((host := host.strip("[]"), int(port)), _ANSWER_S).close()
+        socket.create_connection(_host_and_port(address), _ANSWER_S).close()
     except OSError as error:
         advice = "Use the address that `ray start --head` printed"
         raise InputError(f"no Ray head answers at {address}: {error}. {advice}") from error
     if not find_node_ids():
         raise InputError(f"this machine must be a node of the cluster; run `ray start --address {address}`")
+
+
+def _host_and_port(address: str) -> tuple[str, int]:
+    host, _, port = address.rpartition(":")
+    return host.strip("[]"), int(port)
+
+
+def _join(address: str) -> None:
+    check_head(address)
     # Other machines must be able to call back, so this process cannot keep to loopback.
-    ray_constants.ENABLE_RAY_CLUSTER = not is_localhost(host)
+    ray_constants.ENABLE_RAY_CLUSTER = not is_localhost(_host_and_port(address)[0])
     try:
         _init(address)
     except (OSError, RuntimeError, ValueError, RayError) as error:
         raise InputError(f"cannot join the Ray cluster at {address}: {error}") from error
 
 
-def _fits_on_gpus(settings: Settings) -> bool:
-    """False if the learners fit on CPUs. Raises if they do not fit."""
+def _check_room(settings: Settings) -> bool:
+    """Returns whether the learners go on GPUs."""
     cpus, gpus = (int(ray.cluster_resources().get(kind, 0)) for kind in ("CPU", "GPU"))
     on_gpus = settings.device == "cuda" or (settings.device == "auto" and gpus > 0)
     if on_gpus:

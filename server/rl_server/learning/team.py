@@ -60,7 +60,8 @@ class Team:
         imitation_weight: float = 0.0,
     ) -> dict[str, float]:
         """In place of `learner.update`."""
-        recipe = learner.spaces, learner.settings, learner.factory, learner.seed
+        public = learner.settings.model_copy(update={"token": None})
+        recipe = learner.spaces, public, learner.factory, learner.seed
         lesson = demonstrations.sources if demonstrations else (), imitation_weight
         job = Job(learner.id, *recipe, to_arrays(learner.snapshot()), slots.sources, steps_before, *lesson)
         try:

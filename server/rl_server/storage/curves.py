@@ -29,7 +29,7 @@ class Point(NamedTuple):
     def of(cls, status: dict[str, Any]) -> "Point":
         figures = {key: status[key] for key in _PLAIN if status[key] is not None}
         figures |= {f"{key}/{name}": value for key in _NESTED for name, value in status[key].items()}
-        return cls(status["steps_trained"], figures)
+        return cls(status["steps_trained"], dict(islice(figures.items(), MAX_SERIES)))
 
 
 class Curves:
@@ -42,7 +42,7 @@ class Curves:
     def add(self, point: Point) -> None:
         """The steps so far are cut into equal stretches, and each keeps its newest point."""
         stretch = 1 << (point.steps // MAX_POINTS).bit_length()
-        short = {name: float(f"{value:.6g}") for name, value in islice(point.figures.items(), MAX_SERIES)}
+        short = {name: float(f"{value:.6g}") for name, value in point.figures.items()}
         with self._connect() as database:
             if not stored_format(database, self._path, _FORMAT):
                 database.executescript(_SCHEMA)

@@ -75,14 +75,14 @@ class DataFolder:
             return isinstance(error, BlockingIOError)
         return False
 
-    def save_address(self, address: Link) -> None:
-        self.write("address", address.with_secret())
+    def save_address(self, address: Link, listener: Link) -> None:
+        self.write("address", f"{address.with_secret()}\n{listener.with_secret()}")
 
-    def address(self) -> Link:
-        """The join link of the last start, without a token."""
-        if not (text := self.read("address")):
+    def address(self, other: str | None = None) -> Link:
+        """The join link of the last start, without a token. `other` is a way past any router or proxy."""
+        if not (lines := self.read("address").split()):
             raise InputError(f"no server has run with the data folder {self.path}; pass its --data-dir")
-        return Link.parse(text)
+        return Link.parse(lines[0]) if other is None else Link.parse(lines[-1]).at(other)
 
     def policy(self, name: str) -> PolicyFiles:
         # A name comes from the wire. The hash keeps it unique, and what is left of it is only for the eye.

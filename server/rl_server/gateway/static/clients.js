@@ -7,6 +7,8 @@ const REASONS = {
   inbox_full: "sent past its grant",
   invalid: "impossible values",
   finished: "after the end",
+  update_failed: "in failed updates",
+  crash: "lost in a crash",
   outbox_full: "not wanted in time",
   no_policy: "before the first policy",
   unfinished: "in abandoned episodes",

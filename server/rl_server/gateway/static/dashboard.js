@@ -58,7 +58,7 @@ function showPolicy(policy) {
 function tiles(policy) {
   const { best, update_bytes: update, weights_bytes: whole } = policy;
   const evaluated = `${count(policy.evaluation_episodes)} episodes`;
-  const learners = status.learners.length ? `${status.learners.length} learners` : policy.device;
+  const learners = status.learners.length > 1 ? `${status.learners.length} learners` : policy.device;
   const dropped = reasons(policy.steps_dropped);
   return [
     ["Return", number(policy.return_mean), `${count(policy.episodes)} episodes`],
