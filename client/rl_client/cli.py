@@ -78,6 +78,8 @@ def _join(games: Solo | Crew, options: argparse.Namespace, ticker: console.Ticke
     names = "token", "policy", "name", "max_upload", "max_download", "cache_dir", "seed", "timeout"
     given = {name: getattr(options, name) for name in names}
     given |= {"observation_space": games.observation_space, "action_space": games.action_space}
+    if ticker.is_live:
+        ticker.show("Joining. A new policy takes some seconds to build.")
     while True:
         seen.clear()
         try:
@@ -135,7 +137,7 @@ def _follow(steps: Iterator[float | None], episodes: int | None) -> Iterator[tup
 def _line(status: Status, returns: Sequence[float]) -> str:
     return "  ".join(
         (
-            "connected" if status.connected else f"offline ({status.error})",
+            "connected" if status.connected else "offline",
             f"version {status.version}",
             f"return {statistics.fmean(returns):.1f}" if returns else "return -",
             f"steps sent {status.steps_sent:,} skipped {status.steps_dropped:,}",

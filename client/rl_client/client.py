@@ -243,7 +243,7 @@ class Client:
 def find_token(link: Link, given: str | None) -> str:
     if token := (given or link.token or os.environ.get("RL_TOKEN") or "").strip():
         return token
-    raise InputError("no token: use the link that the server printed, pass token=, or set RL_TOKEN")
+    raise InputError("no token: use the link that the server printed, pass a token, or set RL_TOKEN")
 
 
 def _cap(name: str, rate: str | None) -> int | None:

@@ -13,7 +13,7 @@ from websockets.asyncio.client import ClientConnection
 from websockets.exceptions import WebSocketException
 
 from rl_client.cache import Cache
-from rl_client.dial import Ear, dial
+from rl_client.dial import Ear, dial, in_words
 from rl_client.follower import Weights
 from rl_client.session import Session
 from rl_client.turn import Turn
@@ -149,7 +149,7 @@ class Connection:
             await asyncio.sleep(retry_s * jitter.uniform(0.5, 1))
 
     def _report(self, error: Exception) -> None:
-        problem = str(error) or type(error).__name__
+        problem = in_words(error)
         # A wrong certificate at the start is a wrong link. Later it may be a passing login page.
         final = _FINAL_REFUSALS if self._has_joined else (*_FINAL_REFUSALS, "certificate")
         if isinstance(error, RefusedError) and error.code in final:

@@ -31,7 +31,7 @@ class Ticker(logging.StreamHandler):  # type: ignore[type-arg]
 
     def __init__(self) -> None:
         super().__init__()
-        self._live = sys.stdout is not None and sys.stdout.isatty()
+        self.is_live = sys.stdout is not None and sys.stdout.isatty()
         self._width, self._due_at = 0, 0.0
 
     @property
@@ -41,9 +41,9 @@ class Ticker(logging.StreamHandler):  # type: ignore[type-arg]
     def show(self, line: str, *, last: bool = False) -> None:
         if not (last or self.is_due):
             return
-        self._due_at = time.monotonic() + (_LIVE_EVERY_S if self._live else _PLAIN_EVERY_S)
+        self._due_at = time.monotonic() + (_LIVE_EVERY_S if self.is_live else _PLAIN_EVERY_S)
         self.erase()
-        if self._live and not last:
+        if self.is_live and not last:
             # Old Windows consoles know no escape codes, and a line that wraps cannot be written over.
             line = line[: shutil.get_terminal_size().columns - 1]
             self._width = len(line)

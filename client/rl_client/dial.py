@@ -7,7 +7,8 @@ from functools import cache
 from typing import Any, NamedTuple
 
 from websockets.asyncio.client import ClientConnection, connect
-from websockets.exceptions import InvalidMessage
+from websockets.exceptions import ConnectionClosed, InvalidMessage
+from websockets.frames import CloseCode
 
 from rl_shared.errors import RefusedError
 from rl_shared.link import Link, pin_of
@@ -66,6 +67,15 @@ async def dial(link: Link, ear: Ear | None = None) -> Call:
             causes = "its data folder is new, or something else has answered in its place"
             raise RefusedError("certificate", f"the server's certificate is not the link's: {causes}")
     return Call(websocket, ear)
+
+
+def in_words(error: Exception) -> str:
+    if isinstance(error, ConnectionRefusedError):
+        return "connection refused"
+    if isinstance(error, ConnectionClosed):
+        stopping = error.rcvd is not None and error.rcvd.code == CloseCode.SERVICE_RESTART
+        return "the server is stopping" if stopping else f"the connection closed: {error}"
+    return str(error) or type(error).__name__
 
 
 async def reach(host: str, port: int) -> Ear:

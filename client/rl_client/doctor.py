@@ -12,7 +12,7 @@ from collections.abc import Awaitable, Callable
 from websockets.asyncio.client import ClientConnection
 from websockets.exceptions import WebSocketException
 
-from rl_client.dial import dial, reach
+from rl_client.dial import dial, in_words, reach
 from rl_shared import wire
 from rl_shared.errors import Error, ProtocolError, RefusedError
 from rl_shared.findings import Finding
@@ -45,7 +45,7 @@ class Doctor:
             async with self._socket:
                 await self._measure(await self._greet())
         except _FAULTS as error:
-            text = str(error) or f"no answer within {_ANSWER_S:.0f} s"
+            text = in_words(error) if str(error) else f"no answer within {_ANSWER_S:.0f} s"
             self._tell(Finding(self._subject, text, _advice(self._subject, error), failed=True))
             return False
         return True
@@ -122,4 +122,6 @@ def _advice(subject: str, error: Exception) -> str:
         return "That name is unknown here. Put the server's address in the link, or set its --address"
     if isinstance(error, RefusedError) or subject != "Server":
         return ""
-    return "Is it running with --host 0.0.0.0, and do its firewall and router pass that port?"
+    return (
+        "Is it running, on that port? Other machines need its --host 0.0.0.0, and a way through the firewall"
+    )

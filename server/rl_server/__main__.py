@@ -27,9 +27,12 @@ def main() -> None:
             '  pip install ".[server]"                        in a checkout, or\n'
             '  pip install "rl-client[server] @ git+URL"      from the repository'
         )
-    from rl_server import cli
+    try:
+        from rl_server import cli
 
-    cli.main()
+        cli.main()
+    except KeyboardInterrupt:
+        sys.exit(130)
 
 
 if __name__ == "__main__":

@@ -1,7 +1,7 @@
 """The commands of `rl-server`."""
 
-import contextlib
 import gc
+import logging
 import os
 import signal
 import sys
@@ -87,6 +87,7 @@ def serve(
     flags |= {"max_upload": max_upload, "max_upload_per_client": max_upload_per_client}
     settings = config.load(file, os.environ, assignments or (), flags)
     log_plainly()
+    logging.getLogger(__name__).info("Starting rl-server %s", version("rl-client"))
     with serving.prepared(settings, settle=_freeze_heap) as (server, place):
         print(*_greeting(settings, place), sep="\n", flush=True)
         if sys.stderr.isatty():
@@ -136,7 +137,14 @@ def examine(
 
 @app.command()
 def health(
-    file: ConfigFile = None, assignments: Assignments = None, host: Host = None, port: Port = None
+    file: ConfigFile = None,
+    assignments: Assignments = None,
+    host: Annotated[
+        str | None, typer.Option("--host", metavar="HOST", help="As it was given to serve.")
+    ] = None,
+    port: Annotated[
+        str | None, typer.Option("--port", metavar="PORT", help="As it was given to serve.")
+    ] = None,
 ) -> None:
     """Exit with 0 if the server on this machine is healthy, and with 1 if not."""
     doctor.require_health(config.load(file, os.environ, assignments or (), {"host": host, "port": port}))
@@ -213,7 +221,6 @@ def _folder(file: Path | None, data_dir: str | None) -> DataFolder:
 def main() -> None:
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
     try:
-        with contextlib.suppress(KeyboardInterrupt):
-            app(["--version"] if "--version" in sys.argv else None)  # After any command too.
+        app(["--version"] if "--version" in sys.argv else None)  # After any command too.
     except Error as error:
         sys.exit(f"rl-server: {error}")

@@ -91,7 +91,8 @@ def _from_file(file: Path, problems: list[str]) -> Iterator[_Entry]:
     except UnicodeDecodeError:
         problems.append(f"{file}: not UTF-8 text; save it as UTF-8")
     except tomli.TOMLDecodeError as error:
-        problems.append(f"{file}: not valid TOML: {error}")
+        hint = "Text needs quotes, as in '256kbit', and single ones if it has a backslash"
+        problems.append(f"{file}: not valid TOML: {error}. {hint}")
 
 
 def _from_environment(environment: Mapping[str, str], problems: list[str]) -> Iterator[_Entry]:

@@ -44,6 +44,7 @@ class Founder:
             Spaces(settings.observation_space, settings.action_space)  # Raises if no policy could have them.
 
     def found(self, name: str, spaces: Spaces) -> Prepared:
+        _log.info("Policy %r is new. Building its model takes some seconds.", name)
         return self._prepare(name, spaces, self._donors.get(name) or self._donors.get(None), Tally())
 
     def resume_all(self) -> list[Prepared]:

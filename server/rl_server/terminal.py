@@ -33,6 +33,6 @@ def _view(status: dict[str, Any]) -> Group:
     table = Table.grid(padding=(0, 2))
     for name, policy in status["policies"].items():
         clients = sum(each["policy"] == name for each in status["clients"])
-        table.add_row(Text(name, "bold"), Text(f"{summary(policy)}, clients {clients}"))
-        table.add_row("", Text(policy["explanation"], "dim"))
+        table.add_row(Text(name, "bold"), Text(summary(policy)))
+        table.add_row("", Text(f"Clients: {clients}. {policy['explanation']}", "dim"))
     return Group("", table if status["policies"] else Text("Waiting for the first game.", "dim"))

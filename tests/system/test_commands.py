@@ -71,7 +71,9 @@ def test_serve_prints_a_link_that_plays_a_users_own_game(tmp_path):
         log = server.communicate()[1]
     assert server.returncode == 0
     assert [re.sub(r"^\S+ ('.*?' )?", "", line)[:16] for line in log.splitlines()] == [
+        "Starting rl-serv",
         "Using cpu: the d",
+        "Policy 'default'",
         "Policy 'default'",
         "joined policy 'd",
         "left",

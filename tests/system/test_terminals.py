@@ -44,7 +44,7 @@ def test_serve_and_play_write_over_their_progress(tmp_path):
             "rl-client", "play", "CartPole-v1", "--server", link, "--policy", "[red]"
         ) as game_shows:
             assert "\n" not in game_shows(r"\rconnected  version [1-9]").string
-            log = server_shows(r"\[red\]\S* +version [1-9].*clients 1").string
+            log = server_shows(r"\[red\]\S* +version [1-9].*\n.*Clients: 1").string
     assert "joined policy '[red]'" in log
     assert "Policy '[red]': version" not in log
 

@@ -76,6 +76,9 @@ def test_what_cannot_be_done_gets_its_cause(serve, join, monkeypatch):
         (422, "max_upload: the rate '9' needs a unit"): failure(
             server.patch, "/api/limits", {"max_upload": 9}
         ),
+        (422, "Content-Type"): failure(
+            server.open, "/api/limits", "PATCH", data=b"{}", **{"Content-Type": "a/b"}
+        ),
         (503, "the disk is full"): failure(server.post, "/api/checkpoint"),
     }
     for (code, cause), (found, body) in answers.items():

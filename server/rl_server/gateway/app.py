@@ -72,6 +72,10 @@ def build_app(house: House, chores: list[Chore]) -> FastAPI:
 
     @app.exception_handler(RequestValidationError)
     async def mistake(_: Request, invalid: RequestValidationError) -> Response:
+        if isinstance(invalid.body, bytes):
+            return JSONResponse(
+                {"detail": "send JSON, with the header 'Content-Type: application/json'"}, 422
+            )
         said = (
             f"{each['loc'][-1]}: {each['msg'].removeprefix('Value error, ')}" for each in invalid.errors()
         )

@@ -92,7 +92,7 @@ class Client(Schema):
     stream: str
     """`shared`, or `detour` while its link is too slow for that."""
     link_bps: int | None
-    """How fast weights reach it."""
+    """How fast weights reach it. Small deltas cannot show how much faster a fast link is."""
     bytes_sent: int
     """To it."""
     bytes_received: int

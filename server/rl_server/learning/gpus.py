@@ -49,13 +49,13 @@ class Machine:
         return None if self.gpus else self._missing_software() or self._missing_gpu()
 
     def _missing_software(self) -> Obstacle | None:
-        override = "Start with `docker compose -f docker-compose.yml -f docker-compose.gpu.yml up --build`"
+        override = "start with `docker compose -f docker-compose.yml -f docker-compose.gpu.yml up --build`"
         if self.torch_cuda is None:
             reinstall = "Install a CUDA build: see https://pytorch.org/get-started/locally"
             cause = f"torch {self.torch_version} was built without CUDA"
-            return Obstacle(cause, override if self.in_container else reinstall)
+            return Obstacle(cause, f"{reinstall}. In Docker, {override}" if self.in_container else reinstall)
         if self.driver_cuda is None and self.in_container:
-            fix = f"{override}, on a host that has the NVIDIA driver and the NVIDIA Container Toolkit"
+            fix = f"Give the host the NVIDIA driver and the NVIDIA Container Toolkit, and {override}"
             return Obstacle("this container has no access to a GPU", fix)
         if self.driver_cuda is None:
             fix = "Install it, until `nvidia-smi` works. Under WSL2, install it in Windows"

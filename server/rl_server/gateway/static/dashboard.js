@@ -116,7 +116,10 @@ async function poll() {
   }
 }
 
-addEventListener("hashchange", poll);
+addEventListener("hashchange", () => {
+  showText("notice", "");
+  poll();
+});
 await poll();
 forgive();
 for (;;) {
