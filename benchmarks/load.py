@@ -1,7 +1,7 @@
 """What a crowd, a flood and endless reconnects do to the server's memory, threads, sockets and answers.
 
-Also what the dashboard costs, which needs Chromium. All over TLS.
- The clients run at the lowest priority, since they would have machines of their own.
+Also what the dashboard costs, which needs Chromium. All over TLS. The clients run at the lowest priority,
+since they would have machines of their own.
 """
 
 import argparse
