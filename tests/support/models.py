@@ -3,7 +3,11 @@
 import torch
 from torch import nn
 
-UPDATES = []
+UPDATES, STATUSES = [], []
+
+
+def keep_status(name, status):
+    STATUSES.append(status)
 
 
 def note_update(name, status):

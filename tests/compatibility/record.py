@@ -1,4 +1,4 @@
-"""Records what this release stores and says: python -m tests.support.record_release tests/data/format-N
+"""Records what this release stores and says: python -m tests.compatibility.record tests/data/format-N
 
 Run it once for each new format. Never record over an old folder, which stands for what users already have.
 """
@@ -19,6 +19,7 @@ from rl_server import config, serving
 from rl_server.storage.data_folder import DataFolder
 from rl_server.storage.players import Players
 from rl_shared import messages, wire
+from tests.compatibility import surface
 from tests.support.games import DISCRETE, play, trains_further
 from tests.support.server import SMALL, Server
 from tests.support.waiting import eventually
@@ -111,6 +112,12 @@ def record(target, scratch):
     )
 
 
+def record_surface(target, scratch):
+    with Server(*surface.SERVER_SETTINGS) as server, _join(server, scratch / "third") as client:
+        (target / "surface.txt").write_text("\n".join(surface.everything(server, client)) + "\n")
+
+
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as folder:
         record(Path(sys.argv[1]), Path(folder))
+        record_surface(Path(sys.argv[1]), Path(folder))

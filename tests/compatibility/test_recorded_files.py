@@ -17,8 +17,8 @@ from rl_client.session import Session
 from rl_server.storage.data_folder import DataFolder
 from rl_shared import wire
 from rl_shared.messages import Delta, Message, Receipt
+from tests.compatibility.record import CACHED_URL, PROBES, SETTINGS
 from tests.support.games import trains_further
-from tests.support.record_release import CACHED_URL, PROBES, SETTINGS
 from tests.support.waiting import eventually
 
 
