@@ -13,8 +13,8 @@ import gymnasium
 from benchmarks import results
 from benchmarks.learning import GOALS
 from rl_client import Client
-from rl_client.play import play
-from rl_server.demo.processes import Processes
+from rl_client.envs.play import play
+from rl_server.cli.processes import Processes
 from tests.support.proxy import Proxy, total
 from tests.support.waiting import eventually
 

@@ -13,8 +13,8 @@ import gymnasium
 
 from benchmarks import results
 from rl_client import Client
-from rl_client.policy import load_runtime
-from rl_server.demo.processes import Processes
+from rl_client.acting.policy import load_runtime
+from rl_server.cli.processes import Processes
 from tests.support.proxy import Proxy, total
 
 TICKS, TICK_S = 900, 1 / 60

@@ -15,12 +15,23 @@ import time
 import gymnasium
 from websockets.exceptions import WebSocketException
 
-from rl_client import connection
-from rl_client.dial import dial
-from rl_shared import fragment, wire
-from rl_shared.layout import Spaces
-from rl_shared.link import Link
-from rl_shared.messages import PROTOCOL, Delta, Grant, Hello, Holding, Keyframe, Receipt, Upload, Welcome
+from rl_client.sync import network_thread
+from rl_client.sync.connect import open_websocket
+from rl_shared.protocol import wire
+from rl_shared.protocol.link import Link
+from rl_shared.protocol.messages import (
+    PROTOCOL,
+    Delta,
+    Grant,
+    Hello,
+    Holding,
+    Keyframe,
+    Receipt,
+    Upload,
+    Welcome,
+)
+from rl_shared.rollouts import fragment
+from rl_shared.spaces.layout import Spaces
 from tests.support import games
 
 GAME = "CartPole-v1"
@@ -46,12 +57,12 @@ class StandIn:
     async def stay_connected(self) -> None:
         while True:
             with contextlib.suppress(OSError, WebSocketException):
-                socket, _ = await dial(self._link)
+                socket, _ = await open_websocket(self._link)
                 await socket.send(wire.encode(dataclasses.replace(self._hello, holding=self._holding)))
                 self._socket = socket
                 await self._follow(socket)
             self._socket, self._grant = None, Grant(0, 0, 0)
-            await asyncio.sleep(max(connection._FIRST_RETRY_S, self._retry_s) * random.uniform(0.5, 1))
+            await asyncio.sleep(max(network_thread._FIRST_RETRY_S, self._retry_s) * random.uniform(0.5, 1))
 
     async def play(self) -> None:
         """One upload a second, as the server's default `fragment_s` asks."""

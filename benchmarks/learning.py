@@ -11,7 +11,7 @@ from dataclasses import asdict, dataclass
 
 from benchmarks import results
 from benchmarks.games import GAMES
-from rl_server.demo.processes import Processes
+from rl_server.cli.processes import Processes
 from tests.support.proxy import Proxy, total
 
 GOALS = {"CartPole-v1": 450, "Pendulum-v1": -300, "LunarLander-v3": 200, "minatar": 4}

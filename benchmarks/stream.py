@@ -17,15 +17,16 @@ import zstandard
 
 from benchmarks import results, stream_report
 from benchmarks.games import GAMES
-from rl_client.play import play
-from rl_server import config, plugins
-from rl_server.learning.slots import Slots
-from rl_server.stream.coder import Coder
-from rl_server.stream.origin import as_tensors
-from rl_server.stream.sample import Sample
-from rl_shared import wire
-from rl_shared.layout import Spaces
+from rl_client.envs.play import play
+from rl_server import config
+from rl_server.config import plugins
+from rl_server.training.algo.rollout_batch import RolloutBatch
+from rl_server.training.encoder.coder import DeltaCoder
+from rl_server.training.encoder.first_version import as_tensors
+from rl_server.training.encoder.state_sample import StateSample
 from rl_shared.packing import to_planes
+from rl_shared.protocol import wire
+from rl_shared.spaces.layout import Spaces
 from tests.support.learners import CPU, Loop
 
 _JUDGED_STEPS = 512
@@ -53,18 +54,18 @@ def baselines(before: dict[str, torch.Tensor], after: dict[str, torch.Tensor]) -
     return {"float32": 4 * count, "int8": count + 4 * len(after), "bfloat16 XOR + zstd": len(changed)}
 
 
-def unseen_states(fragments: list, spaces: Spaces, remembers: bool) -> Sample:
+def unseen_states(fragments: list, spaces: Spaces, remembers: bool) -> StateSample:
     """Whole fragments for a model with memory, so that errors have the time to build up."""
-    slots = Slots(fragments, spaces, CPU)
+    slots = RolloutBatch(fragments, spaces, CPU)
     rows = slots.fragments._replace(lengths=slots.fragments.lengths - 1)
     if not remembers:
-        real = slots.real.nonzero()[:, 0]
+        real = slots.is_step.nonzero()[:, 0]
         starts = real[torch.randperm(len(real), generator=torch.Generator())[:_JUDGED_STEPS]]
         rows = rows._make((starts, torch.ones_like(starts), torch.zeros(len(starts), 0)))
     else:
         rows = rows._replace(lengths=rows.lengths.clamp(max=_JUDGED_STEPS // len(rows.starts) + 1))
     steps, where = slots.steps(rows)
-    return Sample([steps], torch.ones(len(where), spaces.actions.choices, dtype=torch.bool))
+    return StateSample([steps], torch.ones(len(where), spaces.actions.choices, dtype=torch.bool))
 
 
 def updates(name: str, seed: int, assignments: list[str]) -> Iterator[Update]:
@@ -74,7 +75,7 @@ def updates(name: str, seed: int, assignments: list[str]) -> Iterator[Update]:
     spaces = Spaces(envs[0].observation_space, envs[0].action_space)
     loop = Loop(spaces, *assignments, factory=plugins.load("model.custom", settings.model.custom))
     actor = loop.trainer.learner.module.actor
-    judge, batch_size = Coder(actor, loop.trainer.start.replica.specs), settings.train.batch_size
+    judge, batch_size = DeltaCoder(actor, loop.trainer.policy.replica.specs), settings.train.batch_size
     players = [play(env, loop.episode, lambda: True, 100 * seed + n) for n, env in enumerate(envs)]
     steps, older, figures, newer = itertools.cycle(players), None, None, None
     for version in itertools.count():
@@ -85,8 +86,8 @@ def updates(name: str, seed: int, assignments: list[str]) -> Iterator[Update]:
         older, newer = newer, {key: each.detach().clone() for key, each in actor.weights().items()}
         if figures is not None:
             states = unseen_states(fragments, spaces, bool(actor.memory_size))
-            replica = as_tensors(loop.follower.shared.replica)
-            now, before, held = (judge.think(each, states).outputs for each in (newer, older, replica))
+            replica = as_tensors(loop.receiver.shared.replica)
+            now, before, held = (judge.forward(each, states).outputs for each in (newer, older, replica))
             yield Update(
                 len(wire.encode(loop.last)),
                 *(judge.kl(now, other, states.masks) for other in (before, held)),

@@ -5,7 +5,7 @@ import time
 
 from benchmarks import results
 from benchmarks.games import GAMES
-from rl_server.demo.processes import Processes
+from rl_server.cli.processes import Processes
 from tests.support.proxy import Proxy, total
 
 _BOARD = "benchmarks.games:Board", GAMES["board"].settings

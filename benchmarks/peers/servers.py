@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from benchmarks.peers import terms
 from benchmarks.peers.children import Children
-from rl_server.demo.processes import Processes
+from rl_server.cli.processes import Processes
 
 _START_S = 120
 _SETTINGS = {

@@ -5,6 +5,14 @@ with Client(link, observation_space=..., action_space=...) as client:
     action = episode.act(observation)
     episode.reward(1.0)
     episode.end(last_observation)
+
+The modules beside this file are the public API. The folders are internal:
+
+    cli/      the `rl-client` command
+    envs/     runs Gymnasium environments for that command
+    sync/     the network thread: weights in, steps out
+    buffer/   the steps that wait between the game and the network thread
+    acting/   the game's thread: from observation to action
 """
 
 from rl_client.classic import PolicyClient

@@ -9,9 +9,9 @@ from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import Any
 
-from rl_client import inputs
+from rl_client.acting import inputs
 from rl_client.client import Client, Status
-from rl_client.match import Match, Player
+from rl_client.multi_agent import AgentClient, MultiAgentEpisode
 from rl_shared.errors import InputError
 
 _log = logging.getLogger(__name__)
@@ -52,17 +52,17 @@ class PolicyClient:
         self.address, self.update_interval = address, update_interval
         spaces = {name: _spaces(name, spec) for name, spec in policies.items()}
         self._mapping = None if policy_mapping_fn is None else _of_agent_alone(policy_mapping_fn)
-        self._matches: dict[Hashable, Match] = {}
+        self._matches: dict[Hashable, MultiAgentEpisode] = {}
         self._used: OrderedDict[Hashable, None] = OrderedDict()
         self._starting = threading.Lock()
-        self._players: dict[str, Player] = {}
+        self._players: dict[str, AgentClient] = {}
         # The classic client has no close(), so what is queued must also leave when the program just ends.
         self._finalizer = weakref.finalize(self, _close_all, self._players)
         # RLlib's remote mode always acted with the server's own weights.
         holds = inference_mode == "local" and not update_interval
         try:
             for name, given in spaces.items():
-                self._players[name] = Player(address, holds=holds, policy=name, **options | given)
+                self._players[name] = AgentClient(address, holds=holds, policy=name, **options | given)
         except BaseException:
             self.close()
             raise
@@ -75,7 +75,9 @@ class PolicyClient:
             self._used[episode_id] = None
             if len(self._used) > _REMEMBERED_IDS:
                 self._used.popitem(last=False)
-            self._matches[episode_id] = Match(self._players, self._mapping, training=bool(training_enabled))
+            self._matches[episode_id] = MultiAgentEpisode(
+                self._players, self._mapping, training=bool(training_enabled)
+            )
         return episode_id
 
     def get_action(self, episode_id: str | list[str] | tuple[str, ...], observation: Any) -> Any:
@@ -132,7 +134,7 @@ class PolicyClient:
         """An addition. It also happens when this object is dropped, and when the program ends."""
         self._finalizer()
 
-    def _match(self, episode_id: Any) -> Match:
+    def _match(self, episode_id: Any) -> MultiAgentEpisode:
         if not (isinstance(episode_id, Hashable) and episode_id in self._matches):
             ended = isinstance(episode_id, Hashable) and episode_id in self._used
             raise InputError(f"episode {episode_id!r} {'has ended' if ended else 'was never started'}")

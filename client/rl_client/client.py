@@ -16,19 +16,19 @@ from typing import Any
 import platformdirs
 from gymnasium import Space
 
-from rl_client.cache import Cache
-from rl_client.connection import Connection
-from rl_client.episode import Episode, Rules, generator
+from rl_client.acting.policy import Policy
+from rl_client.buffer.outbox import Outbox
+from rl_client.episode import Episode, EpisodeContext, generator
 from rl_client.errors import ClosedError, UnreachableError
-from rl_client.outbox import Outbox
-from rl_client.policy import Policy
-from rl_client.session import Session
+from rl_client.sync.cache import Cache
+from rl_client.sync.network_thread import Connection
+from rl_client.sync.session import Session
 from rl_shared.errors import InputError
-from rl_shared.layout import Spaces
-from rl_shared.link import Link
-from rl_shared.messages import PROTOCOL, Hello
-from rl_shared.rates import parse_rate
-from rl_shared.spaces import describe
+from rl_shared.protocol.link import Link
+from rl_shared.protocol.messages import PROTOCOL, Hello
+from rl_shared.protocol.rates import parse_rate
+from rl_shared.spaces.description import describe
+from rl_shared.spaces.layout import Spaces
 
 _log = logging.getLogger(__name__)
 
@@ -118,15 +118,15 @@ class Client:
             self._wait_for_policy(server.url, timeout, on_progress or (lambda *_: None))
         spaces = declared or self._session.spaces
         assert spaces is not None
-        self._rules = Rules(spaces, rng)
+        self._context = EpisodeContext(spaces, rng)
 
     @property
     def observation_space(self) -> Space[Any]:
-        return self._rules.spaces.observation
+        return self._context.spaces.observation
 
     @property
     def action_space(self) -> Space[Any]:
-        return self._rules.spaces.action
+        return self._context.spaces.action
 
     def episode(self, training: bool = True, explore: bool = True) -> Episode:
         """Starts an episode. Many may be open at once.
@@ -141,7 +141,7 @@ class Client:
         number = next(self._numbers) % 2**32
         episode = self._episodes[number] = Episode(
             number,
-            self._rules,
+            self._context,
             self._newest,
             self._outbox,
             training=training and explore,

@@ -6,22 +6,22 @@ from typing import Any
 
 import numpy as np
 
-from rl_client import inputs
-from rl_client.distributions import Distribution
+from rl_client.acting import inputs
+from rl_client.acting.distributions import Distribution
+from rl_client.acting.masks import Masks
+from rl_client.acting.policy import Policy
+from rl_client.buffer.outbox import Outbox
+from rl_client.buffer.steps import PendingStep, Step
 from rl_client.errors import ClosedError
-from rl_client.masks import Masks
-from rl_client.outbox import Outbox
-from rl_client.policy import Policy
-from rl_client.recorder import Choice, Step
 from rl_shared.errors import InputError
-from rl_shared.layout import Spaces
-from rl_shared.messages import DEMONSTRATION, EVALUATION, TRAINING, Outcome
 from rl_shared.packing import Array
+from rl_shared.protocol.messages import DEMONSTRATION, EVALUATION, TRAINING, Outcome
+from rl_shared.spaces.layout import Spaces
 
 _NO_MEMORY = np.zeros(0, np.float32)
 
 
-class Rules:
+class EpisodeContext:
     """What all episodes of one game share: how to read its inputs, and how to draw its actions."""
 
     def __init__(self, spaces: Spaces, rng: np.random.Generator) -> None:
@@ -44,7 +44,7 @@ class Episode:
     def __init__(
         self,
         number: int,
-        rules: Rules,
+        rules: EpisodeContext,
         newest: Callable[[], Policy | None],
         outbox: Outbox | None,
         *,
@@ -52,7 +52,7 @@ class Episode:
         explore: bool,
     ) -> None:
         self._number = number
-        self._rules = rules
+        self._context = rules
         self._newest = newest
         self._outbox = outbox
         self._rng = rules.rng if explore else None
@@ -60,7 +60,7 @@ class Episode:
         self._kind = TRAINING if training else EVALUATION
         self._policy = newest()
         self._memory: Array = _NO_MEMORY
-        self._open: Choice | None = None
+        self._open: PendingStep | None = None
         self._steps = 0
         self._guessed = False
         """Whether some action was chosen at random, before there was a policy."""
@@ -76,20 +76,20 @@ class Episode:
         """An action from the action space. `mask` has a 1 for each legal choice."""
         seen, legal = self._read(observation, mask)
         outputs, memory = self._think(seen)
-        sample, log_prob = self._rules.distribution.choose(outputs, legal, self._rng)
+        sample, log_prob = self._context.distribution.choose(outputs, legal, self._rng)
         run, version = (None, 0) if self._policy is None else (self._policy.run, self._policy.version)
         self._guessed |= self._policy is None
-        self._begin(Choice(run, version, seen, memory, legal, sample, log_prob))
-        return self._rules.distribution.to_action(sample)
+        self._begin(PendingStep(run, version, seen, memory, legal, sample, log_prob))
+        return self._context.distribution.to_action(sample)
 
     def record(self, observation: object, action: object, mask: object = None) -> None:
         """Takes the place of `act` for an action chosen elsewhere. The server keeps it, to imitate."""
         seen, legal = self._read(observation, mask)
-        sample = self._rules.distribution.to_sample(self._rules.inputs.action(action), legal)
+        sample = self._context.distribution.to_sample(self._context.inputs.action(action), legal)
         # The model watches too, so that its memory is right if it takes over.
         self._think(seen)
         self._kind = DEMONSTRATION
-        self._begin(Choice(None, 0, seen, _NO_MEMORY, legal, sample, 0.0, demonstrated=True))
+        self._begin(PendingStep(None, 0, seen, _NO_MEMORY, legal, sample, 0.0, demonstrated=True))
 
     def reward(self, value: object) -> None:
         """Adds to the last action's reward. Before the first action, it counts only towards the return."""
@@ -111,7 +111,7 @@ class Episode:
         if observation is None and truncated:
             raise InputError("a truncated episode needs its last observation, to estimate what would follow")
         if observation is not None:
-            self._complete(self._rules.inputs.observation(observation), terminated=not truncated)
+            self._complete(self._context.inputs.observation(observation), terminated=not truncated)
         elif self._open is not None:
             self._complete(self._open.observation, terminated=True)
         policy, self._policy = self._policy, None
@@ -141,23 +141,23 @@ class Episode:
 
     def _read(self, observation: object, mask: object) -> tuple[bytes, Array | None]:
         self._require_running()
-        return self._rules.inputs.observation(observation), self._rules.masks.legal(observation, mask)
+        return self._context.inputs.observation(observation), self._context.masks.legal(observation, mask)
 
     def _think(self, seen: bytes) -> tuple[Array, Array]:
         """Runs the model. Returns its output, and what it remembered before."""
         # An evaluation keeps its version, so that its return is that version's score.
         if self._training or self._policy is None:
             self._policy = self._newest()
-        policy, layout = self._policy, self._rules.spaces.observations
+        policy, layout = self._policy, self._context.spaces.observations
         if policy is None:
-            return self._rules.distribution.uninformed, _NO_MEMORY
+            return self._context.distribution.uninformed, _NO_MEMORY
         before = (
             self._memory if len(self._memory) == policy.memory_size else np.zeros(policy.memory_size, "f4")
         )
         outputs, self._memory = policy(layout.flatten(np.frombuffer(seen, layout.dtype)), before)
         return outputs, before
 
-    def _begin(self, choice: Choice) -> None:
+    def _begin(self, choice: PendingStep) -> None:
         self._complete(choice.observation, terminated=False)
         self._open = choice if self._training or choice.demonstrated else None
         self._steps += 1

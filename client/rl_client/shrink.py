@@ -6,13 +6,13 @@ from typing import Any
 import numpy as np
 from gymnasium.spaces import Box, Dict, Space, Tuple
 
-from rl_client.inputs import require, shaped, split
+from rl_client.acting.inputs import require, shaped, split
 from rl_shared.errors import InputError
-from rl_shared.fragment import representable
-from rl_shared.images import channels_last
-from rl_shared.layout import Leaf, Path, assemble, leaves
 from rl_shared.packing import Array
-from rl_shared.spaces import children
+from rl_shared.rollouts.fragment import representable
+from rl_shared.spaces.description import children
+from rl_shared.spaces.images import channels_last
+from rl_shared.spaces.layout import Leaf, Path, assemble, leaves
 
 
 class Shrink:

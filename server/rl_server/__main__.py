@@ -28,9 +28,9 @@ def main() -> None:
             '  pip install "rl-client[server] @ git+URL"      from the repository'
         )
     try:
-        from rl_server import cli
+        from rl_server.cli import commands
 
-        cli.main()
+        commands.main()
     except KeyboardInterrupt:
         sys.exit(130)
 

@@ -6,7 +6,7 @@ import socket
 
 import pytest
 
-from rl_shared.link import Link
+from rl_shared.protocol.link import Link
 from tests.support.shared_server import LINK_VARIABLE, SETTINGS
 
 

@@ -14,11 +14,12 @@ import msgpack
 import numpy as np
 
 from rl_client import Client
-from rl_client.cache import Cache
-from rl_server import config, serving
+from rl_client.sync.cache import Cache
+from rl_server import config
+from rl_server.app import build_server
 from rl_server.storage.data_folder import DataFolder
 from rl_server.storage.players import Players
-from rl_shared import messages, wire
+from rl_shared.protocol import messages, wire
 from tests.compatibility import surface
 from tests.support.games import DISCRETE, play, trains_further
 from tests.support.server import SMALL, Server
@@ -71,7 +72,7 @@ def record(target, scratch):
         eventually(lambda: server.policy()["best"] and server.policy()["state"] != "training")
     with Server(*SETTINGS, f"data_dir={scratch / 'data'}") as server:
         stored = server.policy()
-    with serving.prepared(
+    with build_server(
         config.load(assignments=[*SMALL, *SETTINGS, f"data_dir={scratch / 'data'}", *SECURE])
     ) as ready:
         pin = ready.address.pin

@@ -9,9 +9,10 @@ from prometheus_client.parser import text_string_to_metric_families
 from typer.main import get_command
 
 import rl_client
-from rl_client.cli import _parser
-from rl_server import cli, config
-from rl_shared.messages import Message
+from rl_client.cli.commands import _parser
+from rl_server import config
+from rl_server.cli.commands import app
+from rl_shared.protocol.messages import Message
 from tests.support import models
 from tests.support.games import play
 from tests.support.waiting import eventually
@@ -53,7 +54,7 @@ def _signature(name, function):
 
 def commands():
     yield from _client_command("rl-client", _parser())
-    yield from _server_command("rl-server", get_command(cli.app))
+    yield from _server_command("rl-server", get_command(app))
 
 
 def _client_command(name, parser):

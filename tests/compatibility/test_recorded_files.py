@@ -11,12 +11,12 @@ import pytest
 from websockets.sync.client import connect
 
 from rl_client import Client, ExportedPolicy
-from rl_client.cache import Cache
-from rl_client.outbox import Outbox
-from rl_client.session import Session
+from rl_client.buffer.outbox import Outbox
+from rl_client.sync.cache import Cache
+from rl_client.sync.session import Session
 from rl_server.storage.data_folder import DataFolder
-from rl_shared import wire
-from rl_shared.messages import Delta, Message, Receipt
+from rl_shared.protocol import wire
+from rl_shared.protocol.messages import Delta, Message, Receipt
 from tests.compatibility.record import CACHED_URL, PROBES, SETTINGS
 from tests.support.games import trains_further
 from tests.support.waiting import eventually

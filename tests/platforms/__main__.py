@@ -8,7 +8,7 @@ import tempfile
 from dataclasses import replace
 from pathlib import Path
 
-from rl_server.demo.processes import Processes
+from rl_server.cli.processes import Processes
 from rl_server.storage.data_folder import DataFolder
 from tests.platforms import oldest, windows
 from tests.platforms.installing import ROOT, run

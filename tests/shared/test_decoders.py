@@ -5,8 +5,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rl_shared import wire
 from rl_shared.errors import ProtocolError
+from rl_shared.protocol import wire
 from tests.support.decoders import DECODERS, feed
 
 

@@ -6,13 +6,15 @@ import msgpack
 import numpy as np
 from gymnasium.spaces import Box, Discrete
 
-from rl_shared import delta, edits, fragment, wire
 from rl_shared.errors import Error
-from rl_shared.layout import Spaces
-from rl_shared.link import Link
-from rl_shared.messages import PROTOCOL, Hello, Outcome, Part, Upload
 from rl_shared.packing import compress, decompress
-from rl_shared.replica import Replica, TensorSpec
+from rl_shared.protocol import wire
+from rl_shared.protocol.link import Link
+from rl_shared.protocol.messages import PROTOCOL, Hello, Outcome, Part, Upload
+from rl_shared.rollouts import fragment
+from rl_shared.spaces.layout import Spaces
+from rl_shared.weights import delta, edits
+from rl_shared.weights.replica import Replica, TensorSpec
 from tests.support import games
 from tests.support.edits import random_edits
 
@@ -44,7 +46,7 @@ def _fragments(spaces, memory_size):
     def decode(data):
         for piece in fragment.decode(compress(data), spaces, memory_size):
             assert len(piece.observations) - 1 == len(piece.actions) == piece.steps > 0
-            fragment.flaw(piece, spaces)
+            fragment.invalid_reason(piece, spaces)
 
     pieces = [games.fragment(steps, spaces, steps, memory_size) for steps in (2, 1)]
     return decode, decompress(fragment.encode(pieces, spaces), fragment.MAX_BYTES)

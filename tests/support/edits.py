@@ -1,6 +1,6 @@
 import numpy as np
 
-from rl_shared.edits import Dense, LowRank, Round
+from rl_shared.weights.edits import Dense, LowRank, Round
 
 
 def random_edits(specs, seed, largest=3):

@@ -3,7 +3,7 @@
 import pytest
 
 from rl_client import Client
-from rl_server.trainer import Trainer
+from rl_server.training.trainer import Trainer
 from tests.support.games import DISCRETE
 from tests.support.proxy import Proxy
 from tests.support.server import TOKEN, Server

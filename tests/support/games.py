@@ -5,9 +5,9 @@ import copy
 import numpy as np
 from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tuple
 
-from rl_client.distributions import Distribution
-from rl_shared.fragment import Fragment
-from rl_shared.layout import Spaces
+from rl_client.acting.distributions import Distribution
+from rl_shared.rollouts.fragment import Fragment
+from rl_shared.spaces.layout import Spaces
 
 DISCRETE = Spaces(Box(-10, 10, (4,), np.float32), Discrete(3))
 CONTINUOUS = Spaces(Box(-10, 10, (2, 3), np.float32), Box(-2, 6, (2,), np.float32))

@@ -2,15 +2,15 @@
 
 import pytest
 
-from rl_server.learning.bodies import Custom
-from rl_server.learning.export import check_graph, export_graph
+from rl_server.training.model.bodies import Custom
+from rl_server.training.model.onnx_export import check_graph, export_graph
 
 _exported = {}
 
 
 @pytest.fixture(autouse=True)
 def few_exports(monkeypatch):
-    monkeypatch.setattr("rl_server.trainer.export_graph", _export_once)
+    monkeypatch.setattr("rl_server.training.trainer.export_graph", _export_once)
 
 
 def _export_once(actor):
@@ -26,8 +26,8 @@ def _export_once(actor):
 
 
 def _all_but_the_weights(actor):
-    senses, weights = actor.senses, actor.weights()
-    parts = senses.numbers, senses.choices, senses.images
+    preprocessor, weights = actor.preprocessor, actor.weights()
+    parts = preprocessor.numbers, preprocessor.choices, preprocessor.images
     return repr(
         [
             actor,

@@ -3,19 +3,20 @@ import functools
 import numpy as np
 import torch
 
-from rl_client.episode import Episode, Rules
-from rl_client.follower import Follower
-from rl_client.outbox import Outbox
-from rl_client.recorder import to_fragments
+from rl_client.buffer.outbox import Outbox
+from rl_client.buffer.steps import to_fragments
+from rl_client.episode import Episode, EpisodeContext
+from rl_client.sync.weight_receiver import WeightReceiver
 from rl_server import config
-from rl_server.chains import rejoined
-from rl_server.learning.devices import limit_threads
-from rl_server.learning.learner import Learner
-from rl_server.learning.slots import Slots
 from rl_server.stream.history import History
-from rl_server.trainer import Trainer
-from rl_shared import fragment, wire
-from rl_shared.messages import Delta
+from rl_server.training.algo.learner import Learner
+from rl_server.training.algo.rollout_batch import RolloutBatch
+from rl_server.training.devices import limit_threads
+from rl_server.training.trainer import Trainer
+from rl_shared.protocol import wire
+from rl_shared.protocol.messages import Delta
+from rl_shared.rollouts import fragment
+from rl_shared.rollouts.joining import join_consecutive
 from tests.support.games import DISCRETE
 
 CPU = torch.device("cpu")
@@ -31,33 +32,38 @@ def learner(*assignments, spaces=DISCRETE, device=CPU):
 
 
 def update(learner, fragments, steps_before=0, spaces=DISCRETE):
-    return learner.update(Slots(fragments, spaces, learner.device), steps_before)
+    return learner.update(RolloutBatch(fragments, spaces, learner.device), steps_before)
 
 
 @functools.cache
 def small_start(hidden=4):
     """A real exported model, for tests that only need one to exist."""
-    return Trainer(settings(f"model.hidden={hidden}"), CPU, None, DISCRETE).start
+    return Trainer(settings(f"model.hidden={hidden}"), CPU, None, DISCRETE).policy
 
 
 class Loop:
     """The real trainer and the real client, joined by their bytes but with no network, so a run repeats."""
 
-    def __init__(self, spaces, *assignments, device="cpu", factory=None, team=None):
-        self.trainer = Trainer(settings(*assignments), torch.device(device), factory, spaces, team=team)
-        self.follower = Follower(b"run", self.trainer.start.model)
-        self.follower.apply(self.trainer.start.keyframe)
-        self.policy = self.follower.policy()
+    def __init__(self, spaces, *assignments, device="cpu", factory=None, group=None):
+        self.trainer = Trainer(settings(*assignments), torch.device(device), factory, spaces, group=group)
+        self.receiver = WeightReceiver(b"run", self.trainer.policy.model)
+        self.receiver.apply(self.trainer.policy.keyframe)
+        self.policy = self.receiver.policy()
         self.spaces, self.rng, self.outbox, self.sizes = spaces, np.random.default_rng(0), Outbox(), []
-        start = self.trainer.start
+        start = self.trainer.policy
         self.history = History(start.replica, start.model.seed, start.keyframe)
         self.outbox.want(b"run", 0)
-        self._rules, self._episodes = Rules(spaces, self.rng), 0
+        self._context, self._episodes = EpisodeContext(spaces, self.rng), 0
 
     def episode(self, training=True, explore=True):
         self._episodes += 1
         return Episode(
-            self._episodes, self._rules, lambda: self.policy, self.outbox, training=training, explore=explore
+            self._episodes,
+            self._context,
+            lambda: self.policy,
+            self.outbox,
+            training=training,
+            explore=explore,
         )
 
     def take(self, demonstrations=False):
@@ -65,15 +71,15 @@ class Loop:
         memory = 0 if demonstrations else self.policy.memory_size
         uploads = (fragment.encode([each], self.spaces) for each in sent)
         received = [each for data in uploads for each in fragment.decode(data, self.spaces, memory)]
-        assert [fragment.flaw(each, self.spaces) for each in received] == [None] * len(sent)
-        return rejoined([(b"", each) for each in received])
+        assert [fragment.invalid_reason(each, self.spaces) for each in received] == [None] * len(sent)
+        return join_consecutive([(b"", each) for each in received])
 
-    def train(self, fragments=None, lesson=None):
-        made = self.trainer.train(self.take() if fragments is None else fragments, lesson)
-        self.last = Delta(self.follower.version + 1, made.encoded.replica.checksum, made.encoded.data)
-        self.follower.apply(self.last)
+    def train(self, fragments=None, imitation=None):
+        made = self.trainer.train(self.take() if fragments is None else fragments, imitation)
+        self.last = Delta(self.receiver.version + 1, made.encoded.replica.checksum, made.encoded.data)
+        self.receiver.apply(self.last)
         self.history.append(made.encoded)
-        self.policy = self.follower.policy()
+        self.policy = self.receiver.policy()
         self.sizes.append(len(self.last.data))
         return made.metrics
 
@@ -82,7 +88,7 @@ class Loop:
         messages = [self.history.after(None)]
         while messages[-1].version < self.history.version:
             messages.append(self.history.after(messages[-1].version))
-        return sum(len(wire.encode(each)) for each in messages) + len(self.trainer.start.model.graph)
+        return sum(len(wire.encode(each)) for each in messages) + len(self.trainer.policy.model.graph)
 
     def learn(self, game, updates, steps=256):
         """`game(episode, rng)` plays one episode."""

@@ -5,21 +5,23 @@ from pathlib import Path
 
 import numpy as np
 
-from rl_client.outbox import Outbox
-from rl_client.recorder import Choice, Step
-from rl_client.session import Session as ClientSession
-from rl_server.gateway.feed import Errand
-from rl_server.gateway.session import Session as ServerSession
-from rl_server.recovery import recover
-from rl_server.run import Run, Update
-from rl_server.scribe import Scribe
-from rl_server.settings import Settings, TrainSettings
+from rl_client.buffer.outbox import Outbox
+from rl_client.buffer.steps import PendingStep, Step
+from rl_client.sync.session import Session as ClientSession
+from rl_server.config.settings import Settings, TrainSettings
+from rl_server.gateway.ws.session import Session as ServerSession
+from rl_server.gateway.ws.weight_sender import DetourJob
+from rl_server.runs.checkpointer import Checkpointer
+from rl_server.runs.run import Run
 from rl_server.storage.data_folder import PolicyFiles
 from rl_server.storage.demonstrations import Demonstrations
-from rl_server.stream.history import Encoded
-from rl_server.stream.keyframes import Keyframer
-from rl_shared import delta, edits, wire
-from rl_shared.messages import PROTOCOL, Grant, Hello, Outcome, Upload
+from rl_server.storage.recovery import recover
+from rl_server.stream.history import EncodedVersion
+from rl_server.training.encoder.keyframes import Keyframer
+from rl_server.training.interface import UpdateResult
+from rl_shared.protocol import wire
+from rl_shared.protocol.messages import PROTOCOL, Grant, Hello, Outcome, Upload
+from rl_shared.weights import delta, edits
 from tests.support.edits import random_edits
 from tests.support.games import DISCRETE
 from tests.support.learners import small_start
@@ -52,7 +54,7 @@ class Pair:
 
     def play(self, steps=5):
         for _ in range(steps if self.client.policy else 0):
-            choice = Choice(self.client.policy.run, self.client.policy.version, *STEP)
+            choice = PendingStep(self.client.policy.run, self.client.policy.version, *STEP)
             self.outbox.put(Step(0, self.made, choice, bytes(16), terminated=False))
             self.made += 1
 
@@ -62,7 +64,9 @@ class Pair:
 
     def demonstrate(self):
         for _ in range(3):
-            self.outbox.put(Step(1, self.shown, Choice(None, 0, *STEP, demonstrated=True), bytes(16), False))
+            self.outbox.put(
+                Step(1, self.shown, PendingStep(None, 0, *STEP, demonstrated=True), bytes(16), False)
+            )
             self.shown += 1
 
     def end_episode(self):
@@ -80,16 +84,20 @@ class Pair:
 
         def edited(replica, _budget_bytes=None):
             made = random_edits(replica.specs, next(self.seeds))
-            return Encoded(delta.encode(made, replica.specs), edits.apply(replica, made))
+            return EncodedVersion(delta.encode(made, replica.specs), edits.apply(replica, made))
 
-        def approach(replica, budget_bytes):
+        def encode_detour(replica, budget_bytes):
             detour = edited(replica)
             self.detours.append((detour.replica, budget_bytes))
             return detour
 
         new = edited(run.history.replica)
-        whole = Keyframer(run.start.model.seed).make(version, new.replica, (), (), new.replica.checksum)
-        self.make_public(Update(Encoded(new.data, new.replica, whole if keyframe else None, approach), {}))
+        whole = Keyframer(run.policy.model.seed).make(new.replica, (), ())
+        self.make_public(
+            UpdateResult(
+                EncodedVersion(new.data, new.replica, whole if keyframe else None, encode_detour), {}
+            )
+        )
         self.weights[run.id, version] = new.replica
 
     def make_public(self, update):
@@ -111,7 +119,7 @@ class Pair:
                 self.client.uploader.transmitted(message)
 
     def server_sends(self):
-        if isinstance(message := self.server.next_message(), Errand):
+        if isinstance(message := self.server.next_message(), DetourJob):
             message = self.server.feed.detour(message, message.encode())
         if message:
             data = wire.encode(message)
@@ -153,21 +161,21 @@ class StoredPair(Pair):
     def __init__(self, folder):
         self.files = PolicyFiles.inside(folder)
         super().__init__(folder=folder)
-        self.scribe = Scribe(self.run, self.files, dict)
-        self.scribe.begin()
+        self.checkpointer = Checkpointer(self.run, self.files, dict)
+        self.checkpointer.begin()
 
     def make_public(self, update):
         self.tick()  # Or versions would seem to come so fast that the client needs a detour.
-        self.scribe.record(update)()
+        self.checkpointer.record(update)()
         super().make_public(update)
 
     def checkpoint(self):
-        self.scribe.save()()
+        self.checkpointer.save()()
 
     def crash(self):
         past = recover(self.files, self.run.settings)
         self.run = Run("default", self.start, self.run.settings, self.store, past.record, past.backlog())
-        self.scribe = Scribe(self.run, self.files, dict)
+        self.checkpointer = Checkpointer(self.run, self.files, dict)
         self.reconnect()
 
     def duplicate(self):

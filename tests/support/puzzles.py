@@ -3,7 +3,7 @@
 import numpy as np
 from gymnasium.spaces import Box, Dict, Discrete, MultiDiscrete
 
-from rl_shared.layout import Spaces
+from rl_shared.spaces.layout import Spaces
 
 
 def with_spaces(observation, action):

@@ -2,7 +2,7 @@
 
 from ray.scripts.scripts import main
 
-from rl_server.learning.cluster import without_dashboard
+from rl_server.training.parallel.cluster import without_dashboard
 
 if __name__ == "__main__":
     with without_dashboard():

@@ -7,7 +7,8 @@ import tempfile
 import threading
 import urllib.request
 
-from rl_server import config, serving
+from rl_server import config
+from rl_server.app import build_server
 
 TOKEN = "a secret/with:odd@characters"
 SMALL = ("model.hidden=16", "train.batch_size=128", "train.epochs=2", "train.fragment_s=0.05", "device=cpu")
@@ -19,7 +20,7 @@ class Server:
             scratch = stack.enter_context(tempfile.TemporaryDirectory())
             own = f"data_dir={scratch}", "seed=0", f"port={port}", f"token={TOKEN}"
             settings = config.load(assignments=[*(SMALL if small else ()), *own, *assignments])
-            self._server, self.address = stack.enter_context(serving.prepared(settings))
+            self._server, self.address = stack.enter_context(build_server(settings))
             self._stack = stack.pop_all()
         self.data_dir, self.url, self.port = settings.data_dir, self.address.url, self.address.address[1]
         self._thread = threading.Thread(target=self._server.run_until_stopped, daemon=True)

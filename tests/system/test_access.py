@@ -17,16 +17,19 @@ from typer.testing import CliRunner
 from websockets.exceptions import ConnectionClosed
 from websockets.sync.client import connect
 
-from rl_client import Client, RefusedError, UnreachableError, dial
-from rl_server import cli, config, logs, serving
-from rl_server.gateway import connection, door, tls
+from rl_client import Client, RefusedError, UnreachableError
+from rl_server import config, logs
+from rl_server.app import build_server
+from rl_server.cli import commands
+from rl_server.gateway import listener, tls
 from rl_server.gateway.auth import Auth
+from rl_server.gateway.ws import connection
 from rl_server.storage.data_folder import DataFolder
 from rl_server.storage.players import Players
-from rl_shared import lulls, wire
 from rl_shared.errors import InputError
-from rl_shared.link import Link
-from rl_shared.messages import MAX_HELLO_BYTES, Part
+from rl_shared.protocol import keepalive, wire
+from rl_shared.protocol.link import Link
+from rl_shared.protocol.messages import MAX_HELLO_BYTES, Part
 from tests.support.games import DISCRETE, trains_further
 from tests.support.server import TOKEN
 from tests.support.waiting import eventually
@@ -35,14 +38,16 @@ SPACES = {"observation_space": DISCRETE.observation, "action_space": DISCRETE.ac
 
 
 def command(server, *words):
-    result = CliRunner().invoke(cli.app, [*words, "--data-dir", str(server.data_dir)], catch_exceptions=False)
+    result = CliRunner().invoke(
+        commands.app, [*words, "--data-dir", str(server.data_dir)], catch_exceptions=False
+    )
     return result.stdout.strip()
 
 
 @pytest.fixture
 def quick_ticks(monkeypatch):
-    monkeypatch.setattr(lulls, "TICK_S", 0.05)
-    monkeypatch.setattr(lulls, "DEAD_TICKS", 10**6)
+    monkeypatch.setattr(keepalive, "TICK_S", 0.05)
+    monkeypatch.setattr(keepalive, "DEAD_TICKS", 10**6)
 
 
 @pytest.mark.parametrize(
@@ -76,7 +81,7 @@ def test_one_link_plays_over_tls_outlives_a_restart_and_leaves_no_secret_lying_o
 
 def test_made_tokens_are_kept_private_and_all_different(tmp_path):
     def made(name):
-        with serving.prepared(config.load(assignments=[f"data_dir={tmp_path / name}", "port=0"])):
+        with build_server(config.load(assignments=[f"data_dir={tmp_path / name}", "port=0"])):
             assert stat.S_IMODE((tmp_path / name / "admin-token").stat().st_mode) == 0o600
             folder = DataFolder(tmp_path / name)
             return folder.read("admin-token"), Players(folder).token("default")
@@ -120,7 +125,7 @@ def test_a_certificate_from_an_authority_needs_no_pin(serve, tmp_path, monkeypat
 
     trust = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
     trust.load_verify_locations(cadata=certificate("authority", signer, True).decode())
-    monkeypatch.setattr(dial, "_context", lambda pinned: None if pinned else trust)
+    monkeypatch.setattr("rl_client.sync.connect._context", lambda pinned: None if pinned else trust)
     assert stack.enter_context(Client(command(server, "link"), **SPACES)).status().connected
 
 
@@ -173,7 +178,7 @@ def is_closed(raw):
 
 
 def test_strangers_crowd_out_only_each_other_and_do_not_stay(serve, join, stack, monkeypatch, quick_ticks):
-    monkeypatch.setattr(door, "MAX_STRANGERS", 8)
+    monkeypatch.setattr(listener, "MAX_STRANGERS", 8)
     server = serve()
     client = join(server, name="early")
 
@@ -186,7 +191,7 @@ def test_strangers_crowd_out_only_each_other_and_do_not_stay(serve, join, stack,
     join(server, name="late")
     patient.sendall(b"GET /healthz HTTP/1.1\r\nHost: never finished")
     with monkeypatch.context() as patch:
-        patch.setattr(door, "STRANGER_S", 0.1)
+        patch.setattr(listener, "STRANGER_S", 0.1)
         eventually(lambda: all(map(is_closed, [patient, *crowd])))
     trains_further(client)
     assert [each["name"] for each in server.get("/api/status")["clients"]] == ["early", "late"]

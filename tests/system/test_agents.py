@@ -5,7 +5,7 @@ import pytest
 from gymnasium.spaces import Box, Dict, Discrete, Text
 
 from rl_client import Client, InputError, RefusedError
-from rl_shared.layout import Spaces
+from rl_shared.spaces.layout import Spaces
 from tests.support import models
 from tests.support.games import NESTED, play, play_until
 from tests.support.server import TOKEN

@@ -8,7 +8,7 @@ import pytest
 from gymnasium.spaces import Box, Discrete
 
 from rl_client import InputError
-from rl_shared.layout import Spaces
+from rl_shared.spaces.layout import Spaces
 from tests.support.games import play, play_until
 from tests.support.proxy import busiest, total
 from tests.support.waiting import eventually
@@ -54,10 +54,10 @@ def test_caps_are_set_and_lifted_while_running(serve, between, join):
     server = serve(*WHOLE_WEIGHTS)
     by_admin, by_game = between(server), between(server)
     wide = Spaces(Box(-1, 1, (3000,), np.float32), Discrete(2))
-    player, follower, uploader = join(by_admin), join(by_game), join(by_game, wide, policy="wide")
+    player, receiver, uploader = join(by_admin), join(by_game), join(by_game, wide, policy="wide")
     limits = server.patch("/api/limits", {"max_upload_per_client": "64kbit"})
     assert limits == {"max_upload_bps": None, "max_upload_per_client_bps": 64_000}
-    follower.set_max_download("24kbit")
+    receiver.set_max_download("24kbit")
     uploader.set_max_upload("48kbit")
     play_until(player, lambda: server.policy()["state"] == "training")
     for log in (by_admin.down, by_game.down, by_game.up):
@@ -69,10 +69,10 @@ def test_caps_are_set_and_lifted_while_running(serve, between, join):
     assert_held(by_game.up, 48_000)
 
     server.patch("/api/limits", {"max_upload_per_client": None})
-    follower.set_max_download(None)
+    receiver.set_max_download(None)
     uploader.set_max_upload(None)
     # Under the caps, these would take 20 s, 55 s and 190 s more.
-    eventually(lambda: player.status().version and follower.status().version, timeout_s=15)
+    eventually(lambda: player.status().version and receiver.status().version, timeout_s=15)
     eventually(lambda: server.policy("wide")["steps_received"] == 100, timeout_s=15)
 
 

@@ -11,9 +11,9 @@ import pytest
 from gymnasium.spaces import Box
 
 from benchmarks import learning
-from rl_server.demo.processes import Processes
+from rl_server.cli.processes import Processes
 from rl_shared.errors import Error
-from rl_shared.link import Link
+from rl_shared.protocol.link import Link
 from tests.support.programs import run, started
 from tests.support.server import TOKEN
 from tests.support.waiting import eventually

@@ -6,13 +6,14 @@ import socket
 import pytest
 from typer.testing import CliRunner
 
-from rl_client import Client, doctor
-from rl_client import cli as client_cli
-from rl_server import cli as server_cli
-from rl_server.hub import Hub
+from rl_client import Client
+from rl_client.cli import commands as client_cli
+from rl_client.cli import doctor
+from rl_server.cli import commands as server_cli
+from rl_server.runs.manager import RunManager
 from rl_shared.errors import InputError
-from rl_shared.link import Link
-from rl_shared.rates import parse_rate
+from rl_shared.protocol.link import Link
+from rl_shared.protocol.rates import parse_rate
 from tests.support.games import DISCRETE
 from tests.support.server import TOKEN
 
@@ -86,7 +87,7 @@ def test_health_follows_the_running_server(serve, tls, monkeypatch):
     place = "--port", server.port, "--set", tls
     assert on_server("health", *place).stdout == "healthy\n"
     assert "and is healthy" in on_server("doctor", *place, "--data-dir", server.data_dir).stdout
-    monkeypatch.setattr(Hub, "problem", "it has hung")
+    monkeypatch.setattr(RunManager, "problem", "it has hung")
     with pytest.raises(InputError, match="not healthy"):
         on_server("health", *place)
     server.stop()

@@ -2,7 +2,7 @@ import os
 import re
 from pathlib import Path
 
-from rl_shared.link import Link
+from rl_shared.protocol.link import Link
 from tests.support.programs import run, started
 from tests.support.server import TOKEN
 from tests.support.waiting import eventually

@@ -10,12 +10,12 @@ from websockets.exceptions import ConnectionClosedError
 from websockets.sync.client import connect
 
 from rl_client import RefusedError
-from rl_client.outbox import MAX_STEPS
-from rl_client.session import Session
-from rl_server.trainer import Trainer
-from rl_shared import wire
-from rl_shared.fragment import encode
-from rl_shared.messages import PROTOCOL, Grant, Hello, Outcome, Refusal, Upload
+from rl_client.buffer.outbox import MAX_STEPS
+from rl_client.sync.session import Session
+from rl_server.training.trainer import Trainer
+from rl_shared.protocol import wire
+from rl_shared.protocol.messages import PROTOCOL, Grant, Hello, Outcome, Refusal, Upload
+from rl_shared.rollouts.fragment import encode
 from tests.support.games import CONTINUOUS, DISCRETE, fragment, play, play_until, trains_further
 from tests.support.server import TOKEN
 from tests.support.waiting import eventually

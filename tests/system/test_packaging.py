@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from rl_shared.link import Link
+from rl_shared.protocol.link import Link
 from tests.support.server import TOKEN
 from tests.support.waiting import eventually
 
@@ -23,7 +23,7 @@ def run(*command, **options):
 
 
 def shipped(folder):
-    return [*folder.rglob("*.py"), *folder.glob("rl_server/gateway/static/*")]
+    return [*folder.rglob("*.py"), *folder.glob("rl_server/gateway/http/static/*")]
 
 
 @pytest.fixture(scope="module")

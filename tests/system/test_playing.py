@@ -11,8 +11,8 @@ import pytest
 from gymnasium.spaces import Box, Discrete
 
 from rl_client import Client, ClosedError, InputError, RefusedError, UnreachableError
-from rl_shared.layout import Spaces
-from rl_shared.link import Link
+from rl_shared.protocol.link import Link
+from rl_shared.spaces.layout import Spaces
 from tests.support.games import CONTINUOUS, DISCRETE, play, play_until
 from tests.support.server import TOKEN
 from tests.support.waiting import eventually

@@ -11,7 +11,7 @@ from ray.rllib.env.policy_client import PolicyClient as Original
 
 from rl_client import InputError, PolicyClient, RefusedError
 from rl_server import config
-from rl_shared.layout import Spaces
+from rl_shared.spaces.layout import Spaces
 from tests.support.games import CONTINUOUS, play
 from tests.support.programs import run
 from tests.support.server import TOKEN

@@ -14,14 +14,14 @@ from websockets.client import ClientProtocol
 from websockets.uri import parse_uri
 
 from rl_client import Client
-from rl_client.follower import Follower
-from rl_server import hub
-from rl_server.demo.processes import Processes
-from rl_server.inbox import Inbox
+from rl_client.sync.weight_receiver import WeightReceiver
+from rl_server.cli.processes import Processes
+from rl_server.runs import manager
+from rl_server.runs.inbox import Inbox
 from rl_server.storage import checkpoints
 from rl_server.storage.data_folder import DataFolder
-from rl_server.trainer import Trainer
-from rl_shared.messages import Keyframe
+from rl_server.training.trainer import Trainer
+from rl_shared.protocol.messages import Keyframe
 from tests.support.games import DISCRETE, play, play_until, trains_further
 from tests.support.programs import run
 from tests.support.server import SMALL, TOKEN
@@ -31,13 +31,13 @@ from tests.support.waiting import eventually
 @pytest.fixture
 def keyframes(monkeypatch):
     """The versions of those that any client has been sent."""
-    versions, apply = [], Follower.apply
+    versions, apply = [], WeightReceiver.apply
 
-    def spy(follower, message):
+    def spy(receiver, message):
         versions.extend([message.version] if isinstance(message, Keyframe) else [])
-        apply(follower, message)
+        apply(receiver, message)
 
-    monkeypatch.setattr(Follower, "apply", spy)
+    monkeypatch.setattr(WeightReceiver, "apply", spy)
     return versions
 
 
@@ -64,7 +64,7 @@ def test_through_kill_9_and_sigterm_a_client_needs_no_keyframe_and_the_counts_ad
     before = processes.status()["policies"]["default"]
     processes.children["server"].terminate()
     assert processes.children["server"].wait() == 0
-    tally = checkpoints.newest(DataFolder(processes.data_dir).policy("default").checkpoints).heading.tally
+    tally = checkpoints.newest(DataFolder(processes.data_dir).policy("default").checkpoints).header.tally
     assert (tally.received, tally.dropped) == (before["steps_received"], before["steps_dropped"])
 
 
@@ -137,7 +137,7 @@ def test_a_dead_trainer_turns_health_red_and_the_status_says_why(fault, serve, j
     server, thaw = serve(), threading.Event()
     client = join(server)
     stack.callback(thaw.set)
-    monkeypatch.setattr(hub, "_HUNG_AFTER_S", 0.2)
+    monkeypatch.setattr(manager, "_HUNG_AFTER_S", 0.2)
     assert server.health() is True
     with monkeypatch.context() as patch:
         if fault == "dies":
@@ -158,14 +158,12 @@ def test_a_hung_policy_holds_up_neither_the_stop_nor_the_others_checkpoints(
     server, thaw = serve(f"data_dir={tmp_path}"), threading.Event()
     clients = {name: join(server, policy=name) for name in ("hung", "behind it")}
     stack.callback(thaw.set)
-    monkeypatch.setattr(hub, "_STOP_S", 3)
+    monkeypatch.setattr(manager, "_STOP_S", 3)
     monkeypatch.setattr(Trainer, "train", lambda *_: thaw.wait() and 1 / 0)
     for name, client in clients.items():
         eventually(lambda: play(client, 20) or server.policy(name)["state"] == "training")  # noqa: B023
     server.stop()
-    assert (
-        checkpoints.newest(DataFolder(tmp_path).policy("behind it").checkpoints).heading.tally.queued >= 128
-    )
+    assert checkpoints.newest(DataFolder(tmp_path).policy("behind it").checkpoints).header.tally.queued >= 128
 
 
 def test_a_client_that_is_halfway_out_does_not_cost_the_last_checkpoint(serve, stack, tmp_path):
@@ -182,4 +180,4 @@ def test_a_client_that_is_halfway_out_does_not_cost_the_last_checkpoint(serve, s
         line.sendall(b"".join(leaver.data_to_send()))
         leaver.receive_data(line.recv(4096))
     server.stop()
-    assert checkpoints.newest(DataFolder(tmp_path).policy("default").checkpoints).heading.version >= 2
+    assert checkpoints.newest(DataFolder(tmp_path).policy("default").checkpoints).header.version >= 2

@@ -10,8 +10,8 @@ import numpy as np
 import pytest
 from gymnasium.spaces import Box, Discrete
 
-from rl_shared.layout import Spaces
-from rl_shared.link import Link
+from rl_shared.protocol.link import Link
+from rl_shared.spaces.layout import Spaces
 from tests.support.games import play_until
 from tests.support.programs import run
 from tests.support.proxy import total

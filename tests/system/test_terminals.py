@@ -9,7 +9,7 @@ import subprocess
 import pytest
 from typer.main import get_command
 
-from rl_server import cli
+from rl_server.cli.commands import app
 from tests.support.programs import BIN, run
 from tests.support.server import SMALL
 
@@ -50,7 +50,7 @@ def test_serve_and_play_write_over_their_progress(tmp_path):
 
 
 def test_every_command_and_flag_of_the_server_has_help():
-    commands = list(get_command(cli.app).commands.values())
+    commands = list(get_command(app).commands.values())
     for command in commands:
         commands += getattr(command, "commands", {}).values()
         assert command.help, command.name

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from gymnasium.spaces import Box, Discrete, MultiDiscrete, Tuple
 
-from rl_shared.layout import Spaces
+from rl_shared.spaces.layout import Spaces
 from tests.support.games import play
 from tests.support.waiting import eventually
 

@@ -1,1 +1,5 @@
-"""The one port: WebSocket for games, HTTP for people and monitors."""
+"""The server's one port: the listening socket, TLS, tokens and upload caps, with `ws/` and `http/` on top.
+
+Thread: the event loop. Slow work is handed to other threads.
+May import: `runs`, `storage`, `stream`, `config`. Only this folder imports FastAPI and uvicorn.
+"""

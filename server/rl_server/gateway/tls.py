@@ -11,10 +11,10 @@ from cryptography import x509
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 
-from rl_server.settings import Settings
+from rl_server.config.settings import Settings
 from rl_server.storage.data_folder import write_whole
 from rl_shared.errors import InputError
-from rl_shared.link import pin_of
+from rl_shared.protocol.link import pin_of
 
 
 class Identity(NamedTuple):

@@ -4,11 +4,11 @@ from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
-from rl_server.inbox import Backlog
-from rl_shared import fragment
-from rl_shared.fragment import Fragment
-from rl_shared.layout import Spaces
+from rl_server.runs.inbox import Backlog
 from rl_shared.packing import Array
+from rl_shared.rollouts import fragment
+from rl_shared.rollouts.fragment import Fragment
+from rl_shared.spaces.layout import Spaces
 
 _CHUNK_BYTES = fragment.MAX_BYTES // 3
 

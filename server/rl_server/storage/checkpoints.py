@@ -11,11 +11,11 @@ from pathlib import Path
 
 import numpy as np
 
+from rl_server.storage.counters import Counters
 from rl_server.storage.data_folder import NewerFormatError, StorageError, replacing
-from rl_server.tally import Tally
-from rl_shared import wire
+from rl_shared import schema
 from rl_shared.packing import Array
-from rl_shared.spaces import Description
+from rl_shared.spaces.description import Description
 
 _log = logging.getLogger(__name__)
 
@@ -24,7 +24,7 @@ _HEADING = "checkpoint.json"
 
 
 @dataclass(frozen=True)
-class Heading:
+class CheckpointHeader:
     format: int
     policy: str
     run: str
@@ -32,22 +32,22 @@ class Heading:
     observation_space: Description
     action_space: Description
     settings: dict[str, str]
-    tally: Tally
+    tally: Counters
 
 
 @dataclass(frozen=True)
 class Checkpoint:
     path: Path
-    heading: Heading
+    header: CheckpointHeader
     arrays: dict[str, Array]
 
 
-def write(folder: Path, heading: Heading, arrays: Mapping[str, Array], keep: int) -> None:
+def write(folder: Path, header: CheckpointHeader, arrays: Mapping[str, Array], keep: int) -> None:
     """Older ones go only once the new one is whole."""
     older = _newest_first(folder)
     serial = int(older[0].stem) + 1 if older else 1
     with replacing(folder / f"{serial:08}.zip") as file, zipfile.ZipFile(file, "w") as archive:
-        archive.writestr(_HEADING, json.dumps(asdict(heading) | {"arrays": list(arrays)}, indent=1))
+        archive.writestr(_HEADING, json.dumps(asdict(header) | {"arrays": list(arrays)}, indent=1))
         for name, array in arrays.items():
             with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
                 np.save(member, array, allow_pickle=False)
@@ -87,7 +87,7 @@ def _read(path: Path) -> Checkpoint:
             raise NewerFormatError(path, raw["format"], FORMAT)
         members = ((name, io.BytesIO(archive.read(f"{name}.npy"))) for name in raw["arrays"])
         arrays = {name: np.load(member, allow_pickle=False) for name, member in members}
-    return Checkpoint(path, wire.read(Heading, raw, _HEADING), arrays)
+    return Checkpoint(path, schema.read(CheckpointHeader, raw, _HEADING), arrays)
 
 
 def _newest_first(folder: Path) -> list[Path]:

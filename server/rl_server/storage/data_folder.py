@@ -14,7 +14,7 @@ from typing import IO
 import filelock
 
 from rl_shared.errors import Error, InputError
-from rl_shared.link import Link
+from rl_shared.protocol.link import Link
 
 _DRAFT = ".draft-"
 

@@ -5,12 +5,12 @@ import random
 from functools import partial
 from pathlib import Path
 
-from rl_server.chains import rejoined
 from rl_server.storage.database import stored_format, transaction
-from rl_shared import fragment
 from rl_shared.errors import InputError
-from rl_shared.fragment import Fragment
-from rl_shared.layout import Spaces
+from rl_shared.rollouts import fragment
+from rl_shared.rollouts.fragment import Fragment
+from rl_shared.rollouts.joining import join_consecutive
+from rl_shared.spaces.layout import Spaces
 
 _FORMAT = 1
 _SCHEMA = f"""
@@ -77,7 +77,7 @@ class Demonstrations:
                     "SELECT client, data FROM uploads WHERE rowid = ?", (rowid,)
                 )
                 drawn += [(client, each) for each in fragment.decode(data, self._spaces, memory_size=0)]
-        return rejoined(drawn)
+        return join_consecutive(drawn)
 
     def _open(self, trained_steps: int) -> None:
         with self._connect() as database:

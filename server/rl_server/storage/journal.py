@@ -13,14 +13,15 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import NamedTuple
 
-from rl_server.senders import REMEMBERED, Sender
+from rl_server.runs.intake import REMEMBERED, Sender
+from rl_server.storage.counters import Counters
 from rl_server.storage.data_folder import StorageError
 from rl_server.storage.database import stored_format, transaction
 from rl_server.stream.history import History
-from rl_server.tally import Tally
-from rl_shared import wire
+from rl_shared import schema
 from rl_shared.errors import ProtocolError
-from rl_shared.messages import PROTOCOL, Delta, Keyframe, Model, Welcome
+from rl_shared.protocol import wire
+from rl_shared.protocol.messages import PROTOCOL, Delta, Keyframe, Model, Welcome
 
 _FORMAT = 1
 _SCHEMA = f"""
@@ -38,11 +39,11 @@ class DamagedError(StorageError):
     """The journal will never be readable."""
 
 
-class Record(NamedTuple):
+class JournalState(NamedTuple):
     run: bytes
     model: Model
     history: History
-    tally: Tally
+    tally: Counters
     senders: list[Sender]
 
 
@@ -50,7 +51,7 @@ class Journal:
     def __init__(self, path: Path) -> None:
         self._path = path
 
-    def begin(self, run: bytes, model: Model, keyframe: Keyframe, tally: Tally) -> None:
+    def begin(self, run: bytes, model: Model, keyframe: Keyframe, tally: Counters) -> None:
         """The journal of any earlier run is moved aside."""
         with contextlib.suppress(FileNotFoundError):
             self._path.replace(self._path.with_suffix(".old"))
@@ -61,7 +62,7 @@ class Journal:
             _set_tally(database, tally)
 
     def append(
-        self, weights: Sequence[Delta | Keyframe], oldest: int, tally: Tally, senders: Sequence[Sender]
+        self, weights: Sequence[Delta | Keyframe], oldest: int, tally: Counters, senders: Sequence[Sender]
     ) -> None:
         """All of it or none. Versions before `oldest` are forgotten."""
         with transaction(self._path, "the journal") as database:
@@ -74,7 +75,7 @@ class Journal:
             database.execute(f"DELETE FROM senders WHERE rowid <= ({newest_forgotten})", (REMEMBERED,))
             _set_tally(database, tally)
 
-    def read(self) -> Record:
+    def read(self) -> JournalState:
         """A file that is only locked or out of reach is not damaged, and raises a plain `StorageError`."""
         with transaction(self._path, "the journal") as database:
             try:
@@ -92,11 +93,11 @@ def _insert(database: sqlite3.Connection, version: int | None, message: Welcome 
     database.execute("INSERT INTO messages VALUES (?, ?, ?)", (version, data, zlib.crc32(data)))
 
 
-def _set_tally(database: sqlite3.Connection, tally: Tally) -> None:
+def _set_tally(database: sqlite3.Connection, tally: Counters) -> None:
     database.execute("INSERT OR REPLACE INTO tally VALUES (1, ?)", (json.dumps(asdict(tally)),))
 
 
-def _record(database: sqlite3.Connection) -> Record:
+def _record(database: sqlite3.Connection) -> JournalState:
     rows = database.execute("SELECT message, crc32 FROM messages ORDER BY version").fetchall()
     if any(zlib.crc32(data) != crc32 for data, crc32 in rows):
         raise ValueError("a message does not match its checksum")
@@ -112,4 +113,6 @@ def _record(database: sqlite3.Connection) -> Record:
         Sender(client, int(sequence), int(steps))
         for client, sequence, steps in database.execute("SELECT * FROM senders ORDER BY rowid")
     ]
-    return Record(welcome.run, welcome.model, history, wire.read(Tally, json.loads(tally), "tally"), senders)
+    return JournalState(
+        welcome.run, welcome.model, history, schema.read(Counters, json.loads(tally), "tally"), senders
+    )

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 import filelock
 
 from rl_server.storage.data_folder import DataFolder, NewerFormatError, StorageError
-from rl_shared import wire
+from rl_shared import schema
 from rl_shared.errors import InputError, ProtocolError
 
 DEFAULT_PLAYER = "default"
@@ -29,7 +29,7 @@ class Players:
             stored = json.loads(text)
             if stored["format"] > _FORMAT:
                 raise NewerFormatError(path, stored["format"], _FORMAT)
-            tokens: dict[str, str] = wire.read(dict[str, str], stored["players"], "players")
+            tokens: dict[str, str] = schema.read(dict[str, str], stored["players"], "players")
         except (ValueError, TypeError, KeyError, ProtocolError) as error:
             raise StorageError(f"{path} is damaged: {error}") from error
         return {name: token for name, token in tokens.items() if token}

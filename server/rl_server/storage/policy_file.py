@@ -9,10 +9,10 @@ from google.protobuf.message import DecodeError
 
 from rl_server.storage.data_folder import DataFolder, write_whole
 from rl_shared.errors import Error, InputError
-from rl_shared.layout import Spaces
-from rl_shared.manifest import KEY, Manifest
-from rl_shared.messages import Model
-from rl_shared.replica import Floats, Replica
+from rl_shared.protocol.messages import Model
+from rl_shared.spaces.layout import Spaces
+from rl_shared.weights.manifest import KEY, Manifest
+from rl_shared.weights.replica import Floats, Replica
 
 
 @dataclass(frozen=True)

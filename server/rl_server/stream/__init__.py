@@ -1,1 +1,6 @@
-"""The weight stream: deltas that keep every client's replica behaving like the learner."""
+"""The weight stream as clients get it: the recent deltas and keyframes, and how large the next delta may be.
+
+The deltas are made in `training/encoder`.
+Thread: the event loop.
+May import: `rl_shared`.
+"""

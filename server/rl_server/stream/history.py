@@ -1,48 +1,59 @@
-"""The recent keyframes and deltas of a stream. They lead any client to any recent version."""
+"""The recent keyframes and deltas of a run, from which any client can reach any recent version."""
 
 from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from rl_shared import delta, edits, wire
-from rl_shared.messages import Delta, Holding, Keyframe, Model
-from rl_shared.replica import Replica
+from rl_shared.protocol import wire
+from rl_shared.protocol.messages import Delta, Holding, Keyframe, Model
+from rl_shared.weights import delta, edits
+from rl_shared.weights.replica import Replica
 
 _MAX_DELTAS, _MAX_BYTES = 4096, 16 << 20
-"""Past either, the oldest keyframe goes, with its deltas. The newest two always stay."""
+"""Past either limit, the oldest keyframe is dropped with its deltas. The newest two keyframes always stay."""
 
-Approach = Callable[[Replica, float], "Encoded"]
-"""Leads any replica towards one version of the learner, within a budget of bytes. Any thread may call it."""
+DetourEncoder = Callable[[Replica, float], "EncodedVersion"]
+"""Encodes edits that move any replica towards one version, within a budget of bytes. It is thread-safe."""
 
 
 @dataclass(frozen=True)
-class Encoded:
+class EncodedVersion:
+    """New weights as the encoder made them, before they have a number. Any thread may read it."""
+
     data: bytes
+    """The edits from the previous replica."""
     replica: Replica
-    keyframe: Keyframe | None = None
-    approach: Approach | None = None
+    """The result of those edits."""
+    keyframe: bytes | None = None
+    """The edits from the seed to the same replica, when a keyframe is due."""
+    encode_detour: DetourEncoder | None = None
 
 
-class _Mark(NamedTuple):
+class _VersionInfo(NamedTuple):
     checksum: bytes
-    bytes_so_far: int
-    """Of all deltas up to this version."""
+    total_delta_bytes: int
+    """The size of all deltas up to this version."""
 
 
 class History:
+    """A run's recent versions. This is the only place that numbers them. The event loop owns it."""
+
     def __init__(self, replica: Replica, seed: bytes, keyframe: Keyframe) -> None:
         self.version = keyframe.version
+        """The newest version."""
         self.replica = replica
-        self.approach: Approach | None = None
+        """The weights of the newest version."""
+        self.encode_detour: DetourEncoder | None = None
+        """Leads towards the newest version. None in a lossless stream, and until the first update."""
         self._seed = seed
         self._keyframes = deque([keyframe])
         self._deltas: dict[int, Delta] = {}
-        self._marks = {keyframe.version: _Mark(keyframe.checksum, 0)}
+        self._versions = {keyframe.version: _VersionInfo(keyframe.checksum, 0)}
 
     @classmethod
     def replayed(cls, model: Model, keyframes: Sequence[Keyframe], deltas: Sequence[Delta]) -> "History":
-        """From stored messages, oldest first. Raises unless they lead to the weights that they name."""
+        """Rebuilds a history from stored messages, oldest first. Raises `ValueError` if one is damaged."""
         history = cls(Replica.seeded(model.tensors, model.seed), model.seed, keyframes[0])
         by_version = {each.version: each for each in keyframes}
         for each in deltas:
@@ -51,42 +62,39 @@ class History:
             elif each.version != keyframes[0].version:
                 raise ValueError(f"delta {history.version + 1} is missing")
         history.replica = history._from_keyframe(history.version)()
-        if history.replica.checksum != history._marks[history.version].checksum:
+        if history.replica.checksum != history._versions[history.version].checksum:
             raise ValueError(f"the weights of version {history.version} do not match their checksum")
         return history
 
     @property
     def oldest(self) -> int:
-        """The first version that can still be reached."""
+        """The first version that can still be rebuilt."""
         return self._keyframes[0].version
 
-    def append(self, encoded: Encoded) -> int:
-        """Returns the size of the new delta's message."""
-        self.replica, self.approach = encoded.replica, encoded.approach
-        return self._add(Delta(self.version + 1, self.replica.checksum, encoded.data), encoded.keyframe)
+    def next_messages(self, encoded: EncodedVersion) -> tuple[Delta, Keyframe | None]:
+        """Numbers new weights as the next version, without adding them yet."""
+        version, checksum, keyframe = self.version + 1, encoded.replica.checksum, encoded.keyframe
+        return (
+            Delta(version, checksum, encoded.data),
+            None if keyframe is None else Keyframe(version, checksum, len(keyframe), keyframe),
+        )
 
-    def _add(self, newest: Delta, keyframe: Keyframe | None) -> int:
-        self.version, self._deltas[newest.version] = newest.version, newest
-        size = len(wire.encode(newest))
-        self._marks[self.version] = _Mark(newest.checksum, self._marks[self.version - 1].bytes_so_far + size)
-        if keyframe is not None:
-            self._keyframes.append(keyframe)
-        while len(self._keyframes) > 2 and self._too_long():
-            for version in range(self._keyframes.popleft().version, self.oldest):
-                del self._marks[version], self._deltas[version + 1]
-        return size
+    def append(self, encoded: EncodedVersion) -> int:
+        """Adds the next version, and returns the size of its delta's message."""
+        self.replica, self.encode_detour = encoded.replica, encoded.encode_detour
+        return self._add(*self.next_messages(encoded))
 
     def knows(self, holding: Holding) -> bool:
-        """Whether deltas can start from this replica. A version number alone does not name one."""
-        mark = None if holding.version is None else self._marks.get(holding.version)
-        return mark is not None and mark.checksum == holding.checksum
+        """Whether deltas can start from the client's weights. Both version and checksum must match."""
+        known = None if holding.version is None else self._versions.get(holding.version)
+        return known is not None and known.checksum == holding.checksum
 
     def contradicts(self, holding: Holding) -> bool:
-        """Whether this replica is from a future that the run no longer has, as after a backup is restored."""
+        """Whether the client has a recent version that this history lacks, as after a backup is restored."""
         return holding.version is not None and holding.version >= self.oldest and not self.knows(holding)
 
     def tail(self) -> tuple[Keyframe, list[Delta]]:
-        """The newest keyframe, and the deltas from its own on."""
+        """Returns the newest keyframe, and the deltas of its version and every later one."""
         keyframe = self._keyframes[-1]
         return keyframe, [each for version, each in self._deltas.items() if version >= keyframe.version]
 
@@ -94,21 +102,41 @@ class History:
         return next((each for each in self._keyframes if each.version == version), None)
 
     def after(self, version: int | None, begun: tuple[Keyframe, int] | None = None) -> Delta | Keyframe:
-        """The start of the cheapest way from `version` on. `begun` is a keyframe, and the bytes had of it."""
+        """Returns the first message of the cheapest way from `version` to the newest.
+
+        `begun` is a keyframe that the client has in part, with the number of its bytes that have been sent.
+        """
 
         def cost(keyframe: Keyframe) -> int:
-            had = begun[1] if begun and begun[0] is keyframe else 0
-            return keyframe.size - had + self._chain_bytes(keyframe.version)
+            sent = begun[1] if begun and begun[0] is keyframe else 0
+            return keyframe.size - sent + self._delta_bytes_since(keyframe.version)
 
         best = min(self._keyframes, key=cost)
-        if version in self._marks and (best.version <= version or self._chain_bytes(version) <= cost(best)):
+        if version in self._versions and (
+            best.version <= version or self._delta_bytes_since(version) <= cost(best)
+        ):
             return self._deltas[version + 1]
         return best
 
     def rebuilder(self, version: int) -> Callable[[], Replica]:
-        """A function that makes this version's replica. It may take a while, and any thread may call it."""
+        """Returns a function that computes this version's replica. That is slow, and any thread may do it."""
         newest = self.replica
         return (lambda: newest) if version == self.version else self._from_keyframe(version)
+
+    def _add(self, newest: Delta, keyframe: Keyframe | None) -> int:
+        size = len(wire.encode(newest))
+        total = self._versions[self.version].total_delta_bytes + size
+        self.version = newest.version
+        self._deltas[self.version], self._versions[self.version] = (
+            newest,
+            _VersionInfo(newest.checksum, total),
+        )
+        if keyframe is not None:
+            self._keyframes.append(keyframe)
+        while len(self._keyframes) > 2 and self._too_long():
+            for version in range(self._keyframes.popleft().version, self.oldest):
+                del self._versions[version], self._deltas[version + 1]
+        return size
 
     def _from_keyframe(self, version: int) -> Callable[[], Replica]:
         specs = self.replica.specs
@@ -120,9 +148,9 @@ class History:
             Replica.seeded(specs, self._seed), (edit for data in chain for edit in delta.decode(data, specs))
         )
 
-    def _chain_bytes(self, version: int) -> int:
-        return self._marks[self.version].bytes_so_far - self._marks[version].bytes_so_far
+    def _delta_bytes_since(self, version: int) -> int:
+        return self._versions[self.version].total_delta_bytes - self._versions[version].total_delta_bytes
 
     def _too_long(self) -> bool:
-        held_bytes = self._chain_bytes(self.oldest) + sum(each.size for each in self._keyframes)
+        held_bytes = self._delta_bytes_since(self.oldest) + sum(each.size for each in self._keyframes)
         return len(self._deltas) > _MAX_DELTAS or held_bytes > _MAX_BYTES

@@ -1,0 +1,9 @@
+"""The `rl-client` command: `play` and `doctor`.
+
+Thread: the main thread.
+May import: anything in `rl_client` and `rl_shared`.
+"""
+
+from rl_client.cli.commands import main
+
+__all__ = ["main"]

@@ -1,0 +1,206 @@
+"""The `rl-client` command."""
+
+import argparse
+import asyncio
+import contextlib
+import logging
+import math
+import signal
+import statistics
+import sys
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from importlib.metadata import version
+
+from rl_client.cli.doctor import Doctor
+from rl_client.cli.progress_line import ProgressLine
+from rl_client.client import Client, Status, find_token
+from rl_client.envs import console
+from rl_client.envs.loading import EnvSpec
+from rl_client.envs.play import FrameLimiter, SingleEnv
+from rl_client.envs.pool.env_pool import EnvPool
+from rl_client.envs.pool.targets import check_count, read_targets
+from rl_client.errors import UnreachableError
+from rl_client.exported import ExportedPolicy
+from rl_shared.errors import Error, InputError
+from rl_shared.protocol.link import Link
+from rl_shared.spaces.layout import Spaces
+
+_WAIT_SLICE_S = 0.5
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    console.escape_unprintable_output()
+    options = _parser().parse_args(argv)
+    progress = ProgressLine()
+    logging.basicConfig(format="%(message)s", handlers=[progress])
+    signal.signal(console.STOP_SIGNAL, signal.default_int_handler)
+    try:
+        if options.command == "doctor":
+            return _doctor(options)
+        with contextlib.suppress(KeyboardInterrupt), contextlib.closing(_games(options)) as games:
+            (_play_online if options.file is None else _play_offline)(games, options, progress)
+    except Error as error:
+        progress.keep()
+        print(f"rl-client: {error}", file=sys.stderr)
+        return 1
+    progress.keep()
+    return 0
+
+
+def _doctor(options: argparse.Namespace) -> int:
+    link = Link.parse(options.link)
+    doctor = Doctor(link, find_token(link, options.token), partial(print, flush=True))
+    with contextlib.suppress(KeyboardInterrupt):
+        return 0 if asyncio.run(doctor.examine()) else 1
+    return 1
+
+
+def _games(options: argparse.Namespace) -> SingleEnv | EnvPool:
+    spec = EnvSpec(options.env, (), options.downscale, options.bits)
+    if options.targets is not None:
+        specs = {f"target {t}": spec._replace(arguments=(t,)) for t in read_targets(options.targets)}
+    elif options.copies is not None:
+        specs = {f"copy {number + 1}": spec for number in range(check_count(options.copies))}
+    else:
+        return SingleEnv(spec)
+    return EnvPool(specs, start_s=options.timeout, hang_s=options.hang_timeout)
+
+
+def _join(games: SingleEnv | EnvPool, options: argparse.Namespace, progress: ProgressLine) -> Client:
+    """A first download may take far longer than the timeout, as long as it moves."""
+    seen: set[int] = set()
+
+    def show(done: int, size: int) -> None:
+        seen.add(done)
+        progress.show(f"Downloading the policy: {done / size:.0%} of {size / 1000:,.0f} kB")
+
+    names = "token", "policy", "name", "max_upload", "max_download", "cache_dir", "seed", "timeout"
+    given = {name: getattr(options, name) for name in names}
+    given |= {"observation_space": games.observation_space, "action_space": games.action_space}
+    if progress.is_live:
+        progress.show("Joining. A new policy takes some seconds to build.")
+    while True:
+        seen.clear()
+        try:
+            return Client(options.server, on_progress=show, **given)
+        except UnreachableError:
+            if len(seen) < 2:
+                raise
+
+
+def _play_online(games: SingleEnv | EnvPool, options: argparse.Namespace, progress: ProgressLine) -> None:
+    with _join(games, options, progress) as client:
+
+        def pace() -> Callable[[], bool]:
+            flat_out = not (options.fps or options.evaluate)
+            return partial(client.wait_for_learner, _WAIT_SLICE_S) if flat_out else FrameLimiter(options.fps)
+
+        start = partial(client.episode, explore=not options.evaluate)
+        with contextlib.closing(games.play(start, pace, options.seed, options.episodes)) as steps:
+            for last, returns in _follow(steps, options.episodes):
+                status = client.status()
+                over = status.finished and not options.evaluate
+                if progress.is_due or last or over:
+                    progress.show(_line(status, returns), last=last or over)
+                if over:
+                    print("The server has finished training.")
+                    return
+
+
+def _play_offline(games: SingleEnv | EnvPool, options: argparse.Namespace, progress: ProgressLine) -> None:
+    policy = ExportedPolicy(options.file, seed=options.seed)
+    trained_for = Spaces(policy.observation_space, policy.action_space)
+    if found := trained_for.difference(games.observation_space, games.action_space):
+        raise InputError("{} is {!s} in this game, but {!s} in {}".format(*found, options.file))
+    with contextlib.closing(
+        games.play(policy.episode, partial(FrameLimiter, options.fps), options.seed, options.episodes)
+    ) as steps:
+        for last, returns in _follow(steps, options.episodes):
+            if returns and (progress.is_due or last):
+                progress.show(
+                    f"return {statistics.fmean(returns):.1f} over {len(returns)} episodes", last=last
+                )
+
+
+def _follow(steps: Iterator[float | None], episodes: int | None) -> Iterator[tuple[bool, Sequence[float]]]:
+    """After each step, until `episodes` have ended: whether it was the last, and the latest returns."""
+    returns: deque[float] = deque(maxlen=100)
+    ended = 0
+    for total in steps:
+        if total is not None:
+            returns.append(total)
+            ended += 1
+        yield ended == episodes, returns
+        if ended == episodes:
+            return
+
+
+def _line(status: Status, returns: Sequence[float]) -> str:
+    return "  ".join(
+        (
+            "connected" if status.connected else "offline",
+            f"version {status.version}",
+            f"return {statistics.fmean(returns):.1f}" if returns else "return -",
+            f"steps sent {status.steps_sent:,} skipped {status.steps_dropped:,}",
+            f"up {status.bytes_sent / 1000:,.1f} kB down {status.bytes_received / 1000:,.1f} kB",
+        )
+    )
+
+
+def _parser() -> argparse.ArgumentParser:
+    def positive(text: str) -> float:
+        if not 0 < float(text) < math.inf:
+            raise ValueError
+        return float(text)
+
+    def natural(text: str) -> int:
+        if int(text) < 0:
+            raise ValueError
+        return int(text)
+
+    parser = argparse.ArgumentParser(prog="rl-client", description="Play games for a remote learner.")
+    commands = parser.add_subparsers(dest="command", required=True)
+    command = commands.add_parser("doctor", help="check a join link, measure it, and suggest caps")
+    command.add_argument("link", metavar="LINK", help="the link that the server printed")
+    command.add_argument("--token", help="needed if the link has none (default: RL_TOKEN)")
+    command = commands.add_parser("play", help="drive a Gymnasium environment until Ctrl+C")
+    add, source = command.add_argument, command.add_mutually_exclusive_group(required=True).add_argument
+    add("env", metavar="ENV_ID", help="a Gymnasium id such as CartPole-v1, or module:factory")
+    source("--server", metavar="LINK", help="the link that the server printed")
+    source("--file", metavar="FILE", help="play without a server, from what rl-server export wrote")
+    add("--evaluate", action="store_true", help="take the likeliest actions, and report only returns")
+    add("--token", help="needed if the link has none (default: RL_TOKEN)")
+    add("--max-upload", metavar="RATE", help="cap on what this client sends, such as 256kbit")
+    add("--max-download", metavar="RATE", help="cap on what the server sends to this client")
+    add("--downscale", metavar="N", type=natural, default=1, help="divide the sides of images by this")
+    add("--bits", metavar="N", type=natural, default=8, help="keep this many bits of each pixel, 1 to 8")
+    add("--fps", metavar="N", type=positive, help="play in real time (default: as fast as the learner takes)")
+    add("--episodes", metavar="N", type=natural, help="stop after this many")
+    add("--policy", default="default", help="which of the server's policies to train")
+    add("--name", help="how the server lists this client (default: host and process id)")
+    add("--seed", metavar="N", type=natural, help="seeds the environment and the sampling of actions")
+    add("--cache-dir", metavar="DIR", help="where to keep the last policy (default: the user's cache)")
+    add(
+        "--timeout",
+        metavar="S",
+        type=positive,
+        default=120.0,
+        help="wait for a first worker or policy, or its next bytes",
+    )
+    many = command.add_argument_group("one process for each game")
+    add = many.add_mutually_exclusive_group().add_argument
+    add(
+        "--targets",
+        metavar="VALUE",
+        nargs="+",
+        action="extend",
+        help="call the factory with each, such as PIDs",
+    )
+    add("--copies", metavar="N", type=natural, help="make this many games alike")
+    add = many.add_argument
+    add("--hang-timeout", metavar="S", type=positive, default=300.0, help="restart a game after this silence")
+    for each in (parser, *commands.choices.values()):
+        each.add_argument("--version", action="version", version=f"rl-client {version('rl-client')}")
+    return parser

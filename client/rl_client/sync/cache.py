@@ -1,0 +1,157 @@
+"""The weight stream on disk, so that a restarted game, or another on this PC, downloads only what it lacks.
+
+It is an SQLite file of protocol messages, written as they arrive: a `welcome`, a keyframe, the deltas since,
+and the chunks of a keyframe that is still on its way. It is only ever a saving: a missing, damaged or
+unwritable one costs a download and nothing else.
+"""
+
+import contextlib
+import hashlib
+import logging
+import sqlite3
+from collections.abc import Iterator
+from pathlib import Path
+
+from rl_client.sync.weight_receiver import WeightReceiver, Weights
+from rl_shared.errors import Error
+from rl_shared.protocol import wire
+from rl_shared.protocol.messages import PROTOCOL, Delta, Keyframe, Message, Welcome
+
+_log = logging.getLogger(__name__)
+
+_MAX_DELTAS = 256
+"""Past this, or past twice the size of the weights, one keyframe takes their place."""
+_SCHEMA = """
+    PRAGMA auto_vacuum = FULL;
+    PRAGMA synchronous = OFF;
+    CREATE TABLE IF NOT EXISTS model (run BLOB, message BLOB);
+    CREATE TABLE IF NOT EXISTS stream (version INTEGER, message BLOB);
+    CREATE TABLE IF NOT EXISTS begun (version INTEGER, reach INTEGER, message BLOB);
+"""
+
+
+class Cache:
+    def __init__(self, folder: Path, url: str, policy: str) -> None:
+        key = hashlib.sha256(f"{url} {policy}".encode()).hexdigest()[:24]
+        self.path = folder / f"{key}.v1.sqlite"
+        self._seen_run: bytes | None = None
+        self._complaint: str | None = None
+
+    def load(self, held: WeightReceiver | None = None) -> WeightReceiver | None:
+        """What is stored, if it is further on than `held`. Otherwise `held`."""
+        with self._forgiving():
+            with self._transaction() as db:
+                run = _run(db)
+                is_news, self._seen_run = run != self._seen_run, run
+                if held and not (_progress(db) > _progress_of(held) if run == held.run else is_news):
+                    return held
+                tables = [_messages(db, table) for table in ("model", "stream", "begun")]
+            # This may take seconds, for which other games must not be locked out.
+            return _follower(*tables) or held
+        return held
+
+    def store(self, receiver: WeightReceiver, message: Weights) -> None:
+        """`follower` has applied `message`. Another game may have stored it already."""
+        with self._forgiving(), self._transaction() as db:
+            if _run(db) != receiver.run:
+                _clear(db, "model", "stream", "begun")
+                welcome = Welcome(PROTOCOL, receiver.run, 0, 0, 0, receiver.model)
+                db.execute("INSERT INTO model VALUES (?, ?)", (receiver.run, wire.encode(welcome)))
+            self._seen_run = receiver.run
+            if isinstance(message, Keyframe):
+                _store_chunk(db, message)
+            if receiver.shared is not None and receiver.shared.version > _progress(db)[0]:
+                _advance(db, receiver, message)
+
+    def clear(self) -> None:
+        with self._forgiving(), self._transaction() as db:
+            _clear(db, "model", "stream", "begun")
+
+    @contextlib.contextmanager
+    def _transaction(self) -> Iterator[sqlite3.Connection]:
+        self.path.parent.mkdir(parents=True, exist_ok=True)
+        with contextlib.closing(sqlite3.connect(self.path, isolation_level=None)) as db, db:
+            db.executescript(_SCHEMA + "BEGIN IMMEDIATE;")
+            yield db
+
+    @contextlib.contextmanager
+    def _forgiving(self) -> Iterator[None]:
+        try:
+            yield
+        except (OSError, TypeError, sqlite3.Error, Error) as error:
+            if self._complaint != str(error):
+                _log.warning("Doing without the cache in %s: %s", self.path, error)
+            self._complaint = str(error)
+            only_busy_or_full = isinstance(error, OSError | sqlite3.OperationalError)
+            if not only_busy_or_full:
+                with contextlib.suppress(OSError):
+                    self.path.unlink()
+
+
+def _run(db: sqlite3.Connection) -> bytes | None:
+    run: bytes | None = db.execute("SELECT max(run) FROM model").fetchone()[0]
+    return run
+
+
+def _progress(db: sqlite3.Connection) -> tuple[int, int]:
+    """The newest version, and the bytes of a keyframe that is on its way."""
+    (version,) = db.execute("SELECT coalesce(max(version), -1) FROM stream").fetchone()
+    return version, _reach(db)[1]
+
+
+def _progress_of(receiver: WeightReceiver) -> tuple[int, int]:
+    begun = receiver.holding.begun
+    return -1 if receiver.shared is None else receiver.shared.version, 0 if begun is None else begun.received
+
+
+def _reach(db: sqlite3.Connection) -> tuple[int | None, int]:
+    return db.execute("SELECT version, reach FROM begun ORDER BY rowid DESC LIMIT 1").fetchone() or (None, 0)
+
+
+def _clear(db: sqlite3.Connection, *tables: str) -> None:
+    for table in tables:
+        db.execute(f"DELETE FROM {table}")
+
+
+def _store_chunk(db: sqlite3.Connection, chunk: Keyframe) -> None:
+    if chunk.version <= _progress(db)[0]:
+        return
+    if not chunk.offset and _reach(db)[0] != chunk.version:
+        _clear(db, "begun")
+    elif _reach(db) != (chunk.version, chunk.offset):
+        return
+    reach = chunk.offset + len(chunk.data)
+    db.execute("INSERT INTO begun VALUES (?, ?, ?)", (chunk.version, reach, wire.encode(chunk)))
+    if reach == chunk.size:
+        _clear(db, "stream")
+        db.execute("INSERT INTO stream SELECT version, message FROM begun ORDER BY rowid")
+        _clear(db, "begun")
+
+
+def _advance(db: sqlite3.Connection, receiver: WeightReceiver, message: Weights) -> None:
+    assert receiver.shared is not None
+    version, replica = receiver.shared
+    totals = "SELECT min(version), max(version), total(length(message)) FROM stream"
+    first, last, size = db.execute(totals).fetchone()
+    follows = isinstance(message, Delta) and last == version - 1
+    if not follows or version - first > _MAX_DELTAS or size > max(8 * replica.size, 1 << 20):
+        _clear(db, "stream")
+        message = receiver.keyframe()
+    db.execute("INSERT INTO stream VALUES (?, ?)", (version, wire.encode(message)))
+    db.execute("DELETE FROM begun WHERE version <= ?", (version,))
+
+
+def _messages(db: sqlite3.Connection, table: str) -> list[Message]:
+    return [wire.decode(message) for (message,) in db.execute(f"SELECT message FROM {table} ORDER BY rowid")]
+
+
+def _follower(model: list[Message], stream: list[Message], begun: list[Message]) -> WeightReceiver | None:
+    if not (model and isinstance(welcome := model[0], Welcome) and welcome.model):
+        return None
+    receiver = WeightReceiver(welcome.run, welcome.model)
+    for chunk in stream + begun:
+        if isinstance(chunk, Keyframe):
+            receiver.apply(chunk)
+    if deltas := [each for each in stream if isinstance(each, Delta)]:
+        receiver.replay(deltas)
+    return receiver

@@ -1,0 +1,228 @@
+"""The commands of `rl-server`."""
+
+import gc
+import logging
+import os
+import signal
+import sys
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
+from importlib.metadata import version
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from rl_server import config
+from rl_server.app import ADMIN_TOKEN_FILE, build_server
+from rl_server.cli import doctor, terminal
+from rl_server.cli.demo import show_demo
+from rl_server.config.settings import Settings
+from rl_server.logs import log_plainly
+from rl_server.storage.data_folder import DataFolder
+from rl_server.storage.players import DEFAULT_PLAYER, Players
+from rl_shared.errors import Error
+from rl_shared.protocol.link import Link
+
+app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
+players = typer.Typer(
+    no_args_is_help=True, help="Add, list and revoke players' tokens, with the server running or not."
+)
+app.add_typer(players, name="players")
+
+
+def _flag(key: str, metavar: str) -> Any:
+    """Flags stay text until `config` has them, so that their mistakes are reported with all the others."""
+    field = config.declared()[key]
+    shown = False if field.default is None else str(field.default)
+    return typer.Option(
+        "--" + key.replace("_", "-"), metavar=metavar, help=field.description, show_default=shown
+    )
+
+
+ConfigFile = Annotated[
+    Path | None, typer.Option("--config", metavar="FILE", envvar="RL_CONFIG", help="A TOML file of settings.")
+]
+Assignments = Annotated[
+    list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Any setting, such as train.lr=0.001.")
+]
+DataDir = Annotated[str | None, _flag("data_dir", "DIR")]
+Host = Annotated[str | None, _flag("host", "HOST")]
+Port = Annotated[str | None, _flag("port", "PORT")]
+Device = Annotated[str | None, _flag("device", "NAME")]
+Learners = Annotated[str | None, _flag("learners", "N")]
+RayAddress = Annotated[str | None, _flag("ray_address", "HOST:PORT")]
+PlayerName = Annotated[str, typer.Argument(help="Any name, such as laptop.")]
+Algo = Annotated[str | None, _flag("algo", "NAME")]
+Seed = Annotated[str | None, _flag("seed", "N")]
+
+
+@app.callback(invoke_without_command=True)
+def _root(show: Annotated[bool, typer.Option("--version", help="Print the version.")] = False) -> None:
+    """Train game agents for remote clients, with RLlib's PPO or APPO."""
+    if show:
+        print(f"rl-server {version('rl-client')}")
+        raise typer.Exit
+
+
+@app.command()
+def serve(
+    file: ConfigFile = None,
+    assignments: Assignments = None,
+    data_dir: DataDir = None,
+    host: Host = None,
+    port: Port = None,
+    address: Annotated[str | None, _flag("address", "ADDRESS")] = None,
+    token: Annotated[str | None, _flag("token", "TOKEN")] = None,
+    algo: Algo = None,
+    device: Device = None,
+    learners: Learners = None,
+    ray_address: RayAddress = None,
+    max_upload: Annotated[str | None, _flag("max_upload", "RATE")] = None,
+    max_upload_per_client: Annotated[str | None, _flag("max_upload_per_client", "RATE")] = None,
+    seed: Seed = None,
+) -> None:
+    """Start the server and print its join link. It takes the spaces from the first client."""
+    flags = {"data_dir": data_dir, "host": host, "port": port, "token": token, "algo": algo, "seed": seed}
+    flags |= {"address": address, "device": device, "learners": learners, "ray_address": ray_address}
+    flags |= {"max_upload": max_upload, "max_upload_per_client": max_upload_per_client}
+    settings = config.load(file, os.environ, assignments or (), flags)
+    log_plainly()
+    logging.getLogger(__name__).info("Starting rl-server %s", version("rl-client"))
+    with build_server(settings, settle=_freeze_heap) as (server, place):
+        print(*_greeting(settings, place), sep="\n", flush=True)
+        if sys.stderr.isatty():
+            server.chores.append(partial(terminal.show_live, server.state.status))
+        try:
+            server.run_until_stopped()
+        finally:
+            if server.state.manager.is_stuck:
+                os._exit(1)
+
+
+@app.command()
+def link(
+    player: Annotated[str, typer.Option(metavar="NAME", help="Whose link.")] = DEFAULT_PLAYER,
+    address: Annotated[
+        str | None,
+        typer.Option("--address", metavar="ADDRESS", help="Another way in, such as the LAN's."),
+    ] = None,
+    file: ConfigFile = None,
+    data_dir: DataDir = None,
+) -> None:
+    """Print a join link of the server that last ran with this data folder."""
+    folder = _folder(file, data_dir)
+    print(replace(folder.address(address), token=Players(folder).token(player)).with_secret())
+
+
+@app.command("doctor")
+def examine(
+    file: ConfigFile = None,
+    assignments: Assignments = None,
+    data_dir: DataDir = None,
+    host: Host = None,
+    port: Port = None,
+    device: Device = None,
+    learners: Learners = None,
+    ray_address: RayAddress = None,
+) -> None:
+    """Check the settings, the port, the data folder and the GPU, and say how to fix them."""
+    flags = {"data_dir": data_dir, "host": host, "port": port}
+    flags |= {"device": device, "learners": learners, "ray_address": ray_address}
+    failed = False
+    for finding in doctor.examine(config.load(file, os.environ, assignments or (), flags)):
+        print(finding, flush=True)
+        failed |= finding.failed
+    raise typer.Exit(failed)
+
+
+@app.command()
+def health(
+    file: ConfigFile = None,
+    assignments: Assignments = None,
+    host: Annotated[
+        str | None, typer.Option("--host", metavar="HOST", help="As it was given to serve.")
+    ] = None,
+    port: Annotated[
+        str | None, typer.Option("--port", metavar="PORT", help="As it was given to serve.")
+    ] = None,
+) -> None:
+    """Exit with 0 if the server on this machine is healthy, and with 1 if not."""
+    doctor.require_health(config.load(file, os.environ, assignments or (), {"host": host, "port": port}))
+    print("healthy")
+
+
+@players.command()
+def add(name: PlayerName, file: ConfigFile = None, data_dir: DataDir = None) -> None:
+    """Make a token for one more player, and print its join link."""
+    folder = _folder(file, data_dir)
+    print(replace(folder.address(), token=Players(folder).add(name)).with_secret())
+
+
+@players.command()
+def revoke(name: PlayerName, file: ConfigFile = None, data_dir: DataDir = None) -> None:
+    """End a player's token. Its games are disconnected within seconds."""
+    (folder := _folder(file, data_dir)).address()
+    Players(folder).revoke(name)
+    print(f"Revoked {name!r}")
+
+
+@players.command("list")
+def list_players(file: ConfigFile = None, data_dir: DataDir = None) -> None:
+    """Print the players' names."""
+    (folder := _folder(file, data_dir)).address()
+    for name in Players(folder).tokens():
+        print(name)
+
+
+@app.command()
+def export(
+    output: Annotated[Path, typer.Argument(metavar="FILE", help="Where to write.")] = Path("policy.onnx"),
+    policy: Annotated[str | None, typer.Option(metavar="NAME", help="Needed if there are several.")] = None,
+    best: Annotated[bool, typer.Option("--best", help="The best evaluated version, not the newest.")] = False,
+    file: ConfigFile = None,
+    data_dir: DataDir = None,
+) -> None:
+    """Write a policy as one ONNX file that a game can run without a server."""
+    from rl_server.storage import policy_file
+
+    manifest = policy_file.export(_folder(file, data_dir), policy, output, best=best)
+    score = "" if manifest.evaluation_return is None else f", which scored {manifest.evaluation_return:.6g}"
+    print(f"Wrote {output}: version {manifest.version} of policy {manifest.policy!r}{score}")
+
+
+@app.command()
+def demo(algo: Algo = None, seed: Seed = None) -> None:
+    """Train CartPole with a server and two client processes, over a 64 kbit/s uplink."""
+    show_demo(config.load(flags={"algo": algo, "seed": seed}))
+
+
+def _greeting(settings: Settings, place: Link) -> Iterator[str]:
+    if token := Players(DataFolder(settings.data_dir)).tokens().get(DEFAULT_PLAYER):
+        join = replace(place, token=token).with_secret()
+        yield f"Join link: {join}"
+        # Under a name of its own: a policy keeps its first spaces, and "default" is for the user's game.
+        yield f"Try it:    rl-client play CartPole-v1 --policy cartpole --server {join}"
+    else:
+        yield "Join link: `rl-server players add NAME` makes one, and `link --player NAME` prints it again"
+    kept = f"the token in {settings.data_dir / ADMIN_TOKEN_FILE}"
+    yield f"Dashboard: http{place.url[2:].rstrip('/')}/ with {'your token' if settings.token else kept}"
+
+
+def _freeze_heap() -> None:
+    """Or each full collection would stop the event loop while it walks all of torch and Ray."""
+    gc.collect()
+    gc.freeze()
+
+
+def _folder(file: Path | None, data_dir: str | None) -> DataFolder:
+    return DataFolder(config.load(file, os.environ, flags={"data_dir": data_dir}).data_dir)
+
+
+def main() -> None:
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
+    try:
+        app(["--version"] if "--version" in sys.argv else None)  # After any command too.
+    except Error as error:
+        sys.exit(f"rl-server: {error}")

@@ -1,0 +1,80 @@
+"""Runs the demo and tells its story."""
+
+import time
+from typing import Any
+
+from rich.console import Console
+from rich.live import Live
+from rich.progress_bar import ProgressBar
+from rich.table import Table
+
+from rl_server.cli.processes import Processes
+from rl_server.config.settings import Settings
+from rl_server.runs.run import summary
+from rl_shared.errors import Error
+
+_GAME = "CartPole-v1"
+_SOLVED = 475
+"""Gymnasium's threshold for the mean return of 100 episodes."""
+_CLIENTS = 2
+_UPLINK_KBIT = 64
+_GIVE_UP_STEPS = 300_000
+
+
+def show_demo(settings: Settings) -> None:
+    console, started = Console(highlight=False, markup=False, soft_wrap=True), time.monotonic()
+    console.print(
+        f"Starting a {settings.algo.upper()} server with its upload capped at {_UPLINK_KBIT} kbit/s..."
+    )
+    with Processes() as processes:
+        seed = () if settings.seed is None else ("--seed", str(settings.seed))
+        processes.start_server("--algo", settings.algo, "--max-upload", f"{_UPLINK_KBIT}kbit", *seed)
+        console.print(f"Starting {_CLIENTS} clients that play {_GAME}. Solved is a mean return of {_SOLVED}.")
+        for _ in range(_CLIENTS):
+            processes.start_client(_GAME)
+        status = _watch(processes, console)
+    console.print(_verdict(status, time.monotonic() - started))
+
+
+def _watch(processes: Processes, console: Console) -> dict[str, Any]:
+    shown = 0
+    with Live(console=console, auto_refresh=False, transient=not console.is_terminal) as live:
+        while True:
+            time.sleep(0.25)
+            status = processes.status()
+            policy = status["policies"].get("default")
+            if policy is None or policy["version"] == shown or policy["return_mean"] is None:
+                continue
+            shown = policy["version"]
+            if console.is_terminal:
+                live.update(_panel(policy), refresh=True)
+            else:
+                console.print(summary(policy))
+            if policy["return_mean"] >= _SOLVED:
+                return status
+            if policy["steps_trained"] > _GIVE_UP_STEPS:
+                raise Error(f"{_GAME} is not solved after {_GIVE_UP_STEPS:,} steps: {summary(policy)}")
+
+
+def _panel(policy: dict[str, Any]) -> Table:
+    whole, update = policy["weights_bytes"], policy["update_bytes"]
+    table = Table.grid(padding=(0, 2))
+    table.add_row("Return", f"{policy['return_mean']:.0f}", ProgressBar(_SOLVED, policy["return_mean"], 30))
+    table.add_row("Version", str(policy["version"]), f"after {policy['steps_trained']:,} steps")
+    table.add_row("Lag", f"{policy['lag_mean']:.1f}", "versions between playing and training")
+    table.add_row("Update", f"{update:,} B", f"{whole / update:.0f}x less than whole weights, {whole:,} B")
+    return table
+
+
+def _verdict(status: dict[str, Any], elapsed_s: float) -> str:
+    policy = status["policies"]["default"]
+    updates, whole, mean = policy["version"], policy["weights_bytes"], policy["update_bytes_mean"]
+    sent = sum(client["bytes_sent"] for client in status["clients"])
+    naive = updates * whole * _CLIENTS
+    return (
+        f"\nSolved in {elapsed_s:.0f} s: mean return {policy['return_mean']:.0f} "
+        f"after {policy['steps_trained']:,} steps and {updates} updates.\n"
+        f"An update averaged {mean:,.0f} bytes; whole weights are {whole:,} ({whole / mean:.0f}x).\n"
+        f"The server sent {sent / 1000:,.0f} kB in all. Whole weights would have been {naive / 1e6:,.1f} MB, "
+        f"or {8 * naive / (1000 * _UPLINK_KBIT) / 60:.0f} minutes of this link."
+    )

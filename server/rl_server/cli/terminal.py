@@ -1,0 +1,38 @@
+"""On a terminal, `serve` keeps a live table of its policies below the log."""
+
+import asyncio
+import logging
+from collections.abc import Callable
+from typing import Any
+
+from rich.console import Console, Group
+from rich.live import Live
+from rich.table import Table
+from rich.text import Text
+
+from rl_server import logs
+from rl_server.runs.run import summary
+
+_REFRESH_S = 0.5
+
+
+async def show_live(status: Callable[[], dict[str, Any]]) -> None:
+    """Until it is cancelled."""
+    progress = logging.getLogger(logs.PROGRESS)
+    with Live(console=Console(stderr=True), auto_refresh=False, redirect_stdout=False) as live:
+        progress.disabled = True
+        try:
+            while True:
+                await asyncio.to_thread(live.update, _view(status()), refresh=True)
+                await asyncio.sleep(_REFRESH_S)
+        finally:
+            progress.disabled = False
+
+
+def _view(status: dict[str, Any]) -> Group:
+    table = Table.grid(padding=(0, 2))
+    for name, policy in status["policies"].items():
+        clients = sum(each["policy"] == name for each in status["clients"])
+        table.add_row(Text(name, "bold"), Text(summary(policy)))
+        table.add_row("", Text(f"Clients: {clients}. {policy['explanation']}", "dim"))
+    return Group("", table if status["policies"] else Text("Waiting for the first game.", "dim"))

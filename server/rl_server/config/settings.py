@@ -1,0 +1,225 @@
+"""Every setting, declared once with its type, default and help. `config` fills them in."""
+
+import re
+from functools import partial
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from gymnasium import Space
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    PlainValidator,
+    PositiveInt,
+)
+
+from rl_server.config.schedule import Schedule
+from rl_shared.protocol.link import DEFAULT_PORT, Link
+from rl_shared.protocol.rates import parse_rate
+from rl_shared.spaces.parse import parse_space
+
+
+def _split_list(value: object) -> object:
+    """Flags and variables are text: take `[64, 64]`, `64,64` and `64` as the lists they mean."""
+    return str(value).strip("[]() ").replace(",", " ").split() if isinstance(value, str | int) else value
+
+
+def _lower(value: object) -> object:
+    return value.lower() if isinstance(value, str) else value
+
+
+def _head(address: str) -> str:
+    if not (match := re.fullmatch(r"([\w.-]+|\[[\da-fA-F:]+\])(?::(\d{1,5}))?", address)):
+        raise ValueError("should be the host and port that `ray start --head` printed, such as 10.0.0.5:6379")
+    if int(port := match[2] or 6379) > 65535:
+        raise ValueError("should have a port of at most 65535")
+    return f"{match[1]}:{port}"
+
+
+def _importable(name: str) -> str:
+    if not re.fullmatch(r"[\w.]+:[\w.]+", name) or name.partition(":")[0].endswith(".py"):
+        raise ValueError("should name a module as Python imports it, and a function in it: my_code:make")
+    return name
+
+
+def _reachable(address: str) -> str:
+    Link.parse(address)
+    return address
+
+
+def _switch(value: object) -> object:
+    return {"true": "on", "false": "off"}.get(word := str(value).strip().lower(), word)
+
+
+def _whole(value: object) -> object:
+    """Takes `1e6` as the count that it means."""
+    return float(value) if isinstance(value, str) and re.fullmatch(r"[\d.]+[eE]\+?\d+", value) else value
+
+
+Count = Annotated[int, BeforeValidator(_whole)]
+Importable = Annotated[str, AfterValidator(_importable)]
+Location = Annotated[Path, AfterValidator(Path.expanduser)]
+LearningRate = Annotated[Schedule, PlainValidator(partial(Schedule.parse, most=1))]
+Rate = Annotated[int, BeforeValidator(parse_rate)]
+"""Bits per second."""
+WrittenSpace = Annotated[Space[Any], PlainValidator(parse_space)]
+AnyCase = BeforeValidator(_lower)
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(
+        frozen=True,
+        extra="forbid",
+        allow_inf_nan=False,
+        coerce_numbers_to_str=True,
+        str_strip_whitespace=True,
+        use_attribute_docstrings=True,
+    )
+
+
+class TrainSettings(Section):
+    batch_size: int = Field(default=1536, ge=2, le=1 << 20)
+    """Steps that start an update. Steps already on their way join it, up to twice as many."""
+    minibatch_size: int = Field(default=256, ge=1)
+    """Steps in one gradient step."""
+    epochs: int = Field(default=8, ge=1, le=1000)
+    """Passes over each batch."""
+    lr: LearningRate = Schedule.parse(3e-4)
+    """Adam's learning rate for the actor. It may be a schedule."""
+    value_lr: LearningRate = Schedule.parse(3e-4)
+    """Adam's learning rate for the critic. It may be a schedule."""
+    gamma: float = Field(default=0.995, ge=0, le=1)
+    """The discount."""
+    gae_lambda: float = Field(default=0.97, ge=0, le=1)
+    """How far advantages rely on rewards, and not on the critic."""
+    vtrace_steps: int = Field(default=64, ge=1, le=1024)
+    """APPO: the most steps of reward that V-trace sums before it relies on the critic."""
+    clip: float = Field(default=0.2, gt=0, le=1)
+    """How far from 1 a probability ratio may move and still earn a gradient."""
+    max_kl: float = Field(default=0.1, gt=0)
+    """Once an update has moved the policy by this KL, the rest of it trains the critic alone."""
+    entropy: Annotated[Schedule, PlainValidator(lambda value: Schedule.parse(value))] = Schedule.parse(0.01)
+    """The weight of the entropy bonus. It may be a schedule."""
+    normalise_returns: bool = True
+    """Standardises the critic's targets, so that rewards of any scale work."""
+    grad_clip: float = Field(default=0.5, gt=0)
+    """The largest gradient norm, for actor and critic each."""
+    max_lag: int = Field(default=1, ge=0, le=16)
+    """How many versions old a step may be when it is trained on. At 0, play during an update is skipped."""
+    fragment_steps: int = Field(default=256, ge=1, le=4096)
+    """A client uploads when it has this many steps..."""
+    fragment_s: float | None = Field(default=None, gt=0, le=3600)
+    """...or when the oldest has waited this many seconds. Left out, 1, or 5 for a model with memory."""
+
+
+class ModelSettings(Section):
+    hidden: Annotated[tuple[PositiveInt, ...], BeforeValidator(_split_list), Field(min_length=1)] = (256, 256)
+    """The widths of the dense layers, of actor and critic each."""
+    memory: Annotated[Literal["none", "lstm", "attention"], AnyCase] = "none"
+    """What the model remembers within an episode: none, lstm or attention."""
+    memory_size: int = Field(default=128, ge=1, le=4096)
+    """The width of the LSTM, or of attention's tokens."""
+    memory_steps: int = Field(default=32, ge=2, le=1024)
+    """How many steps attention sees, and how far back PPO's gradients reach."""
+    images: Annotated[Literal["auto", "channels_first", "channels_last", "none"], AnyCase] = "auto"
+    """How to read images: auto, channels_first, channels_last, or none for no convolutions."""
+    normalise: bool = True
+    """Standardises observations by their running mean and deviation."""
+    custom: Importable | None = None
+    """`module:factory` for your own torch module, in place of the actor's convolutions and dense layers."""
+
+
+class ImitationSettings(Section):
+    epochs: int = Field(default=20, ge=0, le=1000)
+    """Passes over the demonstrations in the warm start. 0 is no warm start."""
+    lr: float = Field(default=1e-3, gt=0, le=1)
+    """Adam's learning rate in the warm start."""
+    weight: float = Field(default=0.2, ge=0)
+    """The weight of the extra loss when a demonstration has just come. 0 is no extra loss."""
+    fade_steps: Count = Field(default=100_000, ge=1)
+    """Trained steps after the newest demonstration, over which that weight falls to 0."""
+
+
+class EvaluationSettings(Section):
+    episodes: int = Field(default=1, ge=1)
+    """Evaluation episodes that a version needs before it can be kept as the best."""
+
+
+class StopSettings(Section):
+    steps: Count | None = Field(default=None, ge=0)
+    """A policy stops training after this many steps..."""
+    return_mean: float | None = None
+    """...or when the mean return of 100 training episodes reaches this."""
+
+
+class CheckpointSettings(Section):
+    every_s: float = Field(default=60, gt=0, le=86_400)
+    """Seconds between checkpoints. One is also written when the server stops."""
+    keep: int = Field(default=3, ge=2, le=1000)
+    """How many checkpoints of each policy stay on disk."""
+
+
+class TlsSettings(Section):
+    mode: Annotated[Literal["auto", "on", "off"], BeforeValidator(_switch)] = "auto"
+    """auto, on or off. `auto` is on, unless the server listens on loopback with no certificate given."""
+    certificate: Location | None = None
+    """Your own PEM certificate chain. Left out, one is made and kept in the data folder."""
+    key: Location | None = None
+    """Its PEM key, unless the same file holds that."""
+
+
+class StreamSettings(Section):
+    mode: Annotated[Literal["low_rank", "lossless"], AnyCase] = "low_rank"
+    """`lossless` sends the learner's exact float32 weights, as a baseline to compare with."""
+    kl_fraction: float = Field(default=0.18, gt=0, le=1)
+    """The KL left between learner and replica, as a share of one update's KL. Less costs more bytes."""
+
+
+class Settings(Section):
+    host: str = Field(default="127.0.0.1", min_length=1)
+    """The address to listen on. Use 0.0.0.0 to let other machines in."""
+    port: int = Field(default=DEFAULT_PORT, ge=0, le=65535)
+    """The one port, for games and HTTP. 0 picks a free one."""
+    token: str | None = Field(default=None, min_length=1, repr=False)
+    """The admin's secret, for the API. It can play too. Left out, one is made and kept in the data folder."""
+    address: Annotated[str, AfterValidator(_reachable)] | None = None
+    """Where join links point, such as `rl.example.org` or a proxy's `wss://` URL. Left out, this machine."""
+    max_clients: int = Field(default=512, ge=1)
+    """How many clients may be connected at once."""
+    data_dir: Location = Path("rl-data")
+    """Where the server keeps its files."""
+    algo: Annotated[Literal["ppo", "appo"], AnyCase] = "ppo"
+    """The RLlib learner: ppo or appo."""
+    device: Annotated[Literal["auto", "cpu", "cuda"], AnyCase] = "auto"
+    """Where to train: auto, cpu or cuda."""
+    learners: Annotated[int, AfterValidator(lambda count: count or 1)] = Field(default=1, ge=0, le=256)
+    """How many processes share each update. 0 and 1 both mean one, which needs no Ray cluster."""
+    ray_address: Annotated[str, AfterValidator(_head)] | None = None
+    """`host:port` of a Ray cluster's head, for the learners. Left out, several get a private Ray."""
+    threads: int | None = Field(default=None, ge=1, le=1024)
+    """CPU threads for each learner. Left out, half the cores, and at most 4."""
+    max_upload: Rate | None = None
+    """The cap on what the server sends to all clients together, such as 256kbit."""
+    max_upload_per_client: Rate | None = None
+    """The cap on what the server sends to any one client."""
+    seed: int | None = Field(default=None, ge=0, lt=1 << 31)
+    """Fixes the first weights and the learner's randomness."""
+    start_from: Location | None = None
+    """An exported file, or an earlier data folder, whose weights new policies start from."""
+    on_update: Importable | None = None
+    """`module:function`, called after each update with the policy's name and status."""
+    observation_space: WrittenSpace | None = None
+    """What policies see, such as `Box(-1, 1, (4,), float32)`. Left out, a policy's first client says."""
+    action_space: WrittenSpace | None = None
+    """What policies may do, such as `Discrete(2)`. Left out, a policy's first client says."""
+    tls: TlsSettings = TlsSettings()
+    train: TrainSettings = TrainSettings()
+    model: ModelSettings = ModelSettings()
+    stream: StreamSettings = StreamSettings()
+    imitation: ImitationSettings = ImitationSettings()
+    evaluation: EvaluationSettings = EvaluationSettings()
+    stop: StopSettings = StopSettings()
+    checkpoint: CheckpointSettings = CheckpointSettings()

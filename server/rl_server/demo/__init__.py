@@ -1,1 +1,0 @@
-"""`rl-server demo`: the whole product on one machine."""

@@ -1,0 +1,112 @@
+"""The admin's routes. Each is async, which keeps it on the event loop that owns the state."""
+
+import asyncio
+from collections.abc import AsyncIterator
+from typing import Annotated, Any
+
+from fastapi import APIRouter, Depends, HTTPException, Query, Request, Response
+from fastapi.responses import StreamingResponse
+from prometheus_client import CONTENT_TYPE_LATEST
+
+from rl_server.gateway.http import prometheus, schemas
+from rl_server.gateway.http.admin_guard import AdminGuard
+from rl_server.gateway.listener import AcceptedSocket
+from rl_server.gateway.state import AppState
+from rl_server.gateway.uplink import ClientUplink
+from rl_server.runs.factory import DEFAULT_POLICY
+from rl_server.runs.manager import Staff
+
+_BINARY = "application/octet-stream"
+_SAVE_S = 45.0
+"""Within the time that the door leaves a request."""
+
+
+def routes(state: AppState) -> APIRouter:
+    failure: dict[str, Any] = {"model": schemas.Failure, "description": "It did not work."}
+    router = APIRouter(dependencies=[Depends(AdminGuard(state))], responses={"4XX": failure, "5XX": failure})
+    uplink = state.uplink
+
+    async def named(
+        policy: Annotated[str, Query(description="The policy's name.")] = DEFAULT_POLICY,
+    ) -> Staff:
+        if policy not in state.manager.staff:
+            raise HTTPException(404, f"there is no policy {policy!r}; /api/status lists them")
+        return state.manager.staff[policy]
+
+    Named = Annotated[Staff, Depends(named)]
+
+    @router.get("/api/status", response_model=schemas.Status)
+    async def status() -> Any:
+        """Every policy, client and learner, and the caps."""
+        return state.status()
+
+    @router.get("/api/history", response_model=schemas.History)
+    async def history(
+        staff: Named, since: Annotated[int, Query(ge=0, lt=1 << 63, description="The first steps.")] = 0
+    ) -> Any:
+        """A policy's figures over its whole run, in at most 256 points."""
+        steps, series = await asyncio.to_thread(staff.metrics_logger.curves.read, since)
+        return {"steps": steps, "series": series}
+
+    @router.patch("/api/limits", response_model=schemas.Limits)
+    async def change_limits(wanted: schemas.NewLimits) -> Any:
+        """Changes the bandwidth caps, until the server stops."""
+        if "max_upload" in wanted.model_fields_set:
+            uplink.pacer.bps = wanted.max_upload
+        if "max_upload_per_client" in wanted.model_fields_set:
+            uplink.per_client_bps = wanted.max_upload_per_client
+        return state.limits()
+
+    @router.patch("/api/training")
+    async def pause(staff: Named, wanted: schemas.Training) -> schemas.Training:
+        """Pauses or resumes a policy's training, until the server stops. Games play on."""
+        staff.training_loop.pause(wanted.paused)
+        return wanted
+
+    @router.post("/api/checkpoint")
+    async def save_checkpoint(staff: Named) -> schemas.Saved:
+        """Answers once a checkpoint is on disk, after any update that is under way."""
+        try:
+            return schemas.Saved(version=await asyncio.wait_for(staff.training_loop.save_soon(), _SAVE_S))
+        except asyncio.TimeoutError:
+            raise HTTPException(504, "an update is still under way; the checkpoint will follow it") from None
+
+    @router.get("/api/export", response_class=Response, responses={200: {"content": {_BINARY: {}}}})
+    async def export(
+        request: Request, staff: Named, best: Annotated[bool, Query(description="Not the newest.")] = False
+    ) -> Response:
+        """A policy as one ONNX file. It is sent under the caps, behind the games' deltas."""
+        try:
+            data = await asyncio.to_thread((staff.files.best if best else staff.files.latest).read_bytes)
+        except FileNotFoundError:
+            why = "no version has been evaluated" if best else "the policy is not on disk"
+            raise HTTPException(404, f"{why} yet") from None
+        if (line := state.listener.line(request.scope)) is None:
+            return Response()
+        state.listener.spare(line)
+        headers = {
+            "Content-Disposition": f'attachment; filename="{staff.files.latest.parent.name}.onnx"',
+            "Content-Length": str(len(data)),
+            "Content-Encoding": "identity",
+            "Connection": "close",
+        }
+        return StreamingResponse(
+            _paced(data, ClientUplink(uplink), line), headers=headers, media_type=_BINARY
+        )
+
+    @router.get("/metrics", response_class=Response, responses={200: {"content": {"text/plain": {}}}})
+    async def prometheus_metrics() -> Response:
+        """The status, for Prometheus."""
+        return Response(
+            await asyncio.to_thread(prometheus.page, state.status()), media_type=CONTENT_TYPE_LATEST
+        )
+
+    return router
+
+
+async def _paced(data: bytes, lane: ClientUplink, line: AcceptedSocket) -> AsyncIterator[bytes]:
+    end = 0
+    while chunk := data[end : (end := end + lane.frame_bytes())]:
+        await line.wait_for_room()
+        await lane.wait_to_send(len(chunk), catching_up=True)
+        yield chunk

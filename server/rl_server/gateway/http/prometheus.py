@@ -1,0 +1,92 @@
+"""The status in Prometheus's terms."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple, get_args
+
+from prometheus_client import CollectorRegistry, Metric, ProcessCollector, generate_latest
+
+from rl_server.runs.bottleneck import Limit
+
+
+class _Figure(NamedTuple):
+    key: str
+    kind: str
+    help: str
+    label: str | None = None
+    """For a figure that is a dict, what its keys are."""
+
+
+_OF_POLICIES = (
+    _Figure("version", "gauge", "The newest version."),
+    _Figure("parameters", "gauge", "The actor's parameters."),
+    _Figure("paused", "gauge", "1 while the admin has paused training."),
+    _Figure("failing", "gauge", "1 while the status has an error."),
+    _Figure("limited_by", "gauge", "1 for what limits training.", "cause"),
+    _Figure("episodes", "counter", "Training episodes that have ended."),
+    _Figure("return_mean", "gauge", "The mean return of the last 100 training episodes."),
+    _Figure("metrics", "gauge", "The game's own numbers, over the same episodes.", "name"),
+    _Figure("evaluation_episodes", "counter", "Evaluation episodes that have ended."),
+    _Figure("evaluation_return_mean", "gauge", "The mean return of the last evaluated version."),
+    _Figure("evaluation_metrics", "gauge", "The game's own numbers, over the same evaluations.", "name"),
+    _Figure("demonstration_steps", "gauge", "Recorded steps on disk."),
+    _Figure("steps_received", "counter", "Steps received."),
+    _Figure("steps_trained", "counter", "Steps trained on."),
+    _Figure("steps_queued", "gauge", "Steps that wait, or are in training."),
+    _Figure("steps_dropped", "counter", "Steps received and not trained on.", "reason"),
+    _Figure("lag_mean", "gauge", "Versions between playing and training, in the latest batch."),
+    _Figure("update_bytes", "gauge", "The size of the latest delta."),
+    _Figure("weights_bytes", "gauge", "The size of the whole actor."),
+    _Figure("last_update", "gauge", "Losses, entropy, KLs and seconds of the latest update.", "name"),
+)
+_OF_CLIENTS = (
+    _Figure("version", "gauge", "The version that it held at its last upload."),
+    _Figure("bytes_sent", "counter", "Bytes sent to it, on this connection."),
+    _Figure("bytes_received", "counter", "Bytes received from it, on this connection."),
+    _Figure("steps_received", "counter", "Steps received from it, on this connection."),
+    _Figure("steps_dropped", "counter", "Of those, the ones dropped on arrival.", "reason"),
+    _Figure("steps_skipped", "counter", "Steps that it never uploaded.", "reason"),
+)
+
+
+@dataclass(eq=False)
+class _Snapshot:
+    status: dict[str, Any]
+
+    def collect(self) -> Iterator[Metric]:
+        policies = [
+            ({"policy": name}, each | _as_numbers(each)) for name, each in self.status["policies"].items()
+        ]
+        clients = [
+            ({"policy": each["policy"], "client": each["name"], "id": each["id"]}, each)
+            for each in self.status["clients"]
+        ]
+        yield _metric(
+            "rl", _Figure("clients", "gauge", "Connected clients."), [({}, {"clients": len(clients)})]
+        )
+        yield from (_metric("rl_policy", figure, policies) for figure in _OF_POLICIES)
+        yield from (_metric("rl_client", figure, clients) for figure in _OF_CLIENTS)
+
+
+def page(status: dict[str, Any]) -> bytes:
+    registry = CollectorRegistry()
+    ProcessCollector(registry=registry)
+    registry.register(_Snapshot(status))
+    return generate_latest(registry)
+
+
+def _as_numbers(policy: dict[str, Any]) -> dict[str, object]:
+    causes = {cause: policy["limited_by"] == cause for cause in get_args(Limit)}
+    return {"failing": policy["error"] is not None, "limited_by": causes}
+
+
+def _metric(prefix: str, figure: _Figure, sources: list[tuple[dict[str, str], dict[str, Any]]]) -> Metric:
+    metric = Metric(f"{prefix}_{figure.key}", figure.help, figure.kind)
+    name = metric.name + ("_total" if figure.kind == "counter" else "")
+    for labels, source in sources:
+        if figure.label is not None:
+            for key, value in source[figure.key].items():
+                metric.add_sample(name, labels | {figure.label: key}, value)
+        elif source[figure.key] is not None:
+            metric.add_sample(name, labels, source[figure.key])
+    return metric

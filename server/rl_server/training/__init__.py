@@ -1,0 +1,21 @@
+"""Trains a policy and encodes each new version. `trainer.py` joins the folders below.
+
+    parallel/   shares an update between several learner processes, on Ray
+    encoder/    turns the new weights into a small delta
+    algo/       one PPO or APPO update, and the losses added to it
+    rllib/      the adapter to RLlib's learners
+    model/      the actor and the critic
+
+Thread: the training thread. `interface.py` is all that the event loop sees of this folder.
+May import: `storage`, `stream`, `config`. Only this folder imports torch and Ray.
+"""
+
+import os
+
+# Ray reads these once, as it is imported. They stop it from starting a cluster by itself, from reporting
+# usage, and from swapping a loopback address for the machine's public one.
+os.environ["RAY_ENABLE_AUTO_CONNECT"] = "0"
+os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
+os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
+# The export is checked with onnxruntime, whose wheels send telemetry unless told not to.
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"

@@ -1,0 +1,153 @@
+"""Networks from what is seen to a vector of features: the built-in one, and a user's own."""
+
+import copy
+import math
+from collections.abc import Callable, Sequence
+from itertools import pairwise
+from typing import Any
+
+import torch
+from gymnasium import Space
+from torch import Tensor, nn
+
+from rl_server.training.model.preprocessor import Preprocessed, Preprocessor
+from rl_shared.errors import Error
+from rl_shared.spaces.layout import Path, Spaces, assemble
+
+Factory = Callable[[Space[Any], Space[Any]], nn.Module]
+
+_COARSE_FROM_SIDE = 48
+_MOST_CELLS = 100
+"""An image is halved until it has no more than this, so the model's size hardly depends on the image's."""
+
+
+class ModelError(Error):
+    """A model cannot be built or run for these spaces."""
+
+
+def dense(inputs: int, outputs: int, gain: float = 1.0, *, bias: bool = True) -> nn.Linear:
+    layer = nn.Linear(inputs, outputs, bias)
+    nn.init.normal_(layer.weight, std=gain / inputs**0.5)
+    if bias:
+        nn.init.zeros_(layer.bias)
+    return layer
+
+
+class BuiltIn(nn.Module):
+    """Convolutions for each image, then dense layers over those, the numbers and the one-hot choices."""
+
+    def __init__(self, preprocessor: Preprocessor, hidden: Sequence[int], extra: int = 0) -> None:
+        """`extra` widens the first layer, for features that come from elsewhere."""
+        super().__init__()
+        stacks = [_convolutions(*image.shape) for image in preprocessor.images]
+        self.convolutions = nn.ModuleList(stack for stack, _ in stacks)
+        inputs = preprocessor.number_count + sum(size for _, size in stacks) + extra
+        fan_in = inputs + preprocessor.choice_count
+        self.first = dense(inputs, hidden[0], (inputs / fan_in) ** 0.5) if inputs else None
+        # A one-hot input picks a row of this table, so its width costs nothing at each step.
+        table = torch.randn(preprocessor.one_hot_width, hidden[0]) / fan_in**0.5
+        self.table = nn.Parameter(table) if preprocessor.choice_count else None
+        # Thousands of positive features from a convolution would soon saturate tanh.
+        self.activation = nn.ReLU() if stacks else nn.Tanh()
+        self.rest = nn.ModuleList(dense(a, b, 2**0.5 if stacks else 1.0) for a, b in pairwise(hidden))
+        self.width = hidden[-1]
+
+    def forward(self, seen: Preprocessed, *extra: Tensor) -> Tensor:
+        terms = []
+        if self.first is not None:
+            looks = (stack(image) for stack, image in zip(self.convolutions, seen.images, strict=True))
+            terms.append(
+                self.first(torch.cat([t for t in (seen.numbers, *looks, *extra) if t.shape[1]], dim=1))
+            )
+        if self.table is not None:
+            terms.append(_sum_of_rows(self.table, seen.choices))
+        features: Tensor = self.activation(sum(terms[1:], terms[0]))
+        for layer in self.rest:
+            features = self.activation(layer(features))
+        return features
+
+
+class Custom(nn.Module):
+    """Hands a user's module the observation in the form of its space, and takes features from it."""
+
+    def __init__(self, factory: Factory, spaces: Spaces, preprocessor: Preprocessor) -> None:
+        super().__init__()
+        self._space = spaces.observation
+        self._numbers, self._images = [leaf for leaf, _ in preprocessor.numbers], preprocessor.images
+        self._choices = [leaf for leaf, _ in preprocessor.choices]
+        self.register_buffer("_offsets", preprocessor.offsets.clone(), persistent=False)
+        try:
+            module = factory(spaces.observation, spaces.action)
+        except Exception as error:
+            raise ModelError(f"model.custom raised {error!r}") from error
+        if not isinstance(module, nn.Module):
+            raise ModelError(f"model.custom returned a {type(module).__name__}, not a torch.nn.Module")
+        self.module = module.float().eval()
+        self.train()
+        try:
+            with torch.no_grad():
+                features = self(preprocessor(torch.zeros(2, spaces.observations.width)))
+        except Exception as error:
+            raise ModelError(f"the custom model failed on a batch of 2 observations: {error!r}") from error
+        try:
+            copy.deepcopy(module)
+        except Exception as error:
+            raise ModelError(f"the custom model cannot be copied: {error!r}") from error
+        if not (isinstance(features, Tensor) and features.dim() == 2 and len(features) == 2):
+            given = (
+                f"shape {tuple(features.shape)}" if isinstance(features, Tensor) else type(features).__name__
+            )
+            raise ModelError(
+                f"the custom model must return features [batch, n], but for 2 it returned {given}"
+            )
+        self.width = features.shape[1]
+
+    def train(self, mode: bool = True) -> "Custom":
+        """Stays in evaluation mode. With dropout or batch statistics, learner and client would disagree."""
+        for layer in self.module.modules():
+            if isinstance(layer, nn.RNNBase):  # cuDNN has no backward pass for these in evaluation mode.
+                layer.dropout, layer.training = 0.0, mode
+        return self
+
+    def forward(self, seen: Preprocessed) -> Any:
+        batch = len(seen.numbers)
+        values: dict[Path, Tensor] = {
+            image.leaf.path: image.as_declared(pixels)
+            for image, pixels in zip(self._images, seen.images, strict=True)
+        }
+        indices = seen.choices - self.get_buffer("_offsets")
+        for leaves, columns in ((self._numbers, seen.numbers), (self._choices, indices)):
+            start = 0
+            for leaf in leaves:
+                values[leaf.path] = columns[:, start : start + leaf.size].reshape(batch, *leaf.shape)
+                start += leaf.size
+        return self.module(assemble(self._space, lambda path: values[path].contiguous()))
+
+
+def _sum_of_rows(table: Tensor, rows: Tensor) -> Tensor:
+    if (
+        torch.compiler.is_exporting()
+    ):  # ONNX has no embedding bag but a loop, and for one step this is as fast.
+        return nn.functional.embedding(rows, table).sum(dim=1)
+    return nn.functional.embedding_bag(rows, table, mode="sum")
+
+
+def _convolutions(channels: int, height: int, width: int) -> tuple[nn.Sequential, int]:
+    """Padded, so that no edge is lost at any size. Returns the layers and the width of their output."""
+    sides, layers = [height, width], list[nn.Module]()
+
+    def add(outputs: int, strides: tuple[int, int]) -> None:
+        nonlocal channels, sides
+        kernel = (2 * strides[0] + 1, 2 * strides[1] + 1) if max(strides) > 2 else (3, 3)
+        layer = nn.Conv2d(channels, outputs, kernel, strides, padding=(kernel[0] // 2, kernel[1] // 2))
+        nn.init.kaiming_normal_(layer.weight, nonlinearity="relu")
+        assert layer.bias is not None
+        nn.init.zeros_(layer.bias)
+        layers.extend((layer, nn.ReLU()))
+        channels, sides = outputs, [math.ceil(n / stride) for n, stride in zip(sides, strides, strict=True)]
+
+    add(16, (4, 4) if min(sides) >= _COARSE_FROM_SIDE else (1, 1))
+    while math.prod(sides) > _MOST_CELLS:
+        add(32, (2 if sides[0] > 4 else 1, 2 if sides[1] > 4 else 1))
+    add(32, (1, 1))
+    return nn.Sequential(*layers, nn.Flatten()), channels * math.prod(sides)

@@ -1,0 +1,67 @@
+"""What a model remembers within an episode.
+
+Each kind maps features [B, T, n] and a state [B, state_size] to recollections [B, T, size] and the state
+after T steps. A state of zeros is an empty memory. Running T steps at once equals running them one by one,
+which is how the client does it.
+"""
+
+import math
+
+import torch
+from torch import Tensor, nn
+
+from rl_server.training.model.bodies import dense
+
+_HEADS = 4
+
+
+class LSTM(nn.Module):
+    """Written out, since torch's own exports to a slower graph."""
+
+    def __init__(self, features: int, size: int) -> None:
+        super().__init__()
+        self.size, self.state_size = size, 2 * size
+        self.from_input = dense(features, 4 * size)
+        self.from_state = dense(size, 4 * size, bias=False)
+
+    def forward(self, features: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
+        hidden, cell = state.chunk(2, dim=1)
+        outputs = []
+        for gates in self.from_input(features).unbind(1):
+            write, keep, read, value = (gates + self.from_state(hidden)).chunk(4, dim=1)
+            # The added 1 starts the cell out remembering, so that gradients reach far back.
+            cell = torch.sigmoid(keep + 1) * cell + torch.sigmoid(write) * torch.tanh(value)
+            hidden = torch.sigmoid(read) * torch.tanh(cell)
+            outputs.append(hidden)
+        return torch.stack(outputs, dim=1), torch.cat([hidden, cell], dim=1)
+
+
+class Attention(nn.Module):
+    """Each step attends to itself and the `window - 1` before it. The state is their tokens."""
+
+    def __init__(self, features: int, size: int, window: int) -> None:
+        super().__init__()
+        self.size, self.state_size = size, (window - 1) * (size + 1)
+        self._window, self._heads = window, math.gcd(size, _HEADS)
+        self.token = dense(features, size)
+        self.query, self.key_value, self.mix = dense(size, size), dense(size, 2 * size), dense(size, size)
+        self.by_age = nn.Parameter(torch.zeros(self._heads, window))
+
+    def forward(self, features: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
+        steps, past = features.shape[1], self._window - 1
+        new = torch.tanh(self.token(features))
+        # A token's last element is 1, which tells it from a place that is still empty.
+        marked = torch.cat([new, torch.ones_like(new[..., :1])], dim=2)
+        tokens = torch.cat([state.reshape(-1, past, self.size + 1), marked], dim=1)
+
+        def by_head(values: Tensor) -> Tensor:
+            return torch.unflatten(values, 2, (self._heads, -1)).transpose(1, 2)
+
+        keys, values = map(by_head, self.key_value(tokens[..., :-1]).chunk(2, dim=2))
+        places = torch.arange(past + steps, device=features.device)
+        ages = places[past:, None] - places
+        visible = (ages >= 0) & (ages <= past) & (tokens[:, None, None, :, -1] > 0.5)
+        scores = by_head(self.query(new)) @ keys.transpose(2, 3) / math.sqrt(keys.shape[3])
+        scores = (scores + self.by_age[:, ages.clamp(0, past)]).masked_fill(~visible, -1e9)
+        attended = (scores.softmax(dim=3) @ values).transpose(1, 2).flatten(2)
+        return torch.tanh(self.mix(attended)), tokens[:, steps:].flatten(1)

@@ -1,0 +1,27 @@
+"""Decides from its shape whether a part of an observation is an image, and where its channels are."""
+
+from rl_shared.spaces.layout import Leaf
+
+_SMALLEST_SIDE = 5
+_SMALLEST_GREY_SIDE = 16
+"""A smaller matrix is more often a table of features than a picture."""
+
+
+def channels_last(leaf: Leaf, setting: str = "auto") -> bool | None:
+    """None for a leaf that is not an image."""
+    shape = leaf.shape
+    if (
+        setting == "none"
+        or not (leaf.is_box or leaf.is_binary)
+        or len(shape) not in (2, 3, 4)
+        or not leaf.size
+    ):
+        return None
+    if len(shape) == 2:
+        return False if min(shape) >= _SMALLEST_GREY_SIDE else None
+    first, middle, last = shape[-3:]
+    if setting != "auto":
+        return setting == "channels_last"
+    # The two sides of a square are never its channels. Otherwise, the shorter end is.
+    is_last = first == middle or (middle != last and last <= first)
+    return is_last if min(middle, first if is_last else last) >= _SMALLEST_SIDE else None

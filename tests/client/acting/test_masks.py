@@ -1,0 +1,63 @@
+import re
+
+import numpy as np
+import pytest
+from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tuple
+
+from rl_client import InputError
+from rl_client.acting.masks import Masks
+from rl_shared.spaces.layout import Spaces
+
+BRANCHES = MultiDiscrete([2, 3])
+MIXED = Dict([("move", BRANCHES), ("keys", MultiBinary(1)), ("aim", Box(0, 1)), ("fire", Discrete(2))])
+
+
+def legal(action, mask):
+    return "".join(map(str, Masks(Spaces(Box(0, 1), action)).legal(0, mask).astype(int)))
+
+
+@pytest.mark.parametrize(
+    ("action", "mask", "expected"),
+    [
+        (Discrete(3), [True, False, 1.0], "101"),
+        (Discrete(4), [[1, 0], [1, 1]], "1011"),
+        (BRANCHES, [0, 1, 1, 0, 1], "01101"),
+        (BRANCHES, (np.int8([0, 1]), [1, 0, 1]), "01101"),
+        (BRANCHES, [None, [1, 0, 1]], "11101"),
+        (MultiDiscrete([2, 2]), np.eye(2), "1001"),
+        (MultiDiscrete([[2], [1]]), (([0, 1],), ([1],)), "011"),
+        (Tuple([Box(0, 1), Discrete(2)]), (None, [0, 1]), "01"),
+        (MIXED, {"move": [[0, 1], [1, 0, 1]]}, "111101101"),
+        (MIXED, {"fire": [1, 0], "aim": None}, "101111111"),
+        (MIXED, [1, 0, 0, 1, 1, 0, 1], "101101101"),
+    ],
+)
+def test_a_mask_may_be_flat_or_nested_like_the_action(action, mask, expected):
+    assert legal(action, mask) == expected
+
+
+def test_the_observations_own_entry_and_an_argument_must_both_allow():
+    masks, seen = Masks(Spaces(Dict(action_mask=MultiBinary(3)), Discrete(3))), {"action_mask": [0, 1, 1]}
+    assert masks.legal(seen, None).tolist() == [False, True, True]
+    assert masks.legal(seen, [1, 1, 0]).tolist() == [False, True, False]
+    with pytest.raises(InputError, match=re.escape("observation['action_mask'] is all zeros")):
+        masks.legal({"action_mask": [0, 0, 0]}, None)
+
+
+@pytest.mark.parametrize(
+    ("action", "mask", "complaint"),
+    [
+        (Discrete(3), [0, 0, 0], "mask is all zeros for action,"),
+        (Discrete(3), [1, 0], "one entry for each choice"),
+        (Discrete(3), [0, 1, 2], "mask[2] is 2"),
+        (Box(0, 1), [1, 1], "needs a Discrete"),
+        (BRANCHES, [1, 1, 0, 0, 0], "all zeros for action[1]"),
+        (BRANCHES, [[1, 1]], "mask has 1 parts"),
+        (BRANCHES, [[1, 1], [1, 1]], "mask[1] has shape (2,)"),
+        (MIXED, {"move": [0, 0, 1, 1, 1]}, "all zeros for action['move'][0]"),
+        (MIXED, {"jump": [1]}, "mask has the key 'jump'"),
+    ],
+)
+def test_a_bad_mask_is_named(action, mask, complaint):
+    with pytest.raises(InputError, match=re.escape(complaint)):
+        legal(action, mask)

@@ -1,0 +1,55 @@
+import numpy as np
+from gymnasium.spaces import Discrete
+
+from rl_client.buffer.outbox import MAX_BYTES, Outbox
+from rl_client.buffer.steps import PendingStep, Step, to_fragments
+from rl_shared.spaces.layout import Spaces
+
+SPACES = Spaces(Discrete(99), Discrete(2))
+
+
+def step(episode=0, position=0, version=0, run=b"run", mask=None, terminated=False):
+    choice = PendingStep(
+        run, version, bytes([position]), np.zeros(0), mask, np.zeros(1), -1.0, reward=episode
+    )
+    return Step(episode, position, choice, bytes([position + 1]), terminated)
+
+
+def test_a_full_outbox_keeps_the_newest_steps_and_counts_the_rest():
+    outbox = Outbox()
+    outbox.want(b"run", 0)
+    outbox.fit(step_bytes=MAX_BYTES // 5)
+    for position in range(50):
+        outbox.put(step(position=position))
+    assert [kept.position for kept in outbox.take(100)] == [45, 46, 47, 48, 49]
+    assert outbox.dropped() == {"outbox_full": 45}
+
+
+def test_steps_that_the_learner_cannot_use_are_dropped_with_their_reason():
+    outbox = Outbox()
+    outbox.want(b"run", 0)
+    for made in (step(version=2), step(version=1), step(version=9, run=b"other"), step(run=None)):
+        outbox.put(made)
+    outbox.want(b"run", 2)
+    outbox.put(step(version=1))
+    assert [kept.choice.version for kept in outbox.take(100)] == [2]
+    assert outbox.dropped() == {"stale": 3, "no_policy": 1}
+
+
+def test_fragments_break_at_another_episode_a_new_version_and_a_gap():
+    steps = [step(1, 0), step(2, 0), step(1, 1), step(2, 1, terminated=True), step(1, 2, 1), step(1, 4, 1)]
+    found = [
+        (f.episode, f.start, f.version, f.terminated, *f.observations["f0"][:, 0])
+        for f in to_fragments(steps, SPACES)
+    ]
+    assert found == [
+        (1, 0, 0, False, 0, 1, 2),
+        (2, 0, 0, True, 0, 1, 2),
+        (1, 2, 1, False, 2, 3),
+        (1, 4, 1, False, 4, 5),
+    ]
+
+
+def test_a_step_without_a_mask_allows_everything():
+    (fragment,) = to_fragments([step(position=0), step(position=1, mask=np.array([True, False]))], SPACES)
+    assert fragment.masks.tolist() == [[True, True], [True, False]]
