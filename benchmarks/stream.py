@@ -56,15 +56,15 @@ def baselines(before: dict[str, torch.Tensor], after: dict[str, torch.Tensor]) -
 
 def unseen_states(fragments: list, spaces: Spaces, remembers: bool) -> StateSample:
     """Whole fragments for a model with memory, so that errors have the time to build up."""
-    slots = RolloutBatch(fragments, spaces, CPU)
-    rows = slots.fragments._replace(lengths=slots.fragments.lengths - 1)
+    rollout = RolloutBatch(fragments, spaces, CPU)
+    rows = rollout.fragment_rows._replace(lengths=rollout.fragment_rows.lengths - 1)
     if not remembers:
-        real = slots.is_step.nonzero()[:, 0]
+        real = rollout.is_step.nonzero()[:, 0]
         starts = real[torch.randperm(len(real), generator=torch.Generator())[:_JUDGED_STEPS]]
         rows = rows._make((starts, torch.ones_like(starts), torch.zeros(len(starts), 0)))
     else:
         rows = rows._replace(lengths=rows.lengths.clamp(max=_JUDGED_STEPS // len(rows.starts) + 1))
-    steps, where = slots.steps(rows)
+    steps, where = rollout.steps(rows)
     return StateSample([steps], torch.ones(len(where), spaces.actions.choices, dtype=torch.bool))
 
 

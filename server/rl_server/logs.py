@@ -1,13 +1,13 @@
-"""How the server's log looks, and how strangers are kept from filling it."""
+"""Sets up the server's log, and rate-limits the lines that a connection without a token can cause."""
 
 import logging
 import sys
 
-STRANGERS = "rl_server.strangers"
+UNAUTHENTICATED = "rl_server.strangers"
 """The logger for whatever a connection without a token can cause."""
 PROGRESS = "rl_server.progress"
-"""The logger for the lines that a live table takes the place of."""
-THROTTLED = STRANGERS, "uvicorn.error", "asyncio"
+"""The logger for progress lines. It is switched off while the terminal shows its live table."""
+THROTTLED = UNAUTHENTICATED, "uvicorn.error", "asyncio"
 _LINES, _PER_S = 10, 60.0
 
 
@@ -26,20 +26,20 @@ class _Throttle(logging.Filter):
 
 
 class _ToStderr(logging.StreamHandler):  # type: ignore[type-arg]
-    """To whatever `sys.stderr` is by then, since a live table puts itself in its place."""
+    """Looks up `sys.stderr` for every line, because the live table replaces it."""
 
     def emit(self, record: logging.LogRecord) -> None:
         self.stream = sys.stderr
         super().emit(record)
 
 
-def log_plainly() -> None:
+def configure() -> None:
     logging.basicConfig(format="%(asctime)s %(message)s", datefmt="%H:%M:%S", handlers=[_ToStderr()])
     logging.getLogger("rl_server").setLevel(logging.INFO)
     # These warn about their own deprecated internals and about optional packages that are not used here.
     for name in ("ray._common.deprecation", "torch.onnx._internal.exporter._registration"):
         logging.getLogger(name).setLevel(logging.ERROR)
-    # It reports each lost learner at length, and the team has said so in one line.
+    # This logger reports each lost learner at length, which the server has already done in one line.
     logging.getLogger("ray.rllib.utils.actor_manager").setLevel(logging.CRITICAL)
     throttle()
 

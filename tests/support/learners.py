@@ -9,6 +9,7 @@ from rl_client.episode import Episode, EpisodeContext
 from rl_client.sync.weight_receiver import WeightReceiver
 from rl_server import config
 from rl_server.stream.history import History
+from rl_server.training.algo import update as algorithm
 from rl_server.training.algo.learner import Learner
 from rl_server.training.algo.rollout_batch import RolloutBatch
 from rl_server.training.devices import limit_threads
@@ -32,11 +33,11 @@ def learner(*assignments, spaces=DISCRETE, device=CPU):
 
 
 def update(learner, fragments, steps_before=0, spaces=DISCRETE):
-    return learner.update(RolloutBatch(fragments, spaces, learner.device), steps_before)
+    return algorithm.update(learner, RolloutBatch(fragments, spaces, learner.device), steps_before).metrics
 
 
 @functools.cache
-def small_start(hidden=4):
+def small_policy(hidden=4):
     """A real exported model, for tests that only need one to exist."""
     return Trainer(settings(f"model.hidden={hidden}"), CPU, None, DISCRETE).policy
 
@@ -44,8 +45,10 @@ def small_start(hidden=4):
 class Loop:
     """The real trainer and the real client, joined by their bytes but with no network, so a run repeats."""
 
-    def __init__(self, spaces, *assignments, device="cpu", factory=None, group=None):
-        self.trainer = Trainer(settings(*assignments), torch.device(device), factory, spaces, group=group)
+    def __init__(self, spaces, *assignments, device="cpu", factory=None, distributed=None):
+        self.trainer = Trainer(
+            settings(*assignments), torch.device(device), factory, spaces, distributed=distributed
+        )
         self.receiver = WeightReceiver(b"run", self.trainer.policy.model)
         self.receiver.apply(self.trainer.policy.keyframe)
         self.policy = self.receiver.policy()

@@ -24,31 +24,34 @@ from rl_shared.protocol.messages import PROTOCOL, Grant, Hello, Outcome, Upload
 from rl_shared.weights import delta, edits
 from tests.support.edits import random_edits
 from tests.support.games import DISCRETE
-from tests.support.learners import small_start
+from tests.support.learners import small_policy
 
 STEP = bytes(16), np.zeros(0, np.float32), None, np.zeros(1, np.float32), -1.0
 
 
 class Pair:
     def __init__(self, max_upload_bps=None, folder=Path("never written"), hidden=4):
-        self.start = small_start(hidden)
-        self.store, self.shown = Demonstrations(folder / "shown.sqlite", DISCRETE), 0
+        self.policy = small_policy(hidden)
+        self.store, self.demonstrated = Demonstrations(folder / "shown.sqlite", DISCRETE), 0
         self.outbox = Outbox()
         self.client = ClientSession(Hello(PROTOCOL, "token", bytes(16)), self.outbox, max_upload_bps)
         self.now, self.made, self.ended, self.seeds = 0.0, 0, 0, iter(range(10**6))
         self.delivered, self.weights, self.detours, self.seconds_per_byte = [], {}, [], 0.0
+        self.decoding = None
         self.restart()
 
     def restart(self):
         train = TrainSettings(batch_size=20, fragment_steps=8, fragment_s=1)
-        self.run = Run("default", self.start, Settings(train=train), self.store)
+        self.run = Run("default", self.policy, Settings(train=train), self.store)
         self.sent_before = self.client.uploader.steps_sent
-        self.weights[self.run.id, 0] = self.run.history.replica
+        self.weights[self.run.id, 0] = self.run.stream.history.replica
         self.reconnect()
 
     def reconnect(self):
         """Whatever was on its way is lost."""
-        self.up, self.down = deque(), deque()
+        if self.decoding:  # A job that has begun runs to its end, and nobody takes its result.
+            self.decoding.run()
+        self.up, self.down, self.decoding = deque(), deque(), None
         self.client.disconnect()
         self.server = ServerSession(wire.decode(wire.encode(self.client.hello())), self.run)
 
@@ -65,9 +68,9 @@ class Pair:
     def demonstrate(self):
         for _ in range(3):
             self.outbox.put(
-                Step(1, self.shown, PendingStep(None, 0, *STEP, demonstrated=True), bytes(16), False)
+                Step(1, self.demonstrated, PendingStep(None, 0, *STEP, demonstrated=True), bytes(16), False)
             )
-            self.shown += 1
+            self.demonstrated += 1
 
     def end_episode(self):
         if self.client.policy:
@@ -79,8 +82,8 @@ class Pair:
 
     def publish(self, keyframe=False):
         """A new version, from whatever steps there are."""
-        self.run.inbox.take()
-        run, version = self.run, self.run.history.version + 1
+        self.run.intake.inbox.take()
+        run, version = self.run, self.run.stream.history.version + 1
 
         def edited(replica, _budget_bytes=None):
             made = random_edits(replica.specs, next(self.seeds))
@@ -91,7 +94,7 @@ class Pair:
             self.detours.append((detour.replica, budget_bytes))
             return detour
 
-        new = edited(run.history.replica)
+        new = edited(run.stream.history.replica)
         whole = Keyframer(run.policy.model.seed).make(new.replica, (), ())
         self.make_public(
             UpdateResult(
@@ -120,15 +123,19 @@ class Pair:
 
     def server_sends(self):
         if isinstance(message := self.server.next_message(), DetourJob):
-            message = self.server.feed.detour(message, message.encode())
+            message = self.server.weights.finish_detour(message, message.encode())
         if message:
             data = wire.encode(message)
             self.server.sending(message, len(data), self.now)
             self.down.append((data, self.now + len(data) * self.seconds_per_byte))
 
     def server_reads(self):
-        if self.up:
-            self.server.receive(wire.decode(self.up.popleft()))
+        """An upload takes two calls, so that anything may happen while a worker thread has it."""
+        if job := self.decoding:
+            self.decoding = None
+            self.server.uploads.finish(job, job.run())
+        elif self.up:
+            self.decoding = self.server.receive(wire.decode(self.up.popleft()))
 
     def client_reads(self):
         if self.down:
@@ -140,7 +147,7 @@ class Pair:
         while True:
             self.client_sends()
             self.server_sends()
-            if not (self.up or self.down):
+            if not (self.up or self.down or self.decoding):
                 return
             self.server_reads()
             self.client_reads()
@@ -162,19 +169,21 @@ class StoredPair(Pair):
         self.files = PolicyFiles.inside(folder)
         super().__init__(folder=folder)
         self.checkpointer = Checkpointer(self.run, self.files, dict)
-        self.checkpointer.begin()
+        self.checkpointer.store_new_run()
 
     def make_public(self, update):
         self.tick()  # Or versions would seem to come so fast that the client needs a detour.
-        self.checkpointer.record(update)()
+        self.checkpointer.journal_job(update)()
         super().make_public(update)
 
     def checkpoint(self):
-        self.checkpointer.save()()
+        self.checkpointer.checkpoint_job()()
 
     def crash(self):
-        past = recover(self.files, self.run.settings)
-        self.run = Run("default", self.start, self.run.settings, self.store, past.record, past.backlog())
+        stored = recover(self.files, self.run.settings)
+        self.run = Run(
+            "default", self.policy, self.run.settings, self.store, stored.journal, stored.backlog()
+        )
         self.checkpointer = Checkpointer(self.run, self.files, dict)
         self.reconnect()
 

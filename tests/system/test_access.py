@@ -178,7 +178,7 @@ def is_closed(raw):
 
 
 def test_strangers_crowd_out_only_each_other_and_do_not_stay(serve, join, stack, monkeypatch, quick_ticks):
-    monkeypatch.setattr(listener, "MAX_STRANGERS", 8)
+    monkeypatch.setattr(listener, "MAX_UNAUTHENTICATED", 8)
     server = serve()
     client = join(server, name="early")
 
@@ -191,7 +191,7 @@ def test_strangers_crowd_out_only_each_other_and_do_not_stay(serve, join, stack,
     join(server, name="late")
     patient.sendall(b"GET /healthz HTTP/1.1\r\nHost: never finished")
     with monkeypatch.context() as patch:
-        patch.setattr(listener, "STRANGER_S", 0.1)
+        patch.setattr(listener, "AUTHENTICATE_WITHIN_S", 0.1)
         eventually(lambda: all(map(is_closed, [patient, *crowd])))
     trains_further(client)
     assert [each["name"] for each in server.get("/api/status")["clients"]] == ["early", "late"]

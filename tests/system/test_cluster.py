@@ -20,6 +20,7 @@ LOOPBACK = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_AUTH_TOKEN": "the cluster's",
+    "RAY_worker_niceness": "0",
     "GLOO_SOCKET_IFNAME": "lo",
 }
 

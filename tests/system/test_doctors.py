@@ -10,6 +10,7 @@ from rl_client import Client
 from rl_client.cli import commands as client_cli
 from rl_client.cli import doctor
 from rl_server.cli import commands as server_cli
+from rl_server.runs.health import Health
 from rl_server.runs.manager import RunManager
 from rl_shared.errors import InputError
 from rl_shared.protocol.link import Link
@@ -87,7 +88,7 @@ def test_health_follows_the_running_server(serve, tls, monkeypatch):
     place = "--port", server.port, "--set", tls
     assert on_server("health", *place).stdout == "healthy\n"
     assert "and is healthy" in on_server("doctor", *place, "--data-dir", server.data_dir).stdout
-    monkeypatch.setattr(RunManager, "problem", "it has hung")
+    monkeypatch.setattr(RunManager, "health", lambda _: Health.HUNG)
     with pytest.raises(InputError, match="not healthy"):
         on_server("health", *place)
     server.stop()

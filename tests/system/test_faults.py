@@ -102,7 +102,7 @@ def test_a_refusal_in_mid_game_is_logged_and_shown_and_play_goes_on(serve, betwe
         client.wait_for_learner()
 
 
-def test_a_bug_on_the_link_thread_is_logged_and_recovered_from(serve, join, monkeypatch, caplog):
+def test_a_bug_on_the_network_thread_is_logged_and_recovered_from(serve, join, monkeypatch, caplog):
     client = join(serve())
     with monkeypatch.context() as patch:
         patch.setattr(Session, "next_message", lambda *_, **__: 1 / 0)

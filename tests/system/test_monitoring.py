@@ -94,7 +94,7 @@ def test_a_download_keeps_to_the_cap_however_long_that_takes(serve, join, monkey
     server.patch("/api/limits", {"max_upload": f"{latest.stat().st_size / 2} B/s"})
     started = time.monotonic()
     with server.open("/api/export") as download:
-        monkeypatch.setattr(listener, "STRANGER_S", 0)
+        monkeypatch.setattr(listener, "AUTHENTICATE_WITHIN_S", 0)
         (tmp_path / "policy.onnx").write_bytes(download.read())
     assert time.monotonic() - started > 1.5
     assert ExportedPolicy(tmp_path / "policy.onnx").episode().act([0, 0, 0, 0]) in range(3)
@@ -170,7 +170,7 @@ def test_damaged_curves_are_reported_and_cost_no_training(serve, join, monkeypat
 
 @pytest.mark.parametrize("cause", ["steps", "learner", "download", "upload cap"])
 def test_the_status_says_what_limits_training(serve, between, join, monkeypatch, stack, cause):
-    monkeypatch.setattr(bottleneck, "LOOK_EVERY_S", 0.01)
+    monkeypatch.setattr(bottleneck, "SAMPLE_EVERY_S", 0.01)
     server, thaw, train = serve(), threading.Event(), Trainer.train
     proxy = between(server)
     client = join(proxy, max_upload="8kbit" if cause == "upload cap" else None)

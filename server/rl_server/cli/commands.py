@@ -14,12 +14,11 @@ from typing import Annotated, Any
 
 import typer
 
-from rl_server import config
+from rl_server import config, logs
 from rl_server.app import ADMIN_TOKEN_FILE, build_server
 from rl_server.cli import doctor, terminal
 from rl_server.cli.demo import show_demo
 from rl_server.config.settings import Settings
-from rl_server.logs import log_plainly
 from rl_server.storage.data_folder import DataFolder
 from rl_server.storage.players import DEFAULT_PLAYER, Players
 from rl_shared.errors import Error
@@ -88,16 +87,16 @@ def serve(
     flags |= {"address": address, "device": device, "learners": learners, "ray_address": ray_address}
     flags |= {"max_upload": max_upload, "max_upload_per_client": max_upload_per_client}
     settings = config.load(file, os.environ, assignments or (), flags)
-    log_plainly()
+    logs.configure()
     logging.getLogger(__name__).info("Starting rl-server %s", version("rl-client"))
-    with build_server(settings, settle=_freeze_heap) as (server, place):
+    with build_server(settings, after_model_built=_freeze_heap) as (server, place):
         print(*_greeting(settings, place), sep="\n", flush=True)
         if sys.stderr.isatty():
-            server.chores.append(partial(terminal.show_live, server.state.status))
+            server.background.append(partial(terminal.show_live, server.state.status))
         try:
             server.run_until_stopped()
         finally:
-            if server.state.manager.is_stuck:
+            if server.state.manager.is_training_thread_busy:
                 os._exit(1)
 
 

@@ -1,7 +1,6 @@
 """Runs the demo and tells its story."""
 
 import time
-from typing import Any
 
 from rich.console import Console
 from rich.live import Live
@@ -10,7 +9,7 @@ from rich.table import Table
 
 from rl_server.cli.processes import Processes
 from rl_server.config.settings import Settings
-from rl_server.runs.run import summary
+from rl_server.status import Policy, Status
 from rl_shared.errors import Error
 
 _GAME = "CartPole-v1"
@@ -36,44 +35,47 @@ def show_demo(settings: Settings) -> None:
     console.print(_verdict(status, time.monotonic() - started))
 
 
-def _watch(processes: Processes, console: Console) -> dict[str, Any]:
+def _watch(processes: Processes, console: Console) -> Status:
     shown = 0
     with Live(console=console, auto_refresh=False, transient=not console.is_terminal) as live:
         while True:
             time.sleep(0.25)
-            status = processes.status()
-            policy = status["policies"].get("default")
-            if policy is None or policy["version"] == shown or policy["return_mean"] is None:
+            status = Status.model_validate(processes.status())
+            policy = status.policies.get("default")
+            if policy is None or policy.version == shown or policy.return_mean is None:
                 continue
-            shown = policy["version"]
+            shown = policy.version
             if console.is_terminal:
                 live.update(_panel(policy), refresh=True)
             else:
-                console.print(summary(policy))
-            if policy["return_mean"] >= _SOLVED:
+                console.print(policy.summary())
+            if policy.return_mean >= _SOLVED:
                 return status
-            if policy["steps_trained"] > _GIVE_UP_STEPS:
-                raise Error(f"{_GAME} is not solved after {_GIVE_UP_STEPS:,} steps: {summary(policy)}")
+            if policy.steps_trained > _GIVE_UP_STEPS:
+                raise Error(f"{_GAME} is not solved after {_GIVE_UP_STEPS:,} steps: {policy.summary()}")
 
 
-def _panel(policy: dict[str, Any]) -> Table:
-    whole, update = policy["weights_bytes"], policy["update_bytes"]
+def _panel(policy: Policy) -> Table:
+    whole, update, return_mean = policy.weights_bytes, policy.update_bytes, policy.return_mean
+    assert update is not None
+    assert return_mean is not None
     table = Table.grid(padding=(0, 2))
-    table.add_row("Return", f"{policy['return_mean']:.0f}", ProgressBar(_SOLVED, policy["return_mean"], 30))
-    table.add_row("Version", str(policy["version"]), f"after {policy['steps_trained']:,} steps")
-    table.add_row("Lag", f"{policy['lag_mean']:.1f}", "versions between playing and training")
+    table.add_row("Return", f"{return_mean:.0f}", ProgressBar(_SOLVED, return_mean, 30))
+    table.add_row("Version", str(policy.version), f"after {policy.steps_trained:,} steps")
+    table.add_row("Lag", f"{policy.lag_mean:.1f}", "versions between playing and training")
     table.add_row("Update", f"{update:,} B", f"{whole / update:.0f}x less than whole weights, {whole:,} B")
     return table
 
 
-def _verdict(status: dict[str, Any], elapsed_s: float) -> str:
-    policy = status["policies"]["default"]
-    updates, whole, mean = policy["version"], policy["weights_bytes"], policy["update_bytes_mean"]
-    sent = sum(client["bytes_sent"] for client in status["clients"])
+def _verdict(status: Status, elapsed_s: float) -> str:
+    policy = status.policies["default"]
+    updates, whole, mean = policy.version, policy.weights_bytes, policy.update_bytes_mean
+    assert mean is not None
+    sent = sum(client.bytes_sent for client in status.clients)
     naive = updates * whole * _CLIENTS
     return (
-        f"\nSolved in {elapsed_s:.0f} s: mean return {policy['return_mean']:.0f} "
-        f"after {policy['steps_trained']:,} steps and {updates} updates.\n"
+        f"\nSolved in {elapsed_s:.0f} s: mean return {policy.return_mean:.0f} "
+        f"after {policy.steps_trained:,} steps and {updates} updates.\n"
         f"An update averaged {mean:,.0f} bytes; whole weights are {whole:,} ({whole / mean:.0f}x).\n"
         f"The server sent {sent / 1000:,.0f} kB in all. Whole weights would have been {naive / 1e6:,.1f} MB, "
         f"or {8 * naive / (1000 * _UPLINK_KBIT) / 60:.0f} minutes of this link."

@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator
 from rl_server.config import plugins
 from rl_server.config.settings import Settings
 from rl_server.gateway import tls
-from rl_server.gateway.listener import EVERYWHERE, Listener
+from rl_server.gateway.listener import WILDCARD_HOSTS, Listener
 from rl_server.storage.data_folder import DataFolder
 from rl_shared.errors import Error, InputError
 from rl_shared.findings import Finding
@@ -42,7 +42,7 @@ def require_health(settings: Settings) -> None:
     try:
         with socket.create_connection((settings.host, settings.port), _ANSWER_S) as line:
             # Linux takes a call to 0.0.0.0 for one to loopback.
-            bound = settings.host if settings.host in EVERYWHERE else line.getpeername()[0]
+            bound = settings.host if settings.host in WILDCARD_HOSTS else line.getpeername()[0]
             anyone = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)  # Nothing secret is sent.
             anyone.check_hostname, anyone.verify_mode = False, ssl.CERT_NONE
             with contextlib.closing(http.client.HTTPConnection("localhost")) as server:

@@ -3,7 +3,6 @@
 import asyncio
 import logging
 from collections.abc import Callable
-from typing import Any
 
 from rich.console import Console, Group
 from rich.live import Live
@@ -11,12 +10,12 @@ from rich.table import Table
 from rich.text import Text
 
 from rl_server import logs
-from rl_server.runs.run import summary
+from rl_server.status import Status
 
 _REFRESH_S = 0.5
 
 
-async def show_live(status: Callable[[], dict[str, Any]]) -> None:
+async def show_live(status: Callable[[], Status]) -> None:
     """Until it is cancelled."""
     progress = logging.getLogger(logs.PROGRESS)
     with Live(console=Console(stderr=True), auto_refresh=False, redirect_stdout=False) as live:
@@ -29,10 +28,10 @@ async def show_live(status: Callable[[], dict[str, Any]]) -> None:
             progress.disabled = False
 
 
-def _view(status: dict[str, Any]) -> Group:
+def _view(status: Status) -> Group:
     table = Table.grid(padding=(0, 2))
-    for name, policy in status["policies"].items():
-        clients = sum(each["policy"] == name for each in status["clients"])
-        table.add_row(Text(name, "bold"), Text(summary(policy)))
-        table.add_row("", Text(f"Clients: {clients}. {policy['explanation']}", "dim"))
-    return Group("", table if status["policies"] else Text("Waiting for the first game.", "dim"))
+    for name, policy in status.policies.items():
+        clients = sum(each.policy == name for each in status.clients)
+        table.add_row(Text(name, "bold"), Text(policy.summary()))
+        table.add_row("", Text(f"Clients: {clients}. {policy.explanation}", "dim"))
+    return Group("", table if status.policies else Text("Waiting for the first game.", "dim"))

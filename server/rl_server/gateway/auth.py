@@ -1,4 +1,4 @@
-"""Who may play, and who may look and change."""
+"""Checks tokens: a player's lets a game play, and the admin's also opens the API and the dashboard."""
 
 import hmac
 import logging
@@ -10,14 +10,16 @@ _log = logging.getLogger(__name__)
 
 
 class Auth:
+    """The valid tokens, and the dashboard's signed cookie. The event loop owns it."""
+
     def __init__(self, admin_token: str, players: Players) -> None:
         self._admin, self._players = admin_token.encode(), players
         self._stamp, self._tokens = players.stamp(), players.tokens()
         self.cookie_name = f"rl-{self._signed('name')[:8]}"
-        """Each server has its own, since browsers share cookies between a host's ports."""
+        """It differs between servers, because browsers share cookies between the ports of one host."""
 
     def cookie(self, until: int) -> str:
-        """Stands for the admin over HTTP, until that Unix time."""
+        """Returns a cookie value that counts as the admin's token until that Unix time."""
         return f"{until}.{self._signed(str(until))}"
 
     def is_cookie(self, value: str, now: float) -> bool:
@@ -29,7 +31,7 @@ class Auth:
 
     def may_play(self, token: bytes) -> bool:
         self._refresh()
-        # All are compared, so that the time does not tell which one matched.
+        # Every token is compared, so that the time taken does not reveal which one matched.
         matches = [hmac.compare_digest(token, each.encode()) for each in self._tokens.values()]
         return self.is_admin(token) or any(matches)
 
@@ -37,7 +39,10 @@ class Auth:
         return hmac.digest(self._admin, text.encode(), "sha256").hex()[:32]
 
     def _refresh(self) -> None:
-        """A revoked client never asks again, so only a file that can be read revokes anyone."""
+        """Reloads the players' file if it has changed.
+
+        A refused client never retries, so a file that is missing or unreadable must not revoke anyone.
+        """
         if (stamp := self._players.stamp()) in (None, self._stamp):
             return
         self._stamp = stamp
@@ -48,6 +53,7 @@ class Auth:
 
 
 def bearer(authorization: str) -> bytes:
+    """Returns the token in an `Authorization: Bearer` header, or empty bytes."""
     # HTTP servers hand over a header's bytes as Latin-1.
     scheme, _, token = authorization.encode("latin-1").partition(b" ")
     return token.strip() if scheme.lower() == b"bearer" else b""

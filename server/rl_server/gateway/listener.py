@@ -1,7 +1,7 @@
-"""The listening socket, and the limits that hold beneath TLS, HTTP and WebSocket alike.
+"""The listening socket, with limits that apply beneath TLS, HTTP and WebSocket alike.
 
-A connection is a stranger until it has shown a token. Strangers get little time, few bytes and few places,
-so that they can crowd out only each other.
+A connection is unauthenticated until it has shown a token. Such connections get limited time and bytes, and
+their number is limited too, so they can displace each other but never a game.
 """
 
 import asyncio
@@ -12,52 +12,58 @@ import socket
 import time
 from collections import Counter
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from rl_shared.errors import InputError
 from rl_shared.protocol import keepalive
 from rl_shared.protocol.messages import MAX_HELLO_BYTES
 
-EVERYWHERE = "0.0.0.0", "::"
-MAX_STRANGERS = 256
-STRANGER_S = 60.0
-_STRANGER_BYTES = MAX_HELLO_BYTES + (1 << 20)
-_USUAL_STRANGER_BYTES, _ALL_STRANGERS_BYTES = 1 << 16, 32 << 20
-_KEEPALIVE_S = 120
-_UNSENT_BYTES = 1 << 16
+WILDCARD_HOSTS = "0.0.0.0", "::"
+MAX_UNAUTHENTICATED = 256
+AUTHENTICATE_WITHIN_S = 60.0
+_MAX_BYTES_EACH, _MAX_BYTES_TOGETHER = MAX_HELLO_BYTES + (1 << 20), 32 << 20
+_ALWAYS_ALLOWED_BYTES = 1 << 16
+"""An unauthenticated connection may send this much even when the others have used up the common limit."""
+_TCP_KEEPALIVE_S = 120
+_MAX_UNSENT_BYTES = 1 << 16
 
-_Ends = tuple[tuple[str, int], tuple[str, int]]
+_Addresses = tuple[tuple[str, int], tuple[str, int]]
+"""The peer's address and the server's own, as an ASGI scope has them."""
 
 
 class AcceptedSocket(socket.socket):
-    """One accepted connection. The event loop reads through these methods."""
+    """One TCP connection, which counts the bytes that asyncio reads from it. The event loop owns it."""
 
     def __init__(self, listener: "Listener", accepted: socket.socket, peer: Any) -> None:
-        self.ends: _Ends = peer[:2], accepted.getsockname()[:2]
+        self.addresses: _Addresses = peer[:2], accepted.getsockname()[:2]
+        self.peer_host: str = peer[0]
         super().__init__(accepted.family, accepted.type, accepted.proto, accepted.detach())
         self.bytes_read = 0
         self._listener = listener
 
     def recv(self, *arguments: Any) -> bytes:
         data = super().recv(*arguments)
-        self._listener.count(self, len(data))
+        self._count(len(data))
         return data
 
     def recv_into(self, *arguments: Any, **options: Any) -> int:
         size = super().recv_into(*arguments, **options)
-        self._listener.count(self, size)
+        self._count(size)
         return size
 
-    async def wait_for_room(self) -> None:
-        """asyncio's TLS takes any amount at once, and drops what is left of it 30 s after a close."""
-        with contextlib.suppress(OSError, ValueError):  # It has closed.
-            self.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, _UNSENT_BYTES)
+    async def wait_until_writable(self) -> None:
+        """Waits until the kernel has little left to send.
+
+        asyncio's TLS layer accepts any amount at once, and discards what is still unsent 30 s after a close.
+        """
+        with contextlib.suppress(OSError, ValueError):  # The socket has closed.
+            self.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, _MAX_UNSENT_BYTES)
             (writable := select.poll()).register(self, select.POLLOUT)
             while not writable.poll(0):
                 await asyncio.sleep(0.01)
 
-    def hang_up(self) -> None:
-        """Whatever is still unsent. The event loop sees the end, and closes."""
+    def abort(self) -> None:
+        """Ends the connection without waiting for unsent data. asyncio then sees the end and closes it."""
         with contextlib.suppress(OSError):
             self.shutdown(socket.SHUT_RDWR)
 
@@ -65,8 +71,21 @@ class AcceptedSocket(socket.socket):
         self._listener.forget(self)
         super().close()
 
+    def _count(self, size: int) -> None:
+        self.bytes_read += size
+        self._listener.check_byte_limits(self)
+
+
+class _Allowance(NamedTuple):
+    """The point from which an unauthenticated connection's time and bytes are counted."""
+
+    since: float
+    bytes_before: int
+
 
 class Listener(socket.socket):
+    """The server's port. It tracks which connections have shown a token. The event loop owns it."""
+
     def __init__(self, host: str, port: int) -> None:
         try:
             plain = socket.create_server(
@@ -76,78 +95,81 @@ class Listener(socket.socket):
             advice = "Try another --host or --port"
             raise InputError(f"cannot listen on {host} port {port}: {error.strerror}. {advice}") from error
         super().__init__(fileno=plain.detach())
-        # Connections inherit these. Without the first, a delta waits for the ACK of the grant before it.
+        # Connections inherit these options. With Nagle's algorithm a delta would wait for a grant's ACK.
         self.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        # For clients that send no pulses.
+        # TCP's own keepalive is for clients that do not use the protocol's.
         self.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-        self.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, _KEEPALIVE_S)
-        self._lines: dict[_Ends, AcceptedSocket] = {}
-        self._strangers: dict[AcceptedSocket, tuple[float, int]] = {}
-        """Since when, and how much had been heard by then. Oldest first."""
-        self._admitted: set[AcceptedSocket] = set()
+        self.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, _TCP_KEEPALIVE_S)
+        self._sockets: dict[_Addresses, AcceptedSocket] = {}
+        self._unauthenticated: dict[AcceptedSocket, _Allowance] = {}
+        """Oldest first."""
+        self._in_session: set[AcceptedSocket] = set()
 
     @property
-    def admitted(self) -> int:
-        return len(self._admitted)
+    def sessions(self) -> int:
+        """The number of WebSocket connections that have shown a valid token."""
+        return len(self._in_session)
 
     def accept(self) -> tuple[socket.socket, Any]:
-        accepted, peer = super().accept()
-        line = AcceptedSocket(self, accepted, peer)
-        self._lines[line.ends] = line
-        self.renew(line)
-        return line, peer
+        plain, peer = super().accept()
+        accepted = AcceptedSocket(self, plain, peer)
+        self._sockets[accepted.addresses] = accepted
+        self.restart_limits(accepted)
+        return accepted, peer
 
-    def line(self, scope: Mapping[str, Any]) -> AcceptedSocket | None:
-        """Of an ASGI request. None if it has closed already."""
-        return self._lines.get((scope["client"], scope["server"]))
+    def socket_for(self, scope: Mapping[str, Any]) -> AcceptedSocket | None:
+        """Returns the socket of an ASGI request, or None if it has closed."""
+        return self._sockets.get((scope["client"], scope["server"]))
 
-    def admit(self, line: AcceptedSocket) -> None:
-        if self._strangers.pop(line, None):
-            self._admitted.add(line)
+    def begin_session(self, accepted: AcceptedSocket) -> None:
+        """Lifts the limits from a game's connection, and counts it."""
+        if self._unauthenticated.pop(accepted, None):
+            self._in_session.add(accepted)
 
-    def spare(self, line: AcceptedSocket) -> None:
-        """For an answer that may take long, and after which the connection closes."""
-        self._strangers.pop(line, None)
+    def end_session(self, accepted: AcceptedSocket) -> None:
+        """Puts the limits back, so that a peer which never closes its socket is cut off."""
+        if accepted in self._in_session:
+            self.restart_limits(accepted)
 
-    def dismiss(self, line: AcceptedSocket) -> None:
-        """A client whose session is over has a stranger's time to close."""
-        if line in self._admitted:
-            self.renew(line)
+    def lift_limits(self, accepted: AcceptedSocket) -> None:
+        """Allows one long response, after which the connection must close."""
+        self._unauthenticated.pop(accepted, None)
 
-    def renew(self, line: AcceptedSocket) -> None:
-        """Gives it a stranger's whole allowance, as each of the admin's requests does."""
-        if self._lines.get(line.ends) is not line:
+    def restart_limits(self, accepted: AcceptedSocket) -> None:
+        """Counts the connection's time and bytes from now. Each of the admin's requests does this."""
+        if self._sockets.get(accepted.addresses) is not accepted:
             return
-        self._admitted.discard(line)
-        self._strangers.pop(line, None)
-        self._strangers[line] = time.monotonic(), line.bytes_read
-        if len(self._strangers) > MAX_STRANGERS:
-            ((busiest, _),) = Counter(each.ends[0][0] for each in self._strangers).most_common(1)
-            self._expel(next(each for each in self._strangers if each.ends[0][0] == busiest))
+        self._in_session.discard(accepted)
+        self._unauthenticated.pop(accepted, None)
+        self._unauthenticated[accepted] = _Allowance(time.monotonic(), accepted.bytes_read)
+        if len(self._unauthenticated) > MAX_UNAUTHENTICATED:
+            # The oldest connection of the host that has the most makes room.
+            ((busiest, _),) = Counter(each.peer_host for each in self._unauthenticated).most_common(1)
+            self._evict(next(each for each in self._unauthenticated if each.peer_host == busiest))
 
-    def count(self, line: AcceptedSocket, size: int) -> None:
-        line.bytes_read += size
-        if (
-            line in self._strangers
-            and (own := line.bytes_read - self._strangers[line][1]) > _USUAL_STRANGER_BYTES
-        ):
-            together = sum(each.bytes_read - before for each, (_, before) in self._strangers.items())
-            if own > _STRANGER_BYTES or together > _ALL_STRANGERS_BYTES:
+    def check_byte_limits(self, accepted: AcceptedSocket) -> None:
+        """Raises from within asyncio's read, which closes the connection, if it has sent too much."""
+        if (allowance := self._unauthenticated.get(accepted)) is None:
+            return
+        if (own := accepted.bytes_read - allowance.bytes_before) > _ALWAYS_ALLOWED_BYTES:
+            together = sum(each.bytes_read - before for each, (_, before) in self._unauthenticated.items())
+            if own > _MAX_BYTES_EACH or together > _MAX_BYTES_TOGETHER:
                 raise ConnectionResetError(errno.ECONNRESET, "too many bytes before a token")
 
-    def forget(self, line: AcceptedSocket) -> None:
-        if self._lines.get(line.ends) is line:
-            del self._lines[line.ends]
-        self._strangers.pop(line, None)
-        self._admitted.discard(line)
+    def forget(self, accepted: AcceptedSocket) -> None:
+        if self._sockets.get(accepted.addresses) is accepted:
+            del self._sockets[accepted.addresses]
+        self._unauthenticated.pop(accepted, None)
+        self._in_session.discard(accepted)
 
-    async def sweep(self) -> None:
+    async def evict_expired(self) -> None:
+        """Closes unauthenticated connections whose time is up, for as long as the server runs."""
         while True:
             await asyncio.sleep(keepalive.TICK_S)
-            for line, (since, _) in list(self._strangers.items()):
-                if time.monotonic() - since > STRANGER_S:
-                    self._expel(line)
+            for accepted, allowance in list(self._unauthenticated.items()):
+                if time.monotonic() - allowance.since > AUTHENTICATE_WITHIN_S:
+                    self._evict(accepted)
 
-    def _expel(self, line: AcceptedSocket) -> None:
-        self.forget(line)
-        line.hang_up()
+    def _evict(self, accepted: AcceptedSocket) -> None:
+        self.forget(accepted)
+        accepted.abort()

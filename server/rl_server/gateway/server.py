@@ -1,4 +1,4 @@
-"""The application, and the web server that runs it."""
+"""The FastAPI application, and the uvicorn server that runs it."""
 
 import asyncio
 import contextlib
@@ -23,23 +23,24 @@ from rl_shared.errors import Error
 
 _log = logging.getLogger(__name__)
 
-Chore = Callable[[], Coroutine[Any, Any, None]]
-"""It runs on the event loop for as long as the server does."""
+BackgroundTask = Callable[[], Coroutine[Any, Any, None]]
+"""A coroutine function that runs on the event loop for as long as the server does."""
 
-_IDLE_S = 55
-"""So that the dashboard keeps its connection between polls. A TLS handshake costs as much as a poll."""
+_HTTP_KEEP_ALIVE_S = 55
+"""The dashboard keeps its connection between polls, because a TLS handshake costs as much as a poll."""
 
 
-def build_app(state: AppState, chores: list[Chore]) -> FastAPI:
+def build_app(state: AppState, background: list[BackgroundTask]) -> FastAPI:
     manager = state.manager
 
     @contextlib.asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[None]:
         manager.open()
-        tasks = [asyncio.create_task(_reported(chore)) for chore in chores]
+        tasks = [asyncio.create_task(_log_failure(each)) for each in background]
         yield
         for task in tasks:
             task.cancel()
+        state.workers.close()
         await manager.close()
 
     about = "Every route but /healthz needs the header 'Authorization: Bearer TOKEN', with the admin's token."
@@ -55,68 +56,75 @@ def build_app(state: AppState, chores: list[Chore]) -> FastAPI:
     @app.get("/healthz", responses={503: {"description": "A policy cannot train."}})
     async def health(response: Response) -> dict[str, str]:
         """200 once clients can join, and 503 while a policy cannot train."""
-        response.headers["Connection"] = "close"  # Or the door would cut a prober off, perhaps in mid-probe.
-        if manager.is_healthy():
+        # The listener would close a kept connection that never shows a token, perhaps during a later check.
+        response.headers["Connection"] = "close"
+        if manager.health().can_train:
             return {"status": "ok"}
         response.status_code = 503
         return {"status": "a policy cannot train; /api/status has the cause"}
 
     @app.websocket("/")
-    async def play(socket: WebSocket) -> None:
-        if line := state.listener.line(socket.scope):
-            await Connection(socket, line, state).serve()
+    async def play(websocket: WebSocket) -> None:
+        if socket := state.listener.socket_for(websocket.scope):
+            await Connection(websocket, socket, state).serve()
 
     @app.exception_handler(Error)
-    async def fault(_: Request, error: Error) -> Response:
+    async def server_error(_: Request, error: Error) -> Response:
         return JSONResponse({"detail": str(error)}, 503)
 
     @app.exception_handler(RequestValidationError)
-    async def mistake(_: Request, invalid: RequestValidationError) -> Response:
+    async def invalid_request(_: Request, invalid: RequestValidationError) -> Response:
         if isinstance(invalid.body, bytes):
             return JSONResponse(
                 {"detail": "send JSON, with the header 'Content-Type: application/json'"}, 422
             )
-        said = (
+        problems = (
             f"{each['loc'][-1]}: {each['msg'].removeprefix('Value error, ')}" for each in invalid.errors()
         )
-        return JSONResponse({"detail": "; ".join(said).encode(errors="replace").decode()}, 422)
+        return JSONResponse({"detail": "; ".join(problems).encode(errors="replace").decode()}, 422)
 
     app.include_router(api.routes(state))
     app.include_router(pages.routes(state))
     return app
 
 
-async def _reported(chore: Chore) -> None:
+async def _log_failure(task: BackgroundTask) -> None:
     try:
-        await chore()
+        await task()
     except Exception:
         _log.exception("A background task has stopped")
 
 
 class _WebSockets(WebSocketsSansIOProtocol):
     def shutdown(self) -> None:
-        # It raises for a client that has said goodbye but not yet left TLS, and then nothing would be saved.
+        # uvicorn raises here for a client that has closed its WebSocket but not yet its TLS connection. That
+        # would end the shutdown before the last checkpoint.
         with contextlib.suppress(InvalidState):
             super().shutdown()
 
 
 class Server(uvicorn.Server):
+    """Serves the application on the listener. The thread that runs it becomes the event loop."""
+
     def __init__(self, state: AppState, tls: ssl.SSLContext | None) -> None:
-        self.chores: list[Chore] = [state.listener.sweep, state.manager.watch]
+        self.background: list[BackgroundTask] = [
+            state.listener.evict_expired,
+            state.manager.sample_bottlenecks,
+        ]
         config = uvicorn.Config(
-            build_app(state, self.chores),
-            # The door needs the loop to read through its sockets, and to see the addresses that they have.
+            build_app(state, self.background),
+            # The listener needs asyncio's own loop, which calls its sockets' methods, and the real addresses.
             loop="asyncio",
             proxy_headers=False,
             ws=_WebSockets,
             ws_max_size=MAX_MESSAGE_BYTES,
-            # Deflate is wasted on zstd, and would unpack a stranger's bytes. Pulses take the place of pings.
+            # Deflate gains nothing on zstd, and would decompress unauthenticated data.
             ws_per_message_deflate=False,
-            ws_ping_interval=None,
+            ws_ping_interval=None,  # The protocol has its own keepalive.
             log_config=None,
             access_log=False,
             server_header=False,
-            timeout_keep_alive=_IDLE_S,
+            timeout_keep_alive=_HTTP_KEEP_ALIVE_S,
             timeout_graceful_shutdown=2,
         )
         config.load()

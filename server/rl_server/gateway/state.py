@@ -1,37 +1,65 @@
-"""What all connections and routes share."""
+"""What all connections and HTTP routes share."""
 
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import Protocol
 
+from rl_server import status
 from rl_server.gateway.auth import Auth
 from rl_server.gateway.listener import Listener
 from rl_server.gateway.uplink import Uplink
 from rl_server.runs.manager import RunManager
 
-if TYPE_CHECKING:
-    from rl_server.gateway.ws.connection import Connection
+
+class ConnectedClient(Protocol):
+    """A game's open connection, as the rest of the gateway sees it on the event loop."""
+
+    def status(self) -> status.Client: ...
+
+    def replace(self) -> None: ...
+
+
+class WorkerThreads:
+    """The threads to which the event loop hands connections' slow work.
+
+    Each kind of work has one thread. So a slow disk does not delay play, and no number of slow clients can
+    take more than one core from training.
+    """
+
+    def __init__(self) -> None:
+        self.uploads = ThreadPoolExecutor(1, thread_name_prefix="uploads")
+        self.demonstrations = ThreadPoolExecutor(1, thread_name_prefix="demonstrations")
+        self.detours = ThreadPoolExecutor(1, thread_name_prefix="detours")
+
+    def close(self) -> None:
+        for thread in (self.uploads, self.demonstrations, self.detours):
+            thread.shutdown(wait=False, cancel_futures=True)
 
 
 @dataclass(frozen=True)
 class AppState:
+    """The gateway's shared objects. The event loop owns it."""
+
     manager: RunManager
     auth: Auth
     uplink: Uplink
     listener: Listener
     max_clients: int
-    learners: Callable[[], list[dict[str, object]]]
-    """Those outside of the server's own process."""
-    present: dict[bytes, "Connection"] = field(default_factory=dict)
+    learners: Callable[[], list[status.Learner]]
+    """Returns the learner processes on Ray."""
+    clients: dict[bytes, ConnectedClient] = field(default_factory=dict)
+    """The games that are playing, by client id."""
+    workers: WorkerThreads = field(default_factory=WorkerThreads)
 
-    def limits(self) -> dict[str, int | None]:
+    def limits(self) -> status.Limits:
         uplink = self.uplink
-        return {"max_upload_bps": uplink.pacer.bps, "max_upload_per_client_bps": uplink.per_client_bps}
+        return status.Limits(max_upload_bps=uplink.pacer.bps, max_upload_per_client_bps=uplink.per_client_bps)
 
-    def status(self) -> dict[str, Any]:
-        return {
-            "policies": {name: run.status(self.manager.problem) for name, run in self.manager.runs.items()},
-            "clients": [connection.status() for connection in self.present.values()],
-            "learners": self.learners(),
-            "limits": self.limits(),
-        }
+    def status(self) -> status.Status:
+        return status.Status(
+            policies=self.manager.statuses(),
+            clients=[each.status() for each in self.clients.values()],
+            learners=self.learners(),
+            limits=self.limits(),
+        )

@@ -1,4 +1,4 @@
-"""The server's certificate: the user's own, or one that it makes once and that links name by its pin."""
+"""The server's TLS certificate: the user's own, or a self-signed one whose hash is the links' pin."""
 
 import datetime
 import ipaddress
@@ -18,9 +18,11 @@ from rl_shared.protocol.link import pin_of
 
 
 class Identity(NamedTuple):
+    """The certificate, ready for use. It is loaded at the start, and then the event loop uses it."""
+
     context: ssl.SSLContext
     pin: str | None
-    """None for a certificate that an authority vouches for, so that links outlive its renewal."""
+    """None for a certificate from an authority, so that join links still work after it is renewed."""
 
 
 def is_on(settings: Settings, bound_host: str) -> bool:
@@ -29,7 +31,7 @@ def is_on(settings: Settings, bound_host: str) -> bool:
 
 
 def identity(settings: Settings, bound_host: str) -> Identity | None:
-    """None if the server is to speak without TLS."""
+    """Loads the certificate, and creates it first if needed. Returns None if TLS is off."""
     certificate, key = settings.tls.certificate, settings.tls.key
     if key is not None and certificate is None:
         raise InputError("tls.key is set, so tls.certificate must be set too")
@@ -38,7 +40,7 @@ def identity(settings: Settings, bound_host: str) -> Identity | None:
     if certificate is None:
         certificate, key = settings.data_dir / "certificate.pem", settings.data_dir / "key.pem"
         if not certificate.exists():
-            _make(certificate, key)
+            _create_self_signed(certificate, key)
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     context.num_tickets = 0  # No client resumes a session, and tickets would double the handshake's bytes.
     try:
@@ -53,17 +55,17 @@ def identity(settings: Settings, bound_host: str) -> Identity | None:
     return Identity(context, pin if own.issuer == own.subject else None)
 
 
-def _make(certificate: Path, key: Path) -> None:
+def _create_self_signed(certificate: Path, key: Path) -> None:
     secret, name = ec.generate_private_key(ec.SECP256R1()), x509.Name.from_rfc4514_string("CN=rl-server")
-    # Games go by the pin. The names are for `curl --cacert` on this machine.
+    # Games check only the pin. The host names are for `curl --cacert` on this machine.
     hosts = sorted({"localhost", socket.gethostname().encode("ascii", "ignore").decode()})
     names = [
         *map(x509.DNSName, hosts),
         *(x509.IPAddress(ipaddress.ip_address(ip)) for ip in ("127.0.0.1", "::1")),
     ]
-    always = datetime.datetime(2020, 1, 1), datetime.datetime(9999, 12, 31, 23, 59, 59)
-    made = (
-        x509.CertificateBuilder(name, name, secret.public_key(), x509.random_serial_number(), *always)
+    validity = datetime.datetime(2020, 1, 1), datetime.datetime(9999, 12, 31, 23, 59, 59)
+    signed = (
+        x509.CertificateBuilder(name, name, secret.public_key(), x509.random_serial_number(), *validity)
         .add_extension(x509.SubjectAlternativeName(names), critical=False)
         .add_extension(x509.BasicConstraints(ca=False, path_length=None), critical=True)
         .sign(secret, hashes.SHA256())
@@ -72,4 +74,4 @@ def _make(certificate: Path, key: Path) -> None:
     write_whole(
         key, secret.private_bytes(pem, serialization.PrivateFormat.PKCS8, serialization.NoEncryption())
     )
-    write_whole(certificate, made.public_bytes(pem))
+    write_whole(certificate, signed.public_bytes(pem))

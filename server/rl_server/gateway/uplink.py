@@ -1,4 +1,4 @@
-"""Shares the server's upload between its clients."""
+"""Shares the server's upload between its clients, under the bandwidth caps."""
 
 import asyncio
 import contextlib
@@ -8,22 +8,27 @@ from rl_shared.protocol.rates import MIN_BPS, Pacer
 
 
 class Uplink:
-    """Both caps may be changed at any time."""
+    """The server's upload, with its total cap and its cap for each client. The event loop owns it.
+
+    Both caps may be changed at any time.
+    """
 
     def __init__(self, total_bps: int | None, per_client_bps: int | None, *, secure: bool = False) -> None:
         self.pacer = Pacer(total_bps, secure=secure)
         self.per_client_bps = per_client_bps
-        # asyncio's lock is first come, first served, so busy clients take turns, a frame each.
-        self.turn = asyncio.Lock()
-        self.catching_up = asyncio.Lock()
-        """All who are catching up share one place in that queue, so that they cannot crowd out new deltas."""
+        self.queue = asyncio.Lock()
+        """An asyncio lock is first come, first served, so busy clients send one frame each in round robin."""
+        self.catch_up_queue = asyncio.Lock()
+        """Clients that are catching up queue here first. They thus hold one place in `queue` between them,
+        and cannot crowd out new deltas."""
 
 
 class ClientUplink:
-    """One client's share, under the lower of the server's cap for it and its own."""
+    """Paces what is sent to one client, under every cap that applies to it. The event loop owns it."""
 
     def __init__(self, uplink: Uplink) -> None:
         self.asked_bps: int | None = None
+        """The cap that the client itself asks for."""
         self._uplink = uplink
         self._pacer = Pacer(None, secure=uplink.pacer.secure)
 
@@ -36,14 +41,14 @@ class ClientUplink:
 
     async def wait_to_send(self, size: int, *, catching_up: bool = False) -> None:
         uplink = self._uplink
-        # The client's own cap comes first, so that it never holds the shared turn while waiting for it.
+        # The client's own cap comes first, so that it does not block the shared queue while it waits.
         await asyncio.sleep(self._own_pacer().reserve(size, time.monotonic()))
-        async with uplink.catching_up if catching_up else contextlib.nullcontext(), uplink.turn:
-            # Even with no cap, so that a delta for hundreds does not take one long turn of the event loop.
+        async with uplink.catch_up_queue if catching_up else contextlib.nullcontext(), uplink.queue:
+            # This yields even without a cap, so that sending to hundreds of clients does not block the loop.
             await asyncio.sleep(uplink.pacer.reserve(size, time.monotonic()))
 
     def charge(self, size: int) -> None:
-        """For bytes that have left, or cannot wait their turn. Later frames make up for them."""
+        """Counts bytes that were sent without waiting. Later frames wait longer to make up for them."""
         for pacer in (self._own_pacer(), self._uplink.pacer):
             pacer.reserve(size, time.monotonic())
 

@@ -1,45 +1,56 @@
-"""What limits a policy's training, judged by where the last half minute went."""
+"""Finds what limits a policy's training, by sampling what the learner and the clients are waiting for."""
 
 from collections import Counter, deque
-from collections.abc import Collection
-from typing import Literal, NamedTuple
+from typing import NamedTuple, Protocol
 
-LOOK_EVERY_S = 0.5
-_LOOKS = 60
+from rl_server.status import LimitedBy
 
-Limit = Literal["learner", "link", "steps"]
-
-
-class Verdict(NamedTuple):
-    limited_by: Limit | None
-    sentence: str
+SAMPLE_EVERY_S = 0.5
+_SAMPLES = 60
 
 
-class Bottleneck:
+class Bottleneck(NamedTuple):
+    """The limit on training, with a sentence for people. Any thread may read it."""
+
+    limited_by: LimitedBy | None
+    explanation: str
+
+
+class ClientSession(Protocol):
+    """A connected client, as the detector sees it on the event loop."""
+
+    def is_waiting_for_link(self) -> bool: ...
+
+
+class BottleneckDetector:
+    """The last half minute of samples for one policy. The event loop owns it."""
+
     def __init__(self) -> None:
-        self._looks: deque[Limit] = deque(maxlen=_LOOKS)
+        self.clients: set[ClientSession] = set()
+        """Each session adds itself when it opens, and removes itself when it closes."""
+        self._samples: deque[LimitedBy] = deque(maxlen=_SAMPLES)
 
-    def look(self, *, learner_busy: bool, held_up: Collection[bool]) -> None:
-        """`held_up` says, for each client, whether it is waiting for its link."""
-        if not held_up:
-            self._looks.clear()
+    def sample(self, *, learner_busy: bool) -> None:
+        if not self.clients:
+            self._samples.clear()
         elif learner_busy:
-            self._looks.append("learner")
+            self._samples.append("learner")
         else:
-            self._looks.append("link" if 2 * sum(held_up) >= len(held_up) else "steps")
+            waiting = sum(each.is_waiting_for_link() for each in self.clients)
+            self._samples.append("link" if 2 * waiting >= len(self.clients) else "steps")
 
-    def verdict(self, clients: int) -> Verdict:
-        if not clients:
-            return Verdict("steps", "Waiting for steps: no game is connected.")
-        if not self._looks:
-            return Verdict("steps", "Waiting for steps from the games that have just joined.")
-        counts, looks = Counter(self._looks), len(self._looks)
+    def bottleneck(self) -> Bottleneck:
+        if not self.clients:
+            return Bottleneck("steps", "Waiting for steps: no game is connected.")
+        if not self._samples:
+            return Bottleneck("steps", "Waiting for steps from the games that have just joined.")
+        counts = Counter(self._samples)
         # Games play while the learner trains, so it is the limit only when it hardly ever waits.
-        if (busy := counts["learner"] / looks) >= 0.8:
-            return Verdict("learner", f"The learner is the limit: it is busy {busy:.0%} of the time.")
-        waits = f"the learner is idle {1 - busy:.0%} of the time"
+        if (busy := counts["learner"] / len(self._samples)) >= 0.8:
+            return Bottleneck("learner", f"The learner is the limit: it is busy {busy:.0%} of the time.")
+        idle = f"the learner is idle {1 - busy:.0%} of the time"
         if counts["link"] > counts["steps"]:
-            return Verdict(
-                "link", f"The link is the limit: {waits}, while weights or steps are on their way."
+            return Bottleneck(
+                "link", f"The link is the limit: {idle}, while weights or steps are on their way."
             )
-        return Verdict("steps", f"Waiting for steps: {waits}, so more or faster games would help.")
+        return Bottleneck("steps", f"Waiting for steps: {idle}, so more or faster games would help.")

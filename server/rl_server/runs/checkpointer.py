@@ -1,8 +1,4 @@
-"""Puts one run on disk: each version in the journal, and now and then the learner in a checkpoint.
-
-A method looks at the run, on the event loop, and returns the slow part as a function for another thread. Only
-one of those may be under way at a time, and none during an update.
-"""
+"""Stores a run: every version in the journal, and now and then the learner in a checkpoint."""
 
 import dataclasses
 import time
@@ -13,46 +9,53 @@ from rl_server.storage import backlog, checkpoints
 from rl_server.storage.counters import Counters
 from rl_server.storage.data_folder import PolicyFiles
 from rl_server.storage.journal import Journal
-from rl_server.storage.recovery import recorded
+from rl_server.storage.recovery import recorded_settings
 from rl_server.training.interface import UpdateResult
 from rl_shared.packing import Array
 from rl_shared.protocol.messages import Delta, Keyframe
 
-_REST_PER_WRITE = 10
-"""Training waits for a checkpoint, so a slow one puts off the next by this many times as long."""
+_MIN_INTERVAL_IN_WRITES = 10
+"""Training waits for a checkpoint, so the next is due no sooner than this many times as long as one took."""
 
-Job = Callable[[], None]
+DiskJob = Callable[[], None]
 
 
 class Checkpointer:
-    def __init__(self, run: Run, files: PolicyFiles, learner_state: Callable[[], dict[str, Array]]) -> None:
+    """Takes snapshots of a run on the event loop, and returns jobs that write them on a disk thread.
+
+    Only one job may run at a time, and none during an update.
+    """
+
+    def __init__(self, run: Run, files: PolicyFiles, trainer_state: Callable[[], dict[str, Array]]) -> None:
         self.due_at = time.monotonic() + run.settings.checkpoint.every_s
-        self._run, self._files, self._learner_state = run, files, learner_state
+        """When the next checkpoint should be written."""
+        self._run, self._files, self._trainer_state = run, files, trainer_state
         self._journal = Journal(files.journal)
-        self._journalled: tuple[Counters, int] = run.tally(), 0
-        self._checkpointed: tuple[int, int, int] | None = None
+        self._journalled_counters, self._journalled_revision = run.counters(), 0
+        self._checkpointed_position: tuple[int, int, int] | None = None
 
-    def begin(self) -> None:
-        """For a new run, before anyone has joined it."""
+    def store_new_run(self) -> None:
+        """Writes the first checkpoint and starts the journal. It blocks, before any client has joined."""
         run = self._run
-        self._checkpoint(run.tally())()
-        self._journal.begin(run.id, run.policy.model, run.policy.keyframe, run.tally())
+        self._checkpoint(run.counters())()
+        self._journal.begin(run.id, run.policy.model, run.policy.keyframe, run.counters())
 
-    def note_checkpoint_is_current(self) -> None:
-        """Or a server that restarts in a loop would replace all checkpoints with copies of one."""
-        self._checkpointed = self._progress()
+    def mark_checkpoint_current(self) -> None:
+        """Skips checkpoints until something changes, so that repeated restarts do not push out older ones."""
+        self._checkpointed_position = self._position()
 
-    def record(self, update: UpdateResult) -> Job:
-        """What the run will be once this update is published."""
-        run, encoded, tally = self._run, update.encoded, self._run.tally()
-        delta, keyframe = run.history.next_messages(encoded)
-        tally = dataclasses.replace(tally, trained=tally.trained + run.inbox.training_steps)
-        return self._entry([delta, keyframe] if keyframe else [delta], tally)
+    def journal_job(self, update: UpdateResult) -> DiskJob:
+        """Returns a job that journals the run as it will be once this update is published."""
+        run, counters = self._run, self._run.counters()
+        delta, keyframe = run.stream.history.next_messages(update.encoded)
+        counters = dataclasses.replace(counters, trained=counters.trained + run.intake.inbox.training_steps)
+        return self._journal_entry([delta, keyframe] if keyframe else [delta], counters)
 
-    def save(self) -> Job:
-        """Whatever has changed. The journal goes first, so that it has counted the checkpoint's steps."""
-        tally, every_s = self._run.tally(), self._run.settings.checkpoint.every_s
-        jobs = self._entry([], tally), self._checkpoint(tally)
+    def checkpoint_job(self) -> DiskJob:
+        """Returns a job that writes a checkpoint, if anything has changed since the last one."""
+        counters, every_s = self._run.counters(), self._run.settings.checkpoint.every_s
+        # The journal goes first, so that it has counted every step that the checkpoint holds.
+        jobs = self._journal_entry([], counters), self._checkpoint(counters)
 
         def write() -> None:
             started = time.monotonic()
@@ -60,44 +63,43 @@ class Checkpointer:
                 for job in jobs:
                     job()
             finally:
-                self.due_at = started + max(every_s, _REST_PER_WRITE * (time.monotonic() - started))
+                self.due_at = started + max(every_s, _MIN_INTERVAL_IN_WRITES * (time.monotonic() - started))
 
         return write
 
-    def _progress(self) -> tuple[int, int, int]:
-        inbox = self._run.inbox
-        return inbox.version, inbox.received, inbox.queued
+    def _position(self) -> tuple[int, int, int]:
+        """Returns figures that change whenever a checkpoint's contents would."""
+        inbox = self._run.intake.inbox
+        return self._run.stream.version, inbox.received, inbox.queued
 
-    def _entry(self, weights: Sequence[Delta | Keyframe], tally: Counters) -> Job:
-        run = self._run
-        oldest, changes = run.history.oldest, run.senders.changes
-        senders = run.senders.since(self._journalled[1])
+    def _journal_entry(self, weights: Sequence[Delta | Keyframe], counters: Counters) -> DiskJob:
+        cursors, oldest = self._run.intake.cursors, self._run.stream.history.oldest
+        changed, revision = cursors.changed_since(self._journalled_revision), cursors.revision
 
         def write() -> None:
-            if weights or (tally, changes) != self._journalled:
-                self._journal.append(weights, oldest, tally, senders)
-                self._journalled = tally, changes
+            if weights or changed or counters != self._journalled_counters:
+                self._journal.append(weights, oldest, counters, changed)
+                self._journalled_counters, self._journalled_revision = counters, revision
 
         return write
 
-    def _checkpoint(self, tally: Counters) -> Job:
-        run, spaces, waiting = self._run, self._run.policy.spaces, self._run.inbox.backlog()
+    def _checkpoint(self, counters: Counters) -> DiskJob:
+        run, waiting, position = self._run, self._run.intake.inbox.backlog(), self._position()
         header = checkpoints.CheckpointHeader(
             format=checkpoints.FORMAT,
             policy=run.name,
             run=run.id.hex(),
-            version=run.history.version,
+            version=run.stream.version,
             observation_space=run.policy.model.observation_space,
             action_space=run.policy.model.action_space,
-            settings=recorded(run.settings),
-            tally=tally,
+            settings=recorded_settings(run.settings),
+            tally=counters,
         )
-        progress = self._progress()
 
         def write() -> None:
-            if progress != self._checkpointed:
-                arrays = self._learner_state() | backlog.to_arrays(waiting, spaces)
+            if position != self._checkpointed_position:
+                arrays = self._trainer_state() | backlog.to_arrays(waiting, run.policy.spaces)
                 checkpoints.write(self._files.checkpoints, header, arrays, run.settings.checkpoint.keep)
-                self._checkpointed = progress
+                self._checkpointed_position = position
 
         return write

@@ -1,4 +1,4 @@
-"""Makes a policy ready to train: from nothing, from another run's actor, or from its own past. It blocks."""
+"""Builds a run with its trainer: a new one, or one that goes on from the data folder."""
 
 import logging
 from collections.abc import Callable
@@ -21,85 +21,91 @@ from rl_shared.spaces.layout import Spaces
 _log = logging.getLogger(__name__)
 
 DEFAULT_POLICY = "default"
-"""The spaces in the settings bind this policy. Another takes them only if its first client brings none."""
+"""This policy must have the spaces in the settings. Another takes them only if its first client has none."""
 
-MakeTrainer = Callable[[Spaces, StoredRun | SavedPolicy | None, int], TrainerInterface]
-"""From spaces, what to start from, and the steps already trained."""
+Source = StoredRun | SavedPolicy | None
+"""What a trainer starts from: a checkpoint, an exported actor, or nothing."""
+MakeTrainer = Callable[[Spaces, Source, int], TrainerInterface]
+"""Takes the spaces, the source, and the number of steps that the source has been trained on."""
 
 
-class Prepared(NamedTuple):
+class BuiltRun(NamedTuple):
+    """A run that is on disk and ready to train. The factory hands it over to the event loop."""
+
     run: Run
     trainer: TrainerInterface
     checkpointer: Checkpointer
     files: PolicyFiles
     best: SavedPolicy | None
+    """The best.onnx of an earlier start."""
 
 
 class RunFactory:
+    """Builds runs, which takes seconds: on the main thread at the start, and later on the training thread."""
+
     def __init__(self, make_trainer: MakeTrainer, settings: Settings) -> None:
         self._make_trainer, self._settings = make_trainer, settings
         self._folder = DataFolder(settings.data_dir)
-        self._donors = _donors(settings.start_from)
+        self._start_from = _read_start_from(settings.start_from)
         if settings.observation_space is not None and settings.action_space is not None:
-            Spaces(settings.observation_space, settings.action_space)  # Raises if no policy could have them.
+            Spaces(settings.observation_space, settings.action_space)  # Raises if they are not supported.
 
-    def found(self, name: str, spaces: Spaces) -> Prepared:
+    def create(self, name: str, spaces: Spaces) -> BuiltRun:
         _log.info("Policy %r is new. Building its model takes some seconds.", name)
-        return self._prepare(name, spaces, self._donors.get(name) or self._donors.get(None), Counters())
+        return self._build(name, spaces, self._start_from.get(name) or self._start_from.get(None), Counters())
 
-    def resume_all(self) -> list[Prepared]:
+    def resume_all(self) -> list[BuiltRun]:
+        """Builds every policy in the data folder. Raises if one does not fit the settings."""
         resumed = []
         for files in self._folder.policies():
-            if past := recover(files, self._settings):
-                header = past.checkpoint.header
-                name, spaces, tally = header.policy, past.spaces, (past.record or header).tally
-                source: StoredRun | SavedPolicy = past
+            if stored := recover(files, self._settings):
+                header = stored.checkpoint.header
+                name, spaces = header.policy, stored.spaces
+                counters = stored.journal.counters if stored.journal else header.tally
+                source: Source = stored
             elif files.latest.exists():
                 source = saved = policy_file.read(files.latest)
-                name, spaces, steps = saved.manifest.policy, saved.spaces, saved.manifest.steps
-                tally = Counters(received=steps, trained=steps)
+                name, spaces = saved.manifest.policy, saved.spaces
+                counters = Counters(received=saved.manifest.steps, trained=saved.manifest.steps)
                 _log.warning("Policy %r has no checkpoint, so only its actor is taken up.", name)
             else:
                 continue
-            self._check_place(name, spaces, files)
-            resumed.append(self._prepare(name, spaces, source, tally))
+            self._check_stored(name, spaces, files)
+            resumed.append(self._build(name, spaces, source, counters))
         return resumed
 
-    def _prepare(
-        self, name: str, spaces: Spaces, source: StoredRun | SavedPolicy | None, tally: Counters
-    ) -> Prepared:
-        files, trainer = self._folder.policy(name), self._make_trainer(spaces, source, tally.trained)
-        start, record, waiting = trainer.policy, None, None
-        if isinstance(source, StoredRun) and start.resumed:
-            record, waiting = source.record, source.backlog()
-        demonstrations = Demonstrations(files.demonstrations, spaces, tally.trained)
-        run = Run(name, start, self._settings, demonstrations, record or tally, waiting)
+    def _build(self, name: str, spaces: Spaces, source: Source, counters: Counters) -> BuiltRun:
+        files, trainer = self._folder.policy(name), self._make_trainer(spaces, source, counters.trained)
+        policy, journal, backlog = trainer.policy, None, None
+        if isinstance(source, StoredRun) and policy.resumed:
+            journal, backlog = source.journal, source.backlog()
+        demonstrations = Demonstrations(files.demonstrations, spaces, counters.trained)
+        run = Run(name, policy, self._settings, demonstrations, journal or counters, backlog)
         best = policy_file.read(files.best) if files.best.exists() else None
         checkpointer = Checkpointer(run, files, trainer.state)
-        if record is None:
-            checkpointer.begin()
-        elif waiting is not None:
-            checkpointer.note_checkpoint_is_current()
+        if journal is None:
+            checkpointer.store_new_run()
+        elif backlog is not None:
+            checkpointer.mark_checkpoint_current()
         path = source.checkpoint.path if isinstance(source, StoredRun) else source and source.path
-        origin = f", at version {run.history.version}, from {path}" if path else ""
-        _log.info("Policy %r: %s parameters on %s%s", name, f"{start.parameters:,}", start.device, origin)
-        return Prepared(run, trainer, checkpointer, files, best)
+        origin = f", at version {run.stream.version}, from {path}" if path else ""
+        _log.info("Policy %r: %s parameters on %s%s", name, f"{policy.parameters:,}", policy.device, origin)
+        return BuiltRun(run, trainer, checkpointer, files, best)
 
-    def _check_place(self, name: str, spaces: Spaces, files: PolicyFiles) -> None:
+    def _check_stored(self, name: str, spaces: Spaces, files: PolicyFiles) -> None:
+        """Refuses a copied or renamed policy folder, and stored spaces that differ from the settings."""
         settings, folder = self._settings, files.latest.parent
-        if (proper := self._folder.policy(name)) != files:
-            advice = f"rename it to {proper.latest.parent.name}, or keep copies outside of {folder.parent}"
+        if (expected := self._folder.policy(name)) != files:
+            advice = f"rename it to {expected.latest.parent.name}, or keep copies outside of {folder.parent}"
             raise InputError(f"{folder} holds policy {name!r}; {advice}")
-        found = name == DEFAULT_POLICY and spaces.difference(
-            settings.observation_space, settings.action_space
-        )
-        if found:
-            complaint = "{} is {!s} in the settings, but {!s} in {}".format(*found, folder)
-            raise InputError(f"{complaint}; to begin again, use another --data-dir")
+        difference = spaces.difference(settings.observation_space, settings.action_space)
+        if name == DEFAULT_POLICY and difference:
+            problem = "{} is {!s} in the settings, but {!s} in {}".format(*difference, folder)
+            raise InputError(f"{problem}; to begin again, use another --data-dir")
 
 
-def _donors(source: Path | None) -> dict[str | None, SavedPolicy]:
-    """What new policies start from: by name from a data folder, or one file, under None, for all."""
+def _read_start_from(source: Path | None) -> dict[str | None, SavedPolicy]:
+    """Returns a data folder's actors by policy name. A single file is for every name, under the key None."""
     if source is None:
         return {}
     if not source.is_dir():

@@ -1,37 +1,46 @@
-"""How far each client's uploads have come, so that none counts twice and none goes missing unnoticed."""
+"""The part of a run that clients' uploads write to."""
 
 from collections import OrderedDict
 from collections.abc import Iterable
 from itertools import takewhile
 from typing import NamedTuple
 
-REMEMBERED = 65_536
+from rl_server.runs.inbox import Inbox
+from rl_server.storage.counters import MAX_CURSORS, UploadCursor
+from rl_server.storage.demonstrations import Demonstrations
 
 
-class Sender(NamedTuple):
-    client: bytes
-    sequence: int = 0
-    """Of its newest upload, over all its connections."""
-    steps: int = 0
-    """In all uploads up to that one."""
+class UploadCursors:
+    """Each client's newest upload, so that none counts twice or is lost unnoticed. The event loop owns it."""
 
+    def __init__(self, stored: Iterable[UploadCursor] = ()) -> None:
+        self.revision = 0
+        """Rises with every change."""
+        self._by_client = OrderedDict((each.client, (0, each)) for each in stored)
+        """Each cursor with the revision that last changed it, oldest first."""
 
-class Senders:
-    def __init__(self, stored: Iterable[Sender] = ()) -> None:
-        self.changes = 0
-        self._known = OrderedDict((each.client, (0, each)) for each in stored)
-
-    def __getitem__(self, client: bytes) -> Sender:
-        return self._known[client][1] if client in self._known else Sender(client)
+    def __getitem__(self, client: bytes) -> UploadCursor:
+        return self._by_client[client][1] if client in self._by_client else UploadCursor(client)
 
     def advance(self, client: bytes, sequence: int, more_steps: int) -> None:
-        self.changes += 1
-        self._known[client] = self.changes, Sender(client, sequence, self[client].steps + more_steps)
-        self._known.move_to_end(client)
-        if len(self._known) > REMEMBERED:
-            self._known.popitem(last=False)
+        self.revision += 1
+        self._by_client[client] = (
+            self.revision,
+            UploadCursor(client, sequence, self[client].steps + more_steps),
+        )
+        self._by_client.move_to_end(client)
+        if len(self._by_client) > MAX_CURSORS:
+            self._by_client.popitem(last=False)
 
-    def since(self, changes: int) -> list[Sender]:
-        """Those that have advanced since there were this many `changes`, oldest first."""
-        newer = takewhile(lambda entry: entry[0] > changes, reversed(self._known.values()))
-        return [sender for _, sender in newer][::-1]
+    def changed_since(self, revision: int) -> list[UploadCursor]:
+        """Returns the cursors that have advanced after that revision, oldest first."""
+        newer = takewhile(lambda entry: entry[0] > revision, reversed(self._by_client.values()))
+        return [cursor for _, cursor in newer][::-1]
+
+
+class Intake(NamedTuple):
+    """Where uploads go. The event loop owns it, except that demonstrations are written by a disk thread."""
+
+    inbox: Inbox
+    cursors: UploadCursors
+    demonstrations: Demonstrations

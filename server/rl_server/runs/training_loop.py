@@ -1,61 +1,53 @@
-"""The loop that decides what one policy trains on next, and hands it to the training thread."""
+"""Drives one policy's training: take a batch, train on it, write the journal, publish the new version."""
 
 import asyncio
 import logging
 import math
 import random
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 from rl_server import logs
 from rl_server.runs.checkpointer import Checkpointer
-from rl_server.runs.run import DEAD, HALTING, UNRECORDED, Run, summary
+from rl_server.runs.health import Health
+from rl_server.runs.run import Run
 from rl_server.runs.training_thread import TrainingThread
 from rl_server.runs.waiting import wait_at_most
-from rl_server.training.interface import (
-    ImitationBatch,
-    StoppingError,
-    TrainerInterface,
-    UpdateResult,
-)
+from rl_server.training.interface import ImitationBatch, TrainerInterface, UpdateResult
 from rl_shared.errors import Error
 from rl_shared.rollouts.fragment import Fragment
 
-_log, _progress = logging.getLogger(__name__), logging.getLogger(logs.PROGRESS)
+_log, _progress_log = logging.getLogger(__name__), logging.getLogger(logs.PROGRESS)
 
 _LOG_EVERY_S = 10.0
-_LESSON_BYTES, _LESSON_STEPS = 512 << 20, 65_536
-_LEAST_LESSON_STEPS = 256
-_RETRY_S = 1.0
-_FATAL_FAILURES = 3
+_JOURNAL_RETRY_S = 1.0
+_MAX_IMITATION_BYTES = 512 << 20
+_WARM_START_STEPS, _MIN_IMITATION_STEPS = 65_536, 256
 
-_UNDONE = "the last update failed and was undone"
-_UNSAVED = "the last checkpoint failed, and is tried again at the next interval"
-
-_Result = TypeVar("_Result")
-Callback = Callable[[str, dict[str, Any]], object]
+UpdateCallback = Callable[[str, dict[str, Any]], object]
+"""The user's `on_update`. It gets the policy's name, and its status as a dict."""
 
 
 class TrainingLoop:
+    """The task that decides what a policy trains on next, and when to checkpoint. The event loop owns it."""
+
     def __init__(
         self,
         run: Run,
         trainer: TrainerInterface,
         checkpointer: Checkpointer,
         thread: TrainingThread,
-        on_update: Callback | None,
-        announce: Callable[[], None],
+        on_update: UpdateCallback | None,
+        on_change: Callable[[], None],
     ) -> None:
-        self.arrival = asyncio.Event()
-        """Set it when an upload has come."""
+        """`on_change` is called when an update begins and when it ends, since clients need a new grant."""
         self._run, self._trainer, self._checkpointer, self._thread = run, trainer, checkpointer, thread
-        self._on_update, self._announce = on_update, announce
-        self._closing = asyncio.Event()
-        self._saved = asyncio.Event()
-        self._save_wanted, self._saved_version = False, 0
-        self._failures = 0
+        self._on_update, self._on_change = on_update, on_change
+        self._wakeup, self._closing = asyncio.Event(), asyncio.Event()
+        self._checkpoint_wanted, self._checkpoint_done = False, asyncio.Event()
+        self._checkpointed_version = 0
         self._logged_at = -math.inf
 
     @property
@@ -63,102 +55,107 @@ class TrainingLoop:
         return self._trainer.last_progress_at
 
     async def loop(self) -> None:
-        """Ends after `close`, with a checkpoint written."""
+        """Trains until `close` is called, and then writes a last checkpoint."""
+        run = self._run
         try:
             while not self._closing.is_set():
-                await self._take_turn()
-            if UNRECORDED in self._run.problems:
-                # The learner is ahead of the journal, and must not be stored as if it were level with it.
-                _log.error("Policy %r: stopping with no new checkpoint, as a crash would.", self._run.name)
+                await self._step()
+            if Health.JOURNAL_FAILED in run.health.faults:
+                # The learner is one update ahead of the journal, and a checkpoint would hide that.
+                _log.error("Policy %r: stopping with no new checkpoint, as a crash would.", run.name)
             else:
-                await self._save()
+                await self._checkpoint()
         except Exception as error:
-            _log.exception("Policy %r: %s", self._run.name, DEAD)
-            self._run.problems[DEAD] = f"{DEAD}: {error!r}"
+            run.health.report(Health.DEAD, error)
         finally:
-            self._trainer.interrupt()  # For a task that is cancelled without `close`.
+            self._trainer.interrupt()  # The task may have been cancelled without `close`.
+
+    def wake(self) -> None:
+        """Makes the loop look for work, as after an upload."""
+        self._wakeup.set()
 
     def close(self) -> None:
         self._trainer.interrupt()
         self._closing.set()
-        self.arrival.set()
+        self.wake()
 
     def pause(self, paused: bool) -> None:
-        """An update that is under way goes on to its end."""
-        if paused != self._run.paused:
+        """Pauses or resumes training. An update that is under way runs to its end."""
+        if paused != self._run.progress.paused:
             _log.info("Policy %r: training is %s", self._run.name, "paused" if paused else "resumed")
-        self._run.paused = paused
-        self.arrival.set()
+        self._run.progress.paused = paused
+        self.wake()
 
-    async def save_soon(self) -> int:
-        """Returns the version, once it is in a checkpoint."""
-        problems = self._run.problems
-        if blocked := problems.get(DEAD) or problems.get(UNRECORDED):
+    async def request_checkpoint(self) -> int:
+        """Waits until a checkpoint has been written, and returns its version."""
+        faults = self._run.health.faults
+        if blocked := faults.get(Health.DEAD) or faults.get(Health.JOURNAL_FAILED):
             raise Error(blocked)
-        self._save_wanted = True
-        self.arrival.set()
-        await self._saved.wait()
-        if _UNSAVED in problems:
-            raise Error(problems[_UNSAVED])
-        return self._saved_version
+        self._checkpoint_wanted = True
+        self.wake()
+        await self._checkpoint_done.wait()
+        if Health.CHECKPOINT_FAILED in faults:
+            raise Error(faults[Health.CHECKPOINT_FAILED])
+        return self._checkpointed_version
 
-    def is_healthy(self) -> bool:
-        """False if the policy cannot learn. Waiting for steps, however long, is healthy."""
-        return self._failures < _FATAL_FAILURES and self._run.problems.keys().isdisjoint(HALTING)
-
-    async def _take_turn(self) -> None:
-        self.arrival.clear()
-        if self._save_wanted or time.monotonic() >= self._checkpointer.due_at:
-            await self._save()
+    async def _step(self) -> None:
+        self._wakeup.clear()
+        if self._checkpoint_wanted or time.monotonic() >= self._checkpointer.due_at:
+            await self._checkpoint()
             if self._closing.is_set():
                 return
-        if (batch := self._next_batch()) is None:
-            await wait_at_most(self.arrival, self._checkpointer.due_at - time.monotonic())
+        # Read once, because a disk thread may store more demonstrations at any moment.
+        demonstration_steps = self._run.intake.demonstrations.steps
+        if (batch := self._take_batch(demonstration_steps)) is None:
+            await wait_at_most(self._wakeup, self._checkpointer.due_at - time.monotonic())
             return
-        self._announce()
-        updated = await self._update(batch)
-        self._announce()
-        if updated:
+        self._on_change()
+        published = await self._update(batch, demonstration_steps)
+        self._on_change()
+        if published:
             await self._report()
 
-    @property
-    def _warm_start_steps(self) -> int:
-        """The warm start lasts until the first update from the policy's own play."""
-        run = self._run
-        wanted = run.settings.imitation.epochs and not run.inbox.trained and not run.finished
-        return max(0, run.demonstrations.steps - run.cloned_steps) if wanted else 0
-
-    def _next_batch(self) -> list[Fragment] | None:
-        inbox = self._run.inbox
-        if self._run.paused:
+    def _take_batch(self, demonstration_steps: int) -> list[Fragment] | None:
+        """Returns None if there is nothing to train on, and an empty batch for a warm start alone."""
+        inbox = self._run.intake.inbox
+        if self._run.progress.paused:
             return None
-        # A warm start's versions make waiting steps stale, so it goes first only when it has more to offer.
-        return inbox.take_nothing() if self._warm_start_steps > inbox.queued else inbox.take()
+        # A warm start's versions make the waiting steps stale, so it goes first only if it has more steps.
+        warm_start_first = self._warm_start_steps(demonstration_steps) > inbox.queued
+        return inbox.take_nothing() if warm_start_first else inbox.take()
 
-    async def _update(self, batch: list[Fragment]) -> bool:
-        run, shown_steps = self._run, self._run.demonstrations.steps
-        update = await self._attempt(_UNDONE, self._thread.run(self._training(batch)))
+    def _warm_start_steps(self, demonstration_steps: int) -> int:
+        """Returns the recorded steps that the warm start has not seen, or 0 once play is trained on."""
+        run = self._run
+        wanted = run.settings.imitation.epochs and not run.intake.inbox.trained and not run.progress.finished
+        return max(0, demonstration_steps - run.progress.cloned_steps) if wanted else 0
+
+    async def _update(self, batch: list[Fragment], demonstration_steps: int) -> bool:
+        """Returns whether a new version was published."""
+        run, update = self._run, None
+        job = self._training_job(batch, demonstration_steps)
+        with run.health.attempt(Health.UPDATE_FAILED):
+            update = await self._thread.run(job)
         if update is None and self._closing.is_set():
-            run.inbox.give_back()
+            run.intake.inbox.give_back()
             return False
-        run.cloned_steps = shown_steps
+        run.progress.cloned_steps = demonstration_steps
         if update is None:
-            self._failures += 1
-            run.inbox.finish(succeeded=False)
+            run.intake.inbox.finish(succeeded=False)
             return False
-        self._failures = 0
-        if recorded := await self._record(update):
+        if journalled := await self._write_journal(update):
             run.publish(update, time.monotonic())
-        return recorded
+        return journalled
 
-    def _training(self, batch: list[Fragment]) -> Callable[[], UpdateResult]:
-        run, settings, store = self._run, self._run.settings.imitation, self._run.demonstrations
-        new_steps = self._warm_start_steps
-        faded = min(max((run.inbox.trained - store.newest_at) / settings.fade_steps, 0), 1)
-        weight = settings.weight * (1 - faded) if store.steps else 0.0
-        wanted = _LESSON_STEPS if new_steps else max(run.settings.train.batch_size, _LEAST_LESSON_STEPS)
-        wanted = min(wanted, _LESSON_BYTES // run.policy.spaces.observations.dtype.itemsize)
-        budget_bytes, rng = run.link_budget.budget_bytes(), random.Random(run.history.version)
+    def _training_job(self, batch: list[Fragment], demonstration_steps: int) -> Callable[[], UpdateResult]:
+        """Reads what the update needs from the run, and returns the work for the training thread."""
+        run, settings, store = self._run, self._run.settings.imitation, self._run.intake.demonstrations
+        new_steps = self._warm_start_steps(demonstration_steps)
+        faded = min(max((run.intake.inbox.trained - store.newest_at) / settings.fade_steps, 0), 1)
+        weight = settings.weight * (1 - faded) if demonstration_steps else 0.0
+        wanted = _WARM_START_STEPS if new_steps else max(run.settings.train.batch_size, _MIN_IMITATION_STEPS)
+        wanted = min(wanted, _MAX_IMITATION_BYTES // run.policy.spaces.observations.dtype.itemsize)
+        budget_bytes, rng = run.stream.budget.budget_bytes(), random.Random(run.stream.version)
 
         def train() -> UpdateResult:
             imitation = (
@@ -168,48 +165,35 @@ class TrainingLoop:
 
         return train
 
-    async def _record(self, update: UpdateResult) -> bool:
-        """Tries until the journal has the update, or the server stops."""
+    async def _write_journal(self, update: UpdateResult) -> bool:
+        """Retries until the journal has the update. Returns False if the server stops first."""
         while True:
-            await self._attempt(UNRECORDED, asyncio.to_thread(self._checkpointer.record(update)))
-            if UNRECORDED not in self._run.problems:
+            job = self._checkpointer.journal_job(update)
+            with self._run.health.attempt(Health.JOURNAL_FAILED):
+                await asyncio.to_thread(job)
                 return True
-            if await wait_at_most(self._closing, _RETRY_S):
+            if await wait_at_most(self._closing, _JOURNAL_RETRY_S):
                 return False
 
     async def _report(self) -> None:
-        run = self._run
+        run, finished = self._run, self._run.progress.finished
         if self._on_update is not None:
-            await self._attempt(
-                "on_update failed", self._thread.run(partial(self._on_update, run.name, run.status()))
-            )
-        if run.finished or time.monotonic() - self._logged_at >= _LOG_EVERY_S:
+            with run.health.attempt(Health.CALLBACK_FAILED):
+                await self._thread.run(partial(self._on_update, run.name, run.status().model_dump()))
+        if finished or time.monotonic() - self._logged_at >= _LOG_EVERY_S:
             self._logged_at = time.monotonic()
-            _progress.info("Policy %r: %s", run.name, summary(run.status()))
-        if run.finished:
-            await self._save()
+            _progress_log.info("Policy %r: %s", run.name, run.status().summary())
+        if finished:
+            await self._checkpoint()
             _log.info(
-                "Policy %r has finished (%s). Games may still play and evaluate it.", run.name, run.finished
+                "Policy %r has finished (%s). Games may still play and evaluate it.", run.name, finished
             )
 
-    async def _save(self) -> None:
-        # Whoever asks from now on waits for the next one.
-        saved, self._saved, self._save_wanted = self._saved, asyncio.Event(), False
-        await self._attempt(_UNSAVED, asyncio.to_thread(self._checkpointer.save()))
-        self._saved_version = self._run.history.version
-        saved.set()
-
-    async def _attempt(self, complaint: str, work: Awaitable[_Result]) -> _Result | None:
-        """None if it raised. The status then has the complaint, until such work succeeds."""
-        run = self._run
-        try:
-            result = await work
-        except StoppingError:
-            return None
-        except Exception as error:
-            if run.problems.get(complaint) != (problem := f"{complaint}: {error}"):
-                _log.error("Policy %r: %s", run.name, problem, exc_info=not isinstance(error, Error))
-            run.problems[complaint] = problem
-            return None
-        run.problems.pop(complaint, None)
-        return result
+    async def _checkpoint(self) -> None:
+        # A request that comes from now on waits for the next checkpoint.
+        done, self._checkpoint_done, self._checkpoint_wanted = self._checkpoint_done, asyncio.Event(), False
+        job = self._checkpointer.checkpoint_job()
+        with self._run.health.attempt(Health.CHECKPOINT_FAILED):
+            await asyncio.to_thread(job)
+        self._checkpointed_version = self._run.stream.version
+        done.set()

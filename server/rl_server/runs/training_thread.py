@@ -1,4 +1,7 @@
-"""One thread for all policies: neither the ONNX exporter nor RLlib's shuffling can be shared."""
+"""Hands work to the training thread.
+
+All policies share one, because the ONNX exporter and the global random generators are not thread-safe.
+"""
 
 import asyncio
 import time
@@ -13,15 +16,18 @@ _Result = TypeVar("_Result")
 
 
 class TrainingThread:
+    """The event loop's handle on the training thread, which runs one job at a time."""
+
     def __init__(self) -> None:
         self.busy_since: float | None = None
+        """When the running job began, by `time.monotonic()`. None while the thread is idle."""
         self._executor = ThreadPoolExecutor(1, thread_name_prefix="trainer")
         self._closed = False
 
     async def run(self, function: Callable[[], _Result]) -> _Result:
         if self._closed:
             raise StoppingError
-        job = self._executor.submit(self._watched, function)
+        job = self._executor.submit(self._run_job, function)
         try:
             return await asyncio.wrap_future(job)
         except asyncio.CancelledError:
@@ -30,15 +36,15 @@ class TrainingThread:
             raise
 
     def close(self) -> None:
-        """Whatever has not begun raises `StoppingError`."""
+        """Makes every job that has not begun raise `StoppingError`."""
         self._closed = True
         self._executor.shutdown(wait=False, cancel_futures=True)
 
-    def _watched(self, function: Callable[[], _Result]) -> _Result:
+    def _run_job(self, function: Callable[[], _Result]) -> _Result:
         self.busy_since = time.monotonic()
         try:
             return function()
-        except SystemExit as error:  # From the user's own code. It would end the event loop.
+        except SystemExit as error:  # The user's own code may call this, and it would end the event loop.
             raise Error(f"it called sys.exit({error.code!r})") from error
         finally:
             self.busy_since = None

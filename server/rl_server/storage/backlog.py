@@ -1,16 +1,25 @@
 """The steps that wait for the learner, as arrays for a checkpoint. They may have taken hours to play."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
-from rl_server.runs.inbox import Backlog
 from rl_shared.packing import Array
 from rl_shared.rollouts import fragment
 from rl_shared.rollouts.fragment import Fragment
 from rl_shared.spaces.layout import Spaces
 
 _CHUNK_BYTES = fragment.MAX_BYTES // 3
+
+
+class Backlog(NamedTuple):
+    """A snapshot of the fragments in the inbox. Any thread may read it."""
+
+    fragments: tuple[tuple[bytes, Fragment], ...] = ()
+    """Each fragment with the id of the client that sent it."""
+    batch: int = 0
+    """How many of the first fragments were in an update that a stop interrupted."""
 
 
 def to_arrays(backlog: Backlog, spaces: Spaces) -> dict[str, Array]:

@@ -1,12 +1,18 @@
-"""A run's counters as plain data, in the form in which they are stored."""
+"""A run's counters, as the journal and the checkpoints store them. The field names are the format."""
 
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from rl_shared.protocol.messages import Outcome
+
+MAX_CURSORS = 65_536
+"""How many clients' upload cursors a run remembers."""
 
 
 @dataclass(frozen=True)
 class ScoreCounters:
+    """The episodes of one kind: training, evaluation or demonstration. Any thread may read it."""
+
     episodes: int = 0
     steps: int = 0
     latest: tuple[Outcome, ...] = ()
@@ -14,15 +20,27 @@ class ScoreCounters:
 
 @dataclass(frozen=True)
 class Counters:
+    """A snapshot of a run's step counts and scores. Any thread may read it."""
+
     received: int = 0
     trained: int = 0
     dropped: dict[str, int] = field(default_factory=dict)
     cloned: int = 0
-    """Steps of the demonstrations that the warm start has seen."""
+    """The steps of demonstrations that the warm start has seen."""
     scores: dict[str, ScoreCounters] = field(default_factory=dict)
     reached: float | None = None
-    """The mean return at which training stopped."""
+    """The mean return at which training stopped, if `stop.return_mean` stopped it."""
 
     @property
     def queued(self) -> int:
         return self.received - self.trained - sum(self.dropped.values())
+
+
+class UploadCursor(NamedTuple):
+    """How far one client's uploads have come, over all its connections. Any thread may read it."""
+
+    client: bytes
+    sequence: int = 0
+    """The number of its newest upload."""
+    steps: int = 0
+    """The steps in all its uploads up to that one."""

@@ -4,7 +4,7 @@ import json
 from functools import partial
 from itertools import islice
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from rl_server.storage.database import stored_format, transaction
 
@@ -16,20 +16,12 @@ CREATE TABLE IF NOT EXISTS points (steps INTEGER PRIMARY KEY, figures TEXT NOT N
 PRAGMA user_version = {_FORMAT};
 COMMIT;
 """
-_PLAIN = "version", "return_mean", "evaluation_return_mean", "lag_mean", "update_bytes"
-_NESTED = "last_update", "metrics", "evaluation_metrics"
 
 
 class Point(NamedTuple):
     steps: int
     figures: dict[str, float]
     """By their keys in the status, such as `return_mean` and `metrics/won`."""
-
-    @classmethod
-    def of(cls, status: dict[str, Any]) -> "Point":
-        figures = {key: status[key] for key in _PLAIN if status[key] is not None}
-        figures |= {f"{key}/{name}": value for key in _NESTED for name, value in status[key].items()}
-        return cls(status["steps_trained"], dict(islice(figures.items(), MAX_SERIES)))
 
 
 class Curves:

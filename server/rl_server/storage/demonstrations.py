@@ -32,7 +32,10 @@ _BLOCK_STEPS = 64
 
 
 class Demonstrations:
-    """The event loop may add while the trainer draws."""
+    """One policy's stored demonstrations.
+
+    One disk thread calls `add`, and the training thread calls `draw`. The event loop only reads the counts.
+    """
 
     def __init__(self, path: Path, spaces: Spaces, trained_steps: int = 0) -> None:
         self._path, self._spaces = path, spaces
@@ -53,7 +56,7 @@ class Demonstrations:
             row = client, sequence % 2**63, steps, trained_steps, data
             added = database.execute("INSERT OR IGNORE INTO uploads VALUES (?, ?, ?, ?, ?)", row).rowcount
         if added:
-            self.steps, self.newest_at = self.steps + steps, trained_steps
+            self.newest_at, self.steps = trained_steps, self.steps + steps
 
     def draw(self, steps: int, rng: random.Random) -> list[Fragment]:
         """About `steps` random steps, or all that there are."""

@@ -13,8 +13,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import NamedTuple
 
-from rl_server.runs.intake import REMEMBERED, Sender
-from rl_server.storage.counters import Counters
+from rl_server.storage.counters import MAX_CURSORS, Counters, UploadCursor
 from rl_server.storage.data_folder import StorageError
 from rl_server.storage.database import stored_format, transaction
 from rl_server.stream.history import History
@@ -43,15 +42,15 @@ class JournalState(NamedTuple):
     run: bytes
     model: Model
     history: History
-    tally: Counters
-    senders: list[Sender]
+    counters: Counters
+    cursors: list[UploadCursor]
 
 
 class Journal:
     def __init__(self, path: Path) -> None:
         self._path = path
 
-    def begin(self, run: bytes, model: Model, keyframe: Keyframe, tally: Counters) -> None:
+    def begin(self, run: bytes, model: Model, keyframe: Keyframe, counters: Counters) -> None:
         """The journal of any earlier run is moved aside."""
         with contextlib.suppress(FileNotFoundError):
             self._path.replace(self._path.with_suffix(".old"))
@@ -59,21 +58,25 @@ class Journal:
             database.executescript(_SCHEMA)
             _insert(database, None, Welcome(PROTOCOL, run, 0, 0, 0, model))
             _insert(database, keyframe.version, keyframe)
-            _set_tally(database, tally)
+            _set_counters(database, counters)
 
     def append(
-        self, weights: Sequence[Delta | Keyframe], oldest: int, tally: Counters, senders: Sequence[Sender]
+        self,
+        weights: Sequence[Delta | Keyframe],
+        oldest: int,
+        counters: Counters,
+        cursors: Sequence[UploadCursor],
     ) -> None:
         """All of it or none. Versions before `oldest` are forgotten."""
         with transaction(self._path, "the journal") as database:
             for message in weights:
                 _insert(database, message.version, message)
             database.execute("DELETE FROM messages WHERE version < ?", (oldest,))
-            rows = [(client, str(sequence), str(steps)) for client, sequence, steps in senders]
+            rows = [(client, str(sequence), str(steps)) for client, sequence, steps in cursors]
             database.executemany("INSERT OR REPLACE INTO senders VALUES (?, ?, ?)", rows)
             newest_forgotten = "SELECT rowid FROM senders ORDER BY rowid DESC LIMIT 1 OFFSET ?"
-            database.execute(f"DELETE FROM senders WHERE rowid <= ({newest_forgotten})", (REMEMBERED,))
-            _set_tally(database, tally)
+            database.execute(f"DELETE FROM senders WHERE rowid <= ({newest_forgotten})", (MAX_CURSORS,))
+            _set_counters(database, counters)
 
     def read(self) -> JournalState:
         """A file that is only locked or out of reach is not damaged, and raises a plain `StorageError`."""
@@ -81,7 +84,7 @@ class Journal:
             try:
                 if not stored_format(database, self._path, _FORMAT):
                     raise ValueError("it is empty")
-                return _record(database)
+                return _read_state(database)
             except sqlite3.OperationalError:
                 raise
             except (sqlite3.DatabaseError, ProtocolError, ValueError, TypeError, LookupError) as error:
@@ -93,11 +96,11 @@ def _insert(database: sqlite3.Connection, version: int | None, message: Welcome 
     database.execute("INSERT INTO messages VALUES (?, ?, ?)", (version, data, zlib.crc32(data)))
 
 
-def _set_tally(database: sqlite3.Connection, tally: Counters) -> None:
-    database.execute("INSERT OR REPLACE INTO tally VALUES (1, ?)", (json.dumps(asdict(tally)),))
+def _set_counters(database: sqlite3.Connection, counters: Counters) -> None:
+    database.execute("INSERT OR REPLACE INTO tally VALUES (1, ?)", (json.dumps(asdict(counters)),))
 
 
-def _record(database: sqlite3.Connection) -> JournalState:
+def _read_state(database: sqlite3.Connection) -> JournalState:
     rows = database.execute("SELECT message, crc32 FROM messages ORDER BY version").fetchall()
     if any(zlib.crc32(data) != crc32 for data, crc32 in rows):
         raise ValueError("a message does not match its checksum")
@@ -108,11 +111,11 @@ def _record(database: sqlite3.Connection) -> JournalState:
     history = History.replayed(
         welcome.model, keyframes, [each for each in weights if isinstance(each, Delta)]
     )
-    ((tally,),) = database.execute("SELECT json FROM tally")
-    senders = [
-        Sender(client, int(sequence), int(steps))
+    ((counters,),) = database.execute("SELECT json FROM tally")
+    cursors = [
+        UploadCursor(client, int(sequence), int(steps))
         for client, sequence, steps in database.execute("SELECT * FROM senders ORDER BY rowid")
     ]
     return JournalState(
-        welcome.run, welcome.model, history, schema.read(Counters, json.loads(tally), "tally"), senders
+        welcome.run, welcome.model, history, schema.read(Counters, json.loads(counters), "tally"), cursors
     )

@@ -1,4 +1,4 @@
-"""What a stream asks of its clients' links, and what those can carry."""
+"""Compares the bytes that the stream needs with the bytes that the clients' links can carry."""
 
 import math
 import statistics
@@ -6,21 +6,24 @@ from collections import deque
 from itertools import pairwise
 
 _SHARE_OF_INTERVAL = 0.5
-"""A delta should arrive this early, so that steps played with it are in time for the next batch."""
+"""A delta should arrive within this share of the time between updates. The steps played with it are then in
+time for the next batch."""
 _MIN_DELIVERY_S, _MAX_DELIVERY_S = 0.5, 4.0
 _MIN_BUDGET_BYTES = 64
-_RECENT = 6
+_RECENT_DELTAS = 6
 
 
 class LinkBudget:
+    """The clients' measured link rates, and the byte budget for a delta. The event loop owns it."""
+
     def __init__(self) -> None:
         self.rates: dict[object, float] = {}
         """Bytes per second, for each connection that has been measured."""
         self.detours: set[object] = set()
-        """The connections that are off the shared stream."""
-        self._published: deque[tuple[float, int]] = deque(maxlen=_RECENT)
+        """The connections that are on a detour."""
+        self._published: deque[tuple[float, int]] = deque(maxlen=_RECENT_DELTAS)
 
-    def note(self, now: float, size: int) -> None:
+    def add_delta(self, now: float, size: int) -> None:
         self._published.append((now, size))
 
     def forget(self, connection: object) -> None:
@@ -29,11 +32,14 @@ class LinkBudget:
 
     @property
     def stream_rate(self) -> float:
-        """Bytes per second that it takes to keep up."""
+        """The bytes per second that a link needs in order to keep up with the shared stream."""
         return statistics.fmean([size for _, size in self._published] or [0]) / self._interval_s
 
     def budget_bytes(self, rate: float | None = None) -> float:
-        """For one delta. The shared stream suits the fastest client, so a slow one never coarsens it."""
+        """Returns the size of a delta that a link of `rate` bytes per second delivers in time.
+
+        The default is the fastest client's rate, so that a slow client never makes the shared stream coarser.
+        """
         rate = max(self.rates.values(), default=math.inf) if rate is None else rate
         delivery_s = min(max(_SHARE_OF_INTERVAL * self._interval_s, _MIN_DELIVERY_S), _MAX_DELIVERY_S)
         return max(rate * delivery_s, _MIN_BUDGET_BYTES)

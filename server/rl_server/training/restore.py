@@ -1,4 +1,4 @@
-"""Gives a new learner what was stored: an exported actor, or a whole checkpoint."""
+"""Loads stored weights into a new learner: an exported actor, or a whole checkpoint."""
 
 import contextlib
 import logging
@@ -15,44 +15,45 @@ from rl_server.storage.recovery import StoredRun
 from rl_server.training.algo.learner import Learner, require_same_shapes
 from rl_server.training.model.bodies import ModelError
 from rl_server.training.model.onnx_export import check_graph
-from rl_shared.spaces.layout import Spaces
 
 _log = logging.getLogger(__name__)
 
 
-def load_actor(learner: Learner, saved: SavedPolicy, spaces: Spaces) -> None:
-    if found := saved.spaces.difference(spaces.observation, spaces.action):
+def load_actor(learner: Learner, saved: SavedPolicy) -> None:
+    """Loads an exported actor. The critic and the optimisers stay new."""
+    if found := saved.spaces.difference(learner.spaces.observation, learner.spaces.action):
         raise ModelError("{} is {!s} in this game, but {!s} in {}".format(*found, saved.path))
     weights = {
         name: torch.tensor(saved.weights[name]) for name in saved.manifest.tensors if name in saved.weights
     }
-    with _fitting(saved.path):
+    with _naming_file(saved.path):
         require_same_shapes(weights, learner.module.actor.weights())
     learner.module.inherit(weights, saved.manifest.steps)
 
 
-def load_checkpoint(learner: Learner, past: StoredRun) -> JournalState | None:
-    """Returns the past's record, if clients can go on with the model that it gave them."""
-    record, header = past.record, past.checkpoint.header
-    with _fitting(past.checkpoint.path):
-        learner.restore(section(past, "learner."))
-    if record is None:
+def load_checkpoint(learner: Learner, stored: StoredRun) -> JournalState | None:
+    """Restores the learner. Returns the journal, unless it is lost or its graph no longer fits the model."""
+    journal, header = stored.journal, stored.checkpoint.header
+    with _naming_file(stored.checkpoint.path):
+        learner.restore(section(stored, "learner."))
+    if journal is None:
         return None
     try:
-        check_graph(zstandard.decompress(record.model.graph), learner.module.actor)
+        check_graph(zstandard.decompress(journal.model.graph), learner.module.actor)
     except ModelError:
         _log.warning("Policy %r: the model's code has changed, so a new run begins.", header.policy)
         return None
-    return record
+    return journal
 
 
-def section(past: StoredRun, prefix: str) -> dict[str, Tensor]:
-    arrays = past.checkpoint.arrays.items()
+def section(stored: StoredRun, prefix: str) -> dict[str, Tensor]:
+    """Returns the checkpoint's arrays whose names start with `prefix`, without that prefix."""
+    arrays = stored.checkpoint.arrays.items()
     return {name.removeprefix(prefix): torch.from_numpy(a) for name, a in arrays if name.startswith(prefix)}
 
 
 @contextlib.contextmanager
-def _fitting(path: Path) -> Iterator[None]:
+def _naming_file(path: Path) -> Iterator[None]:
     try:
         yield
     except ModelError as error:

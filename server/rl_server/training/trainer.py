@@ -1,4 +1,4 @@
-"""Joins one policy's learner to its encoder. Every call here blocks, and runs on the training thread."""
+"""Joins one policy's learner to its delta encoder: a batch of steps goes in, and a new version comes out."""
 
 import copy
 import hashlib
@@ -14,11 +14,12 @@ from rl_server.config.settings import Settings
 from rl_server.storage.policy_file import SavedPolicy
 from rl_server.storage.recovery import StoredRun
 from rl_server.training import restore
-from rl_server.training.algo.imitation import demonstration_slots
-from rl_server.training.algo.learner import Learner
+from rl_server.training.algo.imitation import demonstration_batch, warm_start
+from rl_server.training.algo.learner import Learner, TrainResult
 from rl_server.training.algo.rollout_batch import RolloutBatch
+from rl_server.training.algo.update import update
 from rl_server.training.encoder.encoder import Encoder
-from rl_server.training.encoder.first_version import first_version, resumed_version
+from rl_server.training.encoder.first_version import FirstVersion, first_version, resumed_version
 from rl_server.training.encoder.state_sample import StatePool
 from rl_server.training.interface import ImitationBatch, PolicyInfo, StoppingError, UpdateResult
 from rl_server.training.model.actor_critic import Actor
@@ -33,6 +34,12 @@ from rl_shared.weights.replica import MAX_WEIGHTS
 
 
 class Trainer:
+    """Trains one policy and encodes its versions. The training thread owns it, and its calls block.
+
+    The exceptions are `interrupt`, which any thread may call, and `state`, which a disk thread calls between
+    updates.
+    """
+
     def __init__(
         self,
         settings: Settings,
@@ -41,57 +48,46 @@ class Trainer:
         spaces: Spaces,
         source: StoredRun | SavedPolicy | None = None,
         steps: int = 0,
-        group: DistributedLearner | None = None,
+        distributed: DistributedLearner | None = None,
     ) -> None:
-        """`steps` have been trained on already."""
+        """Starts from nothing, an exported actor or a checkpoint, which has been trained on `steps` steps."""
         if factory is None:
-            # That device has shapes and no storage, so a huge model costs nothing to refuse.
+            # The meta device has shapes and no storage, so a huge model is refused without being allocated.
             with torch.device("meta"):
                 _check_size(Actor(spaces, settings.model))
-        past = source if isinstance(source, StoredRun) else None
-        drawn = int(past.checkpoint.arrays["seed"]) if past else secrets.randbelow(1 << 31)
-        self._seed, self._steps = drawn if settings.seed is None else settings.seed, steps
-        self.learner = Learner(spaces, settings, factory, device, self._seed)
-        self._group = group
+        stored = source if isinstance(source, StoredRun) else None
+        fallback_seed = int(stored.checkpoint.arrays["seed"]) if stored else secrets.randbelow(1 << 31)
+        seed = fallback_seed if settings.seed is None else settings.seed
+        self.learner = Learner(spaces, settings, factory, device, seed)
         actor = self.learner.module.actor
         _check_size(actor)
         if isinstance(source, SavedPolicy):
-            restore.load_actor(self.learner, source, spaces)
-        record = restore.load_checkpoint(self.learner, past) if past else None
+            restore.load_actor(self.learner, source)
+        journal = restore.load_checkpoint(self.learner, stored) if stored else None
 
-        def seeded(name: str) -> bool:
-            # A custom model's first weights may be pretrained, or chosen with care.
-            return source is None and not (factory and name.startswith("network.body."))
-
-        if record:
-            model, first = record.model, resumed_version(actor.weights(), record.model.seed, record.history)
+        if journal:
+            model, first = (
+                journal.model,
+                resumed_version(actor.weights(), journal.model.seed, journal.history),
+            )
         else:
-            seed = hashlib.sha256(str(self._seed).encode()).digest()[:16]
-            lossless = settings.stream.mode == "lossless"
-            first = first_version(actor.weights(), seed, seeded=seeded, lossless=lossless)
-            self.learner.start_from(first.weights)
-            graph = compress(export_graph(actor))
-            model = Model(*spaces.descriptions, graph, first.replica.specs, seed, actor.memory_size)
+            model, first = _begin_stream(self.learner, untrained=source is None)
         parameters = sum(parameter.numel() for parameter in actor.parameters())
         self.policy = PolicyInfo(
-            spaces,
-            model,
-            first.replica,
-            first.keyframe,
-            parameters,
-            str(self.learner.device),
-            resumed=record is not None,
+            spaces, model, first.replica, first.keyframe, parameters, str(self.learner.device), bool(journal)
         )
         self._encoder = Encoder(actor, first, settings.stream.kl_fraction)
-        self._pool = StatePool(actor, settings.model.memory_steps)
-        if past and record:
-            self._encoder.restore(
-                restore.section(past, "encoder."), at_its_version=past.checkpoint_is_current
-            )
-            self._pool.restore(restore.section(past, "sample."))
+        self._state_pool = StatePool(actor, settings.model.memory_steps)
+        if stored and journal:
+            encoder_state = restore.section(stored, "encoder.")
+            self._encoder.restore(encoder_state, at_its_version=stored.checkpoint_is_current)
+            self._state_pool.restore(restore.section(stored, "sample."))
+
         self.last_progress_at = -math.inf
-        self._stopping = False
-        actor.network.register_forward_pre_hook(lambda *_: self._stir())
+        """When the model last ran, by `time.monotonic()`. The event loop reads it to detect a hang."""
+        self._steps, self._stopping = steps, False
+        self._update = partial(distributed.update, self._heartbeat) if distributed else update
+        actor.network.register_forward_pre_hook(lambda *_: self._heartbeat())
 
     def train(
         self,
@@ -99,58 +95,75 @@ class Trainer:
         imitation: ImitationBatch | None = None,
         budget_bytes: float = math.inf,
     ) -> UpdateResult:
-        """Trains on play, demonstrations or both, and encodes. If that raises, the learner is as it was."""
-        learner, spaces, actor = self.learner, self.policy.spaces, self.learner.module.actor
+        """Trains on play, demonstrations or both, and encodes a delta. If it raises, nothing has changed."""
+        learner = self.learner
         started, before = time.perf_counter(), learner.snapshot()
         try:
-            figures: dict[str, float] = {}
-            slots = shown = None
-            if imitation is not None:
-                slots = shown = demonstration_slots(imitation.demonstrations, spaces, actor, learner.device)
-                if imitation.warm_start_steps:
-                    figures |= learner.warm_start(shown, imitation.warm_start_steps)
-            if fragments:
-                slots = RolloutBatch(fragments, spaces, learner.device)
-                update = partial(self._group.update, learner, self._stir) if self._group else learner.update
-                figures |= update(slots, self._steps, shown, imitation.weight if imitation else 0.0)
-            assert slots is not None
-            assert learner.rows is not None
-            trained = time.perf_counter()
-            pool = copy.copy(self._pool)
-            samples = pool.renew(slots, learner.rows)
-            encoded, found = self._encoder.encode(actor.weights(), *samples, budget_bytes)
+            trained_on, result = self._learn(fragments, imitation)
+            learned = time.perf_counter()
+            state_pool = copy.copy(self._state_pool)
+            samples = state_pool.renew(trained_on, result.rows)
+            encoded, kls = self._encoder.encode(learner.module.actor.weights(), *samples, budget_bytes)
         except Exception:
             learner.restore(before)
             raise
-        self._pool = pool
+        self._state_pool = state_pool
         self._steps += sum(fragment.steps for fragment in fragments)
-        figures |= {
-            **found._asdict(),
-            "train_s": trained - started,
-            "encode_s": time.perf_counter() - trained,
-        }
-        return UpdateResult(encoded, figures)
+        seconds = {"train_s": learned - started, "encode_s": time.perf_counter() - learned}
+        return UpdateResult(encoded, result.metrics | kls._asdict() | seconds)
 
     def state(self) -> dict[str, Array]:
-        """All that the next update depends on."""
+        """Returns the arrays of a checkpoint: all that the next update depends on."""
         sections = {
             "learner": self.learner.snapshot(),
             "encoder": self._encoder.state(),
-            "sample": self._pool.state(),
+            "sample": self._state_pool.state(),
         }
         named = {f"{part}.{name}": each for part, state in sections.items() for name, each in state.items()}
-        return {
-            name: each.cpu().numpy() for name, each in (named | {"seed": torch.tensor(self._seed)}).items()
-        }
+        named["seed"] = torch.tensor(self.learner.seed)
+        return {name: each.cpu().numpy() for name, each in named.items()}
 
     def interrupt(self) -> None:
-        """From any thread: ends the running update, which may have minutes to go, and every later one."""
+        """Makes the running update, and every later one, raise `StoppingError` at its next forward pass."""
         self._stopping = True
 
-    def _stir(self) -> None:
+    def _learn(
+        self, fragments: Sequence[Fragment], imitation: ImitationBatch | None
+    ) -> tuple[RolloutBatch, TrainResult]:
+        """Does the warm start and the update, whichever are due. Returns the last batch and its result."""
+        learner, demonstrations, metrics = self.learner, None, {}
+        if imitation is not None:
+            demonstrations = demonstration_batch(imitation.demonstrations, learner)
+            if imitation.warm_start_steps:
+                result = warm_start(learner, demonstrations, imitation.warm_start_steps)
+                if not fragments:
+                    return demonstrations, result
+                metrics = result.metrics
+        rollout = RolloutBatch(fragments, learner.spaces, learner.device)
+        result = self._update(
+            learner, rollout, self._steps, demonstrations, imitation.weight if imitation else 0.0
+        )
+        return rollout, result._replace(metrics=metrics | result.metrics)
+
+    def _heartbeat(self) -> None:
         self.last_progress_at = time.monotonic()
         if self._stopping:
             raise StoppingError
+
+
+def _begin_stream(learner: Learner, *, untrained: bool) -> tuple[Model, FirstVersion]:
+    """Makes version 0 of a new run, gives the learner its weights, and exports the graph for clients."""
+
+    def comes_from_seed(name: str) -> bool:
+        # A custom model's first weights may be pretrained or carefully chosen, so they are kept.
+        return untrained and not (learner.factory and name.startswith("network.body."))
+
+    actor, seed = learner.module.actor, hashlib.sha256(str(learner.seed).encode()).digest()[:16]
+    lossless = learner.settings.stream.mode == "lossless"
+    first = first_version(actor.weights(), seed, seeded=comes_from_seed, lossless=lossless)
+    learner.set_actor_weights(first.weights)
+    graph = compress(export_graph(actor))
+    return Model(*learner.spaces.descriptions, graph, first.replica.specs, seed, actor.memory_size), first
 
 
 def _check_size(actor: Actor) -> None:

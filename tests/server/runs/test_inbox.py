@@ -1,3 +1,5 @@
+from types import SimpleNamespace
+
 import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
@@ -11,7 +13,8 @@ puts = st.tuples(st.integers(1, 30), st.integers(0, 3))
 
 @given(st.lists(puts | st.sampled_from(["take", "succeed", "fail", "teach"]), min_size=20), st.integers(0, 2))
 def test_counts_add_up_the_queue_is_bounded_and_lag_is_held(events, max_lag):
-    inbox, offered = Inbox(batch_steps=20, max_lag=max_lag), 0
+    history = SimpleNamespace(version=0)
+    inbox, offered = Inbox(20, max_lag, history), 0
     for event in events:
         if event == "take":
             if (batch := inbox.take()) is not None:
@@ -23,15 +26,16 @@ def test_counts_add_up_the_queue_is_bounded_and_lag_is_held(events, max_lag):
         elif isinstance(event, str):
             if inbox.training:
                 inbox.finish(succeeded=event == "succeed")
+                history.version += event == "succeed"
         else:
             offered += event[0]
-            inbox.put(b"a", fragment(event[0], version=max(0, inbox.version - event[1])))
+            inbox.put(b"a", fragment(event[0], version=max(0, history.version - event[1])))
         assert offered == inbox.received == inbox.trained + inbox.queued + inbox.dropped.total()
         assert inbox.queued <= 80
 
 
 def test_cut_fragments_are_joined_again_but_only_with_their_own_episode():
-    inbox = Inbox(batch_steps=9, max_lag=1)
+    inbox = Inbox(9, 1, SimpleNamespace(version=0))
     first, second = fragment(2, seed=1, episode=7), fragment(3, seed=2, episode=7, start=2, terminated=True)
     inbox.put(b"a", first)
     inbox.put(b"b", fragment(1, episode=7, start=2))
@@ -51,9 +55,9 @@ def test_a_memory_is_carried_over_a_cut_but_not_over_a_new_version():
 
 
 def test_a_silent_client_soon_stops_taking_a_share():
-    inbox = Inbox(batch_steps=100, max_lag=1)
-    inbox.expect(b"silent")
-    inbox.expect(b"busy")
+    inbox = Inbox(100, 1, history := SimpleNamespace(version=0))
+    inbox.add_supplier(b"silent")
+    inbox.add_supplier(b"busy")
     shares = []
     for version in range(3):
         shares.append(inbox.share())
@@ -61,4 +65,5 @@ def test_a_silent_client_soon_stops_taking_a_share():
         assert inbox.share() == 0
         inbox.take()
         inbox.finish(succeeded=True)
+        history.version += 1
     assert shares == [50, 50, 100]

@@ -18,4 +18,4 @@ def test_which_episodes_make_the_mean(episodes, mean):
     scores = Scores(ScoreCounters())
     for version, total in episodes:
         scores.add(Outcome(total, version=version, metrics={"won": total}))
-    assert scores.status("") == {"episodes": len(episodes), "return_mean": mean, "metrics": {"won": mean}}
+    assert (scores.episodes, scores.return_mean, scores.metric_means) == (len(episodes), mean, {"won": mean})

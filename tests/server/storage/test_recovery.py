@@ -31,25 +31,27 @@ class Stored:
     def __init__(self, folder, *assignments, spaces=DISCRETE, factory=None, device=CPU):
         chosen = settings(f"data_dir={folder}", "train.batch_size=24", "train.lr=0.01", *assignments)
         run_factory = RunFactory(lambda *rest: Trainer(chosen, device, factory, *rest), chosen)
-        (prepared,) = run_factory.resume_all() or [run_factory.found("default", spaces)]
+        (prepared,) = run_factory.resume_all() or [run_factory.create("default", spaces)]
         self.run, self.trainer, self.checkpointer, self.files, _ = prepared
 
     def receive(self, steps=24):
-        inbox, start = self.run.inbox, self.run.policy
-        made = fragment(steps, start.spaces, inbox.received, start.model.memory, version=inbox.version)
+        inbox, start = self.run.intake.inbox, self.run.policy
+        made = fragment(
+            steps, start.spaces, inbox.received, start.model.memory, version=self.run.stream.version
+        )
         inbox.put(SENDER, made)
 
     def train(self, updates=1):
         for _ in range(updates):
-            if self.run.inbox.room:
-                self.receive(self.run.inbox.room)
-            update = self.trainer.train(self.run.inbox.take())
-            self.checkpointer.record(update)()
+            if self.run.intake.inbox.room:
+                self.receive(self.run.intake.inbox.room)
+            update = self.trainer.train(self.run.intake.inbox.take())
+            self.checkpointer.journal_job(update)()
             self.run.publish(update, now=0)
         return update.encoded
 
     def save(self):
-        self.checkpointer.save()()
+        self.checkpointer.checkpoint_job()()
 
 
 @pytest.mark.parametrize(
@@ -68,7 +70,7 @@ def test_the_updates_after_a_restart_are_bit_identical_to_an_unbroken_runs(space
     unbroken.save()
     shutil.copytree(tmp_path / "one", tmp_path / "other")
     resumed = Stored(tmp_path / "other", *assignments)
-    assert (resumed.run.id, resumed.run.tally()) == (unbroken.run.id, unbroken.run.tally())
+    assert (resumed.run.id, resumed.run.counters()) == (unbroken.run.id, unbroken.run.counters())
     for _ in range(4):
         ours, theirs = resumed.train(), unbroken.train()
         assert (ours.data, ours.keyframe) == (theirs.data, theirs.keyframe)
@@ -81,7 +83,7 @@ def test_a_run_moves_between_devices(tmp_path):
         stored = Stored(tmp_path, device=torch.device(device))
         stored.train()
         stored.save()
-        assert stored.run.history.version == version
+        assert stored.run.stream.history.version == version
 
 
 def test_an_update_that_a_stop_cut_short_is_done_again_to_the_same_bits(tmp_path, monkeypatch):
@@ -89,18 +91,18 @@ def test_an_update_that_a_stop_cut_short_is_done_again_to_the_same_bits(tmp_path
     for each in both:
         each.train()
         each.receive(30)
-    batch, rllib = stopped.run.inbox.take(), stopped.trainer.learner.rllib
+    batch, rllib = stopped.run.intake.inbox.take(), stopped.trainer.learner.rllib
     stopped.receive(7)
     apply = rllib.apply_gradients
     monkeypatch.setattr(rllib, "apply_gradients", lambda found: apply(found) or stopped.trainer.interrupt())
     with pytest.raises(StoppingError):
         stopped.trainer.train(batch)
-    stopped.run.inbox.give_back()
+    stopped.run.intake.inbox.give_back()
     stopped.save()
     resumed = Stored(tmp_path / "other")
     assert resumed.train().data == unbroken.train().data
     np.testing.assert_equal(resumed.trainer.state(), unbroken.trainer.state())
-    assert (resumed.run.inbox.queued, resumed.run.inbox.dropped) == (7, {})
+    assert (resumed.run.intake.inbox.queued, resumed.run.intake.inbox.dropped) == (7, {})
 
 
 def test_a_start_that_changes_nothing_pushes_out_no_checkpoint(tmp_path):
@@ -128,7 +130,11 @@ def test_a_journal_that_is_full_or_locked_loses_nothing(tmp_path, monkeypatch):
             with pytest.raises(StorageError, match="locked"):
                 Stored(tmp_path)
     resumed = Stored(tmp_path).run
-    assert (resumed.id, resumed.history.version, resumed.tally()) == (first.run.id, 1, first.run.tally())
+    assert (resumed.id, resumed.stream.history.version, resumed.counters()) == (
+        first.run.id,
+        1,
+        first.run.counters(),
+    )
 
 
 def test_after_a_crash_the_learner_is_the_checkpoints_and_one_delta_leads_the_clients_back(tmp_path, caplog):
@@ -140,12 +146,15 @@ def test_after_a_crash_the_learner_is_the_checkpoints_and_one_delta_leads_the_cl
     resumed = Stored(tmp_path)
     assert "goes back from version 14 to 2" in caplog.text
     torch.testing.assert_close(resumed.trainer.learner.snapshot(), stored, rtol=0, atol=0)
-    assert (resumed.run.inbox.trained, resumed.run.inbox.dropped) == (2 * 24, {"crash": 12 * 24})
-    assert resumed.run.history.replica.checksum == crashed.run.history.replica.checksum
+    assert (resumed.run.intake.inbox.trained, resumed.run.intake.inbox.dropped) == (
+        2 * 24,
+        {"crash": 12 * 24},
+    )
+    assert resumed.run.stream.history.replica.checksum == crashed.run.stream.history.replica.checksum
 
     resumed.train()
-    figures = resumed.run.status()["last_update"]
-    assert resumed.run.history.version == 15
+    figures = resumed.run.status().last_update
+    assert resumed.run.stream.history.version == 15
     assert figures["fitted_kl"] < figures["replica_kl"] / 10
 
 
@@ -165,7 +174,7 @@ def test_a_damaged_checkpoint_gives_way_to_the_one_before_and_is_put_aside(tmp_p
 
     newest.write_bytes(whole[:-100])
     caplog.clear()
-    assert Stored(tmp_path).run.history.version == 3
+    assert Stored(tmp_path).run.stream.history.version == 3
     assert f"{newest} is DAMAGED" in caplog.text
     assert newest.with_suffix(".damaged").read_bytes() == whole[:-100]
     older.write_bytes(b"no zip")
@@ -194,7 +203,7 @@ def test_without_its_journal_a_learner_goes_on_in_a_new_run(damage, tmp_path, ca
     first.files.journal.write_bytes({"lost": b"", "garbled": whole[::-1], "one bit": flipped}[damage])
     resumed = Stored(tmp_path)
     assert "download it again" in caplog.text
-    assert (resumed.run.id != first.run.id, resumed.run.inbox.trained) == (True, 48)
+    assert (resumed.run.id != first.run.id, resumed.run.intake.inbox.trained) == (True, 48)
     torch.testing.assert_close(
         resumed.trainer.learner.snapshot(), first.trainer.learner.snapshot(), rtol=0, atol=1e-6
     )

@@ -2,11 +2,11 @@ from rl_server.stream.history import EncodedVersion, History
 from rl_shared.protocol.messages import Delta, Holding, Keyframe
 from rl_shared.weights import delta, edits
 from tests.support.edits import random_edits
-from tests.support.learners import small_start
+from tests.support.learners import small_policy
 
 
 def history_of(deltas, delta_bytes, keyframe_bytes, keyframe_every):
-    start = small_start()
+    start = small_policy()
     history = History(start.replica, start.model.seed, start.keyframe)
     for version in range(1, deltas + 1):
         keyframe = bytes(keyframe_bytes) if version % keyframe_every == 0 else None
@@ -35,7 +35,7 @@ def test_history_is_bounded_in_deltas_and_in_bytes():
 
 
 def test_any_recent_version_can_be_had_again_exactly():
-    start = small_start()
+    start = small_policy()
     replicas, history = [start.replica], History(start.replica, start.model.seed, start.keyframe)
     for seed in range(6):
         made = random_edits(start.replica.specs, seed)

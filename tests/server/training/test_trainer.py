@@ -8,6 +8,7 @@ import torch
 from gymnasium.spaces import Box, Dict, Discrete
 from ray.rllib.core.columns import Columns
 
+from rl_server.training.algo.update import SLOT
 from rl_server.training.encoder.first_version import as_tensors
 from rl_server.training.model.actor_critic import DivergedError
 from rl_server.training.model.running_mean_std import RunningMeanStd
@@ -29,14 +30,14 @@ def log_probs_in_rllibs_loss(loop, fragments, weights, monkeypatch):
             trained.module.get_train_action_dist_cls().from_logits(outputs).logp(batch[Columns.ACTIONS])
         )
         real = batch.get(Columns.LOSS_MASK, torch.ones_like(log_probs, dtype=torch.bool))
-        found.update(zip(batch[Columns.OBS][real].tolist(), log_probs[real].tolist(), strict=True))
+        found.update(zip(batch[SLOT][real].tolist(), log_probs[real].tolist(), strict=True))
         return loss(**arguments)
 
     with monkeypatch.context() as patch:
         patch.setattr(trained.rllib, "compute_loss_for_module", spy)
         patch.setattr(trained.rllib, "apply_gradients", lambda _: None)
-        patch.setattr(trained.module, "observe", lambda _: None)
-        trained.start_from(weights)
+        patch.setattr(trained.module, "update_normalisers", lambda _: None)
+        trained.set_actor_weights(weights)
         update(trained, fragments, spaces=loop.spaces)
     return [found[slot] for slot in sorted(found)]
 
@@ -128,13 +129,13 @@ def test_finite_weights_that_give_no_finite_policy_are_never_published(monkeypat
     loop.train([fragment(32)])
     learner, before = loop.trainer.learner, loop.trainer.state()
 
-    def overflow(*arguments, update=learner.update):
+    def overflow(*arguments, update=loop.trainer._update):
         figures = update(*arguments)
         learner.module.actor.preprocessor.scales[0].log_std.fill_(torch.nan)
         return figures
 
     with monkeypatch.context() as patch, pytest.raises((DivergedError, torch.linalg.LinAlgError)):  # noqa: PT012
-        patch.setattr(learner, "update", overflow)
+        patch.setattr(loop.trainer, "_update", overflow)
         loop.train([fragment(32)])
     np.testing.assert_equal(loop.trainer.state(), before)
     loop.train([fragment(32)])
@@ -170,7 +171,7 @@ def test_normalisers_can_be_switched_off():
     assert trained.module.critic.in_reward_units(torch.tensor(5.0)) == 5
 
 
-def test_moments_in_pieces_equal_moments_at_once():
+def test_running_statistics_in_pieces_equal_those_of_all_samples_at_once():
     samples, moments = 1e6 + torch.randn(100, 3, dtype=torch.float64).cumsum(0), RunningMeanStd((3,))
     for piece in samples.split([1, 60, 39]):
         moments.add(piece)

@@ -1,4 +1,4 @@
-"""Knows the admin: a program by its bearer token, and a browser by the cookie that signing in gave it."""
+"""Recognises the admin: a program by its bearer token, and a browser by the cookie from signing in."""
 
 import time
 
@@ -12,7 +12,7 @@ _DOCUMENTED = Security(HTTPBearer(scheme_name="admin", description="The admin's 
 
 
 class AdminGuard:
-    """A FastAPI dependency."""
+    """A FastAPI dependency that lets only the admin through. The event loop owns it."""
 
     def __init__(self, state: AppState) -> None:
         self._auth, self._listener = state.auth, state.listener
@@ -26,12 +26,12 @@ class AdminGuard:
         raise HTTPException(401, advice, {"WWW-Authenticate": "Bearer"})
 
     def admits(self, request: Request) -> bool:
-        # Another site's page can make a browser send the cookie, but not a header of its choosing.
+        # Against CSRF: another site can make a browser send the cookie, but not a custom header.
         intended = request.method == "GET" or "X-Dashboard" in request.headers
         signed_in = self._auth.is_cookie(request.cookies.get(self._auth.cookie_name, ""), time.time())
         admitted = (intended and signed_in) or self._auth.is_admin(_token(request))
-        if admitted and (line := self._listener.line(request.scope)):
-            self._listener.renew(line)
+        if admitted and (socket := self._listener.socket_for(request.scope)):
+            self._listener.restart_limits(socket)
         return admitted
 
 

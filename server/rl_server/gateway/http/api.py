@@ -1,4 +1,4 @@
-"""The admin's routes. Each is async, which keeps it on the event loop that owns the state."""
+"""The admin's routes. Each is async, so that FastAPI runs it on the event loop, which owns the state."""
 
 import asyncio
 from collections.abc import AsyncIterator
@@ -13,12 +13,13 @@ from rl_server.gateway.http.admin_guard import AdminGuard
 from rl_server.gateway.listener import AcceptedSocket
 from rl_server.gateway.state import AppState
 from rl_server.gateway.uplink import ClientUplink
+from rl_server.runs.active_run import ActiveRun
 from rl_server.runs.factory import DEFAULT_POLICY
-from rl_server.runs.manager import Staff
+from rl_server.status import Limits, Status
 
 _BINARY = "application/octet-stream"
 _SAVE_S = 45.0
-"""Within the time that the door leaves a request."""
+"""This is less than the time that the listener allows a request."""
 
 
 def routes(state: AppState) -> APIRouter:
@@ -28,28 +29,31 @@ def routes(state: AppState) -> APIRouter:
 
     async def named(
         policy: Annotated[str, Query(description="The policy's name.")] = DEFAULT_POLICY,
-    ) -> Staff:
-        if policy not in state.manager.staff:
+    ) -> ActiveRun:
+        if policy not in state.manager.runs:
             raise HTTPException(404, f"there is no policy {policy!r}; /api/status lists them")
-        return state.manager.staff[policy]
+        return state.manager.runs[policy]
 
-    Named = Annotated[Staff, Depends(named)]
+    Named = Annotated[ActiveRun, Depends(named)]
 
-    @router.get("/api/status", response_model=schemas.Status)
-    async def status() -> Any:
+    @router.get("/api/status")
+    async def status() -> Status:
         """Every policy, client and learner, and the caps."""
         return state.status()
 
-    @router.get("/api/history", response_model=schemas.History)
+    @router.get("/api/history")
     async def history(
-        staff: Named, since: Annotated[int, Query(ge=0, lt=1 << 63, description="The first steps.")] = 0
-    ) -> Any:
+        active: Named,
+        since: Annotated[
+            int, Query(ge=0, lt=1 << 63, description="Leaves out the points before this many steps.")
+        ] = 0,
+    ) -> schemas.History:
         """A policy's figures over its whole run, in at most 256 points."""
-        steps, series = await asyncio.to_thread(staff.metrics_logger.curves.read, since)
-        return {"steps": steps, "series": series}
+        steps, series = await asyncio.to_thread(active.metrics_logger.curves.read, since)
+        return schemas.History(steps=steps, series=series)
 
-    @router.patch("/api/limits", response_model=schemas.Limits)
-    async def change_limits(wanted: schemas.NewLimits) -> Any:
+    @router.patch("/api/limits")
+    async def change_limits(wanted: schemas.NewLimits) -> Limits:
         """Changes the bandwidth caps, until the server stops."""
         if "max_upload" in wanted.model_fields_set:
             uplink.pacer.bps = wanted.max_upload
@@ -58,40 +62,44 @@ def routes(state: AppState) -> APIRouter:
         return state.limits()
 
     @router.patch("/api/training")
-    async def pause(staff: Named, wanted: schemas.Training) -> schemas.Training:
+    async def pause(active: Named, wanted: schemas.Training) -> schemas.Training:
         """Pauses or resumes a policy's training, until the server stops. Games play on."""
-        staff.training_loop.pause(wanted.paused)
+        active.training_loop.pause(wanted.paused)
         return wanted
 
     @router.post("/api/checkpoint")
-    async def save_checkpoint(staff: Named) -> schemas.Saved:
+    async def save_checkpoint(active: Named) -> schemas.Saved:
         """Answers once a checkpoint is on disk, after any update that is under way."""
         try:
-            return schemas.Saved(version=await asyncio.wait_for(staff.training_loop.save_soon(), _SAVE_S))
+            return schemas.Saved(
+                version=await asyncio.wait_for(active.training_loop.request_checkpoint(), _SAVE_S)
+            )
         except asyncio.TimeoutError:
             raise HTTPException(504, "an update is still under way; the checkpoint will follow it") from None
 
     @router.get("/api/export", response_class=Response, responses={200: {"content": {_BINARY: {}}}})
     async def export(
-        request: Request, staff: Named, best: Annotated[bool, Query(description="Not the newest.")] = False
+        request: Request,
+        active: Named,
+        best: Annotated[bool, Query(description="The best evaluated version.")] = False,
     ) -> Response:
-        """A policy as one ONNX file. It is sent under the caps, behind the games' deltas."""
+        """A policy as one ONNX file. It is sent under the caps, after the games' deltas."""
         try:
-            data = await asyncio.to_thread((staff.files.best if best else staff.files.latest).read_bytes)
+            data = await asyncio.to_thread((active.files.best if best else active.files.latest).read_bytes)
         except FileNotFoundError:
             why = "no version has been evaluated" if best else "the policy is not on disk"
             raise HTTPException(404, f"{why} yet") from None
-        if (line := state.listener.line(request.scope)) is None:
+        if (socket := state.listener.socket_for(request.scope)) is None:
             return Response()
-        state.listener.spare(line)
+        state.listener.lift_limits(socket)
         headers = {
-            "Content-Disposition": f'attachment; filename="{staff.files.latest.parent.name}.onnx"',
+            "Content-Disposition": f'attachment; filename="{active.files.latest.parent.name}.onnx"',
             "Content-Length": str(len(data)),
             "Content-Encoding": "identity",
             "Connection": "close",
         }
         return StreamingResponse(
-            _paced(data, ClientUplink(uplink), line), headers=headers, media_type=_BINARY
+            _paced(data, ClientUplink(uplink), socket), headers=headers, media_type=_BINARY
         )
 
     @router.get("/metrics", response_class=Response, responses={200: {"content": {"text/plain": {}}}})
@@ -104,9 +112,9 @@ def routes(state: AppState) -> APIRouter:
     return router
 
 
-async def _paced(data: bytes, lane: ClientUplink, line: AcceptedSocket) -> AsyncIterator[bytes]:
+async def _paced(data: bytes, uplink: ClientUplink, socket: AcceptedSocket) -> AsyncIterator[bytes]:
     end = 0
-    while chunk := data[end : (end := end + lane.frame_bytes())]:
-        await line.wait_for_room()
-        await lane.wait_to_send(len(chunk), catching_up=True)
+    while chunk := data[end : (end := end + uplink.frame_bytes())]:
+        await socket.wait_until_writable()
+        await uplink.wait_to_send(len(chunk), catching_up=True)
         yield chunk

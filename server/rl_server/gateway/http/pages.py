@@ -1,4 +1,4 @@
-"""What a browser sees. All links are relative, so the pages work under a reverse proxy's path too."""
+"""The dashboard's pages and sign-in. Links are relative, so they also work under a reverse proxy's path."""
 
 import time
 from pathlib import Path
@@ -28,8 +28,8 @@ def routes(state: AppState) -> APIRouter:
     )
     pages = {name: (_STATIC / f"{name}.html").read_text("utf-8") for name in ("dashboard", "docs", "sign-in")}
 
-    def sign_in_form(complaint: str = "") -> Response:
-        page = pages["sign-in"].replace("<!--complaint-->", complaint)
+    def sign_in_form(problem: str = "") -> Response:
+        page = pages["sign-in"].replace("<!--complaint-->", problem)
         return HTMLResponse(page, 401, _HEADERS | {"WWW-Authenticate": "Bearer"})
 
     @router.get("/")

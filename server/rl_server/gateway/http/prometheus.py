@@ -1,4 +1,4 @@
-"""The status in Prometheus's terms."""
+"""Converts the status to Prometheus metrics."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, get_args
 
 from prometheus_client import CollectorRegistry, Metric, ProcessCollector, generate_latest
 
-from rl_server.runs.bottleneck import Limit
+from rl_server.status import LimitedBy, Policy, Status
 
 
 class _Figure(NamedTuple):
@@ -14,7 +14,7 @@ class _Figure(NamedTuple):
     kind: str
     help: str
     label: str | None = None
-    """For a figure that is a dict, what its keys are."""
+    """If the field is a dict, the name of the label that its keys become."""
 
 
 _OF_POLICIES = (
@@ -51,15 +51,13 @@ _OF_CLIENTS = (
 
 @dataclass(eq=False)
 class _Snapshot:
-    status: dict[str, Any]
+    status: Status
 
     def collect(self) -> Iterator[Metric]:
-        policies = [
-            ({"policy": name}, each | _as_numbers(each)) for name, each in self.status["policies"].items()
-        ]
+        policies = [({"policy": name}, _policy_values(each)) for name, each in self.status.policies.items()]
         clients = [
-            ({"policy": each["policy"], "client": each["name"], "id": each["id"]}, each)
-            for each in self.status["clients"]
+            ({"policy": each.policy, "client": each.name, "id": each.id}, dict(each))
+            for each in self.status.clients
         ]
         yield _metric(
             "rl", _Figure("clients", "gauge", "Connected clients."), [({}, {"clients": len(clients)})]
@@ -68,16 +66,18 @@ class _Snapshot:
         yield from (_metric("rl_client", figure, clients) for figure in _OF_CLIENTS)
 
 
-def page(status: dict[str, Any]) -> bytes:
+def page(status: Status) -> bytes:
+    """Returns the text for `/metrics`. Any thread may call it."""
     registry = CollectorRegistry()
     ProcessCollector(registry=registry)
     registry.register(_Snapshot(status))
     return generate_latest(registry)
 
 
-def _as_numbers(policy: dict[str, Any]) -> dict[str, object]:
-    causes = {cause: policy["limited_by"] == cause for cause in get_args(Limit)}
-    return {"failing": policy["error"] is not None, "limited_by": causes}
+def _policy_values(policy: Policy) -> dict[str, Any]:
+    """Returns the policy's fields, with the error and the bottleneck as numbers."""
+    causes = {cause: policy.limited_by == cause for cause in get_args(LimitedBy)}
+    return dict(policy) | {"failing": policy.error is not None, "limited_by": causes}
 
 
 def _metric(prefix: str, figure: _Figure, sources: list[tuple[dict[str, str], dict[str, Any]]]) -> Metric:

@@ -1,11 +1,11 @@
-"""Measures one client's link from its receipts, and keeps little in flight on it.
+"""Measures one client's link from its receipts, and limits how much is in flight on it.
 
-TCP cannot take back what it has been given. So weights wait here, where a newer message can still overtake
-them.
+TCP cannot take back bytes that it has been given. So weights wait in the server, where a newer message can
+still overtake them.
 
-Receipts carry the client's own clock. Less the shortest delay ever seen, which takes out both the clocks'
-difference and the distance, that leaves the time that the link was busy with a message. It does not depend on
-how long the receipt itself took, behind the client's uploads.
+A receipt gives each message's arrival time by the client's own clock. The shortest delay ever seen is
+subtracted, which removes both the offset between the clocks and the latency. What remains is the time for
+which the link was busy with the message. It does not depend on how long the receipt itself took.
 """
 
 import math
@@ -17,66 +17,77 @@ from rl_shared.errors import ProtocolError
 _SAMPLES = 8
 _FLIGHT_S = 0.5
 _MIN_FLIGHT_BYTES, _MAX_FLIGHT_BYTES = 2048, 4 << 20
-_TICK_S = 0.001
+_CLOCK_RESOLUTION_S = 0.001
 _SAMPLE_BYTES = 3000
-"""Queued messages are timed together up to this, since the first in a TCP segment takes all its time."""
-_CLOCK_DRIFT = 2e-4
+"""Queued messages are timed together up to this size, because those in one TCP segment arrive together."""
+_MAX_CLOCK_DRIFT = 2e-4
 _MAX_UNCONFIRMED = 4096
 
 
 class _Sent(NamedTuple):
     at: float
     weights_bytes: int
-    """0 for any other message: it is too short to time."""
+    """0 for a message that holds no weights, which is too short to time."""
 
 
 class LinkMeter:
+    """The rate estimate and the send window of one connection. The event loop owns it."""
+
     def __init__(self) -> None:
         self.in_flight_bytes = 0
         self.cap_bps: int | None = None
-        """A cap lets a short burst through, so small messages alone would not reveal it."""
+        """The cap in force. It lets short bursts through, so timing small messages would not reveal it."""
         self._unconfirmed: deque[_Sent] = deque()
         self._samples: deque[tuple[float, int]] = deque(maxlen=_SAMPLES)
-        self._ahead_s = 0.0
-        """Spent on other messages since the last weights, with no pause."""
-        self._shortest_s, self._last_sent, self._last_arrival = math.inf, 0.0, -math.inf
+        self._measured_rate: float | None = None
+        self._other_messages_s = 0.0
+        """The time for which the link has been busy, without a pause, with messages other than weights."""
+        self._shortest_delay_s, self._last_sent, self._last_arrival = math.inf, 0.0, -math.inf
 
     @property
     def rate(self) -> float | None:
-        """Bytes per second. Without the slowest sample, so that one outage is not taken for a slow link."""
-        if len(self._samples) < 2:
-            return None
-        seconds, sizes = zip(*sorted(self._samples)[:-1], strict=True)
-        return min(float(sum(sizes) / sum(seconds)), (self.cap_bps or math.inf) / 8)
+        """Bytes per second, or None before there are two samples."""
+        measured = self._measured_rate
+        return None if measured is None else min(measured, (self.cap_bps or math.inf) / 8)
 
     @property
     def has_room(self) -> bool:
+        """Whether more weights may be sent now."""
         window = min(max((self.rate or 0) * _FLIGHT_S, _MIN_FLIGHT_BYTES), _MAX_FLIGHT_BYTES)
         return self.in_flight_bytes < window and len(self._unconfirmed) < _MAX_UNCONFIRMED // 2
 
     @property
     def overdue(self) -> bool:
-        """Whether so many receipts are owed that nothing more should be sent."""
+        """Whether so many receipts are outstanding that nothing more should be sent."""
         return len(self._unconfirmed) >= _MAX_UNCONFIRMED
 
     def sent(self, now: float, weights_bytes: int) -> None:
-        """`now` is before any cap has held the message back, so caps are measured like any other limit."""
+        """`now` is before any cap has delayed the message, so a cap is measured like any other limit."""
         self._unconfirmed.append(_Sent(now, weights_bytes))
         self.in_flight_bytes += weights_bytes
 
     def arrived(self, at: float) -> None:
+        """Confirms the oldest unconfirmed message. `at` is by the client's clock."""
         if not self._unconfirmed:
             raise ProtocolError("a receipt names more messages than were sent")
         sent = self._unconfirmed.popleft()
         self.in_flight_bytes -= sent.weights_bytes
-        self._shortest_s = min(self._shortest_s + _CLOCK_DRIFT * (sent.at - self._last_sent), at - sent.at)
-        earliest = sent.at + self._shortest_s
-        queued = self._last_arrival > earliest
-        # What weights had to wait behind is part of their cost.
-        busy_s = at - self._last_arrival + self._ahead_s if queued else at - earliest
+        drift_s = _MAX_CLOCK_DRIFT * (sent.at - self._last_sent)
+        self._shortest_delay_s = min(self._shortest_delay_s + drift_s, at - sent.at)
+        earliest = sent.at + self._shortest_delay_s
+        was_queued = self._last_arrival > earliest
+        # The messages that weights had to wait behind count as part of their time.
+        busy_s = at - self._last_arrival + self._other_messages_s if was_queued else at - earliest
         self._last_sent, self._last_arrival = sent.at, at
-        self._ahead_s = 0.0 if sent.weights_bytes else busy_s
+        self._other_messages_s = 0.0 if sent.weights_bytes else busy_s
         if sent.weights_bytes:
-            joins = queued and self._samples and self._samples[-1][1] < _SAMPLE_BYTES
-            so_far_s, so_far_bytes = self._samples.pop() if joins else (0.0, 0)
-            self._samples.append((max(so_far_s + busy_s, _TICK_S), so_far_bytes + sent.weights_bytes))
+            self._add_sample(busy_s, sent.weights_bytes, was_queued)
+
+    def _add_sample(self, busy_s: float, size: int, was_queued: bool) -> None:
+        extends_last = was_queued and self._samples and self._samples[-1][1] < _SAMPLE_BYTES
+        so_far_s, so_far_bytes = self._samples.pop() if extends_last else (0.0, 0)
+        self._samples.append((max(so_far_s + busy_s, _CLOCK_RESOLUTION_S), so_far_bytes + size))
+        if len(self._samples) >= 2:
+            # The slowest sample is left out, so that one outage is not taken for a slow link.
+            seconds, sizes = zip(*sorted(self._samples)[:-1], strict=True)
+            self._measured_rate = sum(sizes) / sum(seconds)

@@ -1,107 +1,168 @@
-"""Which weights one client gets next: the shared stream's, or a detour's while its link is too slow."""
+"""The sending side of a session: chooses the weights that one client gets next."""
 
 import dataclasses
+import enum
 from collections.abc import Callable
 from typing import NamedTuple
 
 from rl_server.gateway.ws.link_meter import LinkMeter
-from rl_server.runs.run import Run
+from rl_server.runs.progress import Progress
 from rl_server.stream.history import EncodedVersion
+from rl_server.stream.weight_stream import WeightStream
 from rl_shared.protocol.messages import Delta, Detour, Holding, Keyframe
 from rl_shared.weights.replica import Replica
 
 CHUNK_BYTES = 4096
 _CATCH_UP_MARGIN = 1.5
-"""How much faster than the stream a link must be to catch up with it."""
-_DETOUR_WEIGHTS = 1 << 28
-"""For all of a policy's detours together. Each holds a replica of its own."""
+"""How much faster than the stream a link must be in order to catch up with it."""
+_MAX_DETOUR_WEIGHTS = 1 << 28
+"""The limit for all of a policy's detours together. Each holds a replica of its own."""
+
+
+class State(enum.Enum):
+    """Which weights a client is being sent.
+
+    SHARED     -> DETOUR      it is two versions behind, and its link is slower than the stream
+    DETOUR     -> REJOINING   its link is fast enough to catch up, or training has finished
+    REJOINING  -> DETOUR      its link has slowed again
+    REJOINING  -> SHARED      the shared stream has reached its detour's version
+    """
+
+    SHARED = enum.auto()
+    """It gets the keyframes and deltas that all clients get."""
+    DETOUR = enum.auto()
+    """It gets smaller deltas, encoded for it alone, that skip to the newest version."""
+    REJOINING = enum.auto()
+    """It gets the shared stream, and plays its last detour until that has caught up."""
 
 
 class DetourJob(NamedTuple):
-    """A detour to encode, away from the event loop. Hand the result to `WeightSender.detour`."""
+    """A detour to encode on another thread. Its result goes to `WeightSender.finish_detour`."""
 
     version: int
     encode: Callable[[], EncodedVersion]
 
 
-class _Off(NamedTuple):
+class _SentDetour(NamedTuple):
     version: int
     replica: Replica
 
 
+class _PartialKeyframe(NamedTuple):
+    keyframe: Keyframe
+    sent_bytes: int
+
+
 class WeightSender:
-    def __init__(self, run: Run, holding: Holding | None, meter: LinkMeter, *, detours: bool) -> None:
-        self._run, self._meter, self._detours = run, meter, detours
-        self.version = holding.version if holding and run.history.knows(holding) else None
-        """The last version of the shared stream that has been sent whole."""
-        self._off: _Off | None = None
-        self._begun: tuple[Keyframe, int] | None = None
-        if holding and holding.begun and (keyframe := run.history.keyframe(holding.begun.version)):
-            self._begun = (
-                (keyframe, holding.begun.received) if holding.begun.received < keyframe.size else None
-            )
+    """Tracks which weights one client has, and leads it to the newest version. The event loop owns it."""
+
+    def __init__(
+        self,
+        stream: WeightStream,
+        progress: Progress,
+        meter: LinkMeter,
+        holding: Holding | None,
+        *,
+        takes_detours: bool,
+    ) -> None:
+        """`holding` is what the client says that it has already."""
+        self._history, self._budget, self._progress = stream.history, stream.budget, progress
+        self._meter, self._takes_detours = meter, takes_detours
+        self.version = holding.version if holding and self._history.knows(holding) else None
+        """The last version of the shared stream that the client has been sent in full."""
+        self._detour: _SentDetour | None = None
+        self._partial: _PartialKeyframe | None = None
+        begun = holding.begun if holding else None
+        if begun and (keyframe := self._history.keyframe(begun.version)) and begun.received < keyframe.size:
+            self._partial = _PartialKeyframe(keyframe, begun.received)
 
     @property
-    def on_detour(self) -> bool:
-        return self._off is not None
+    def state(self) -> State:
+        """The state follows from the link's measured rate, so it is worked out whenever it is needed."""
+        history, rate = self._history, self._meter.rate
+        may_detour = self._takes_detours and history.encode_detour is not None and not self._progress.finished
+        if self._detour is not None:
+            return State.DETOUR if may_detour and not self._can_catch_up() else State.REJOINING
+        if not may_detour or rate is None or self.version is None:
+            return State.SHARED
+        is_behind = history.oldest <= self.version <= history.version - 2
+        has_memory = (len(self._budget.detours) + 1) * history.replica.size <= _MAX_DETOUR_WEIGHTS
+        return State.DETOUR if is_behind and rate < self._budget.stream_rate and has_memory else State.SHARED
 
     @property
-    def has_news(self) -> bool:
-        newest = self._run.history.version
-        if self._should_detour():
-            # Made only when the link is free, so that it is for the newest version.
-            return not self._meter.in_flight_bytes and (self._off is None or self._off.version < newest)
-        return self.version != newest and self._meter.has_room
+    def has_detour(self) -> bool:
+        """Whether the client plays a detour's weights."""
+        return self._detour is not None
 
-    def next(self) -> Delta | Keyframe | DetourJob:
-        """Only when there is news."""
-        if self._should_detour():
-            return self._errand()
-        weights = self._keyframe_to_finish() or self._run.history.after(self.version, self._begun)
+    @property
+    def is_up_to_date(self) -> bool:
+        return self.version == self._history.version
+
+    @property
+    def has_message(self) -> bool:
+        """Whether there are weights to send, and room for them on the link."""
+        if self.is_up_to_date:
+            return False
+        if self.state is not State.DETOUR:
+            return self._meter.has_room
+        # A detour is encoded only when the link is idle, so that it is for the newest version.
+        is_outdated = self._detour is None or self._detour.version < self._history.version
+        return is_outdated and not self._meter.in_flight_bytes
+
+    def next_message(self) -> Delta | Keyframe | DetourJob:
+        """Call it only when `has_message` is true."""
+        return self._detour_job() if self.state is State.DETOUR else self._next_shared()
+
+    def finish_detour(self, job: DetourJob, encoded: EncodedVersion) -> Detour:
+        """Returns the message for an encoded detour."""
+        fork, self._detour = self._detour is None, _SentDetour(job.version, encoded.replica)
+        return Detour(job.version, encoded.replica.checksum, encoded.data, fork)
+
+    def note_arrival(self, at: float) -> None:
+        """Records that the oldest unconfirmed message has arrived, and reports the link's rate."""
+        self._meter.arrived(at)
+        if (rate := self._meter.rate) is not None:
+            self._budget.rates[self] = rate
+
+    def close(self) -> None:
+        self._budget.forget(self)
+
+    def _next_shared(self) -> Delta | Keyframe:
+        """Returns the next delta, or the next chunk of a keyframe."""
+        partial = self._partial
+        weights = self._keyframe_to_finish() or self._history.after(self.version, partial)
         if isinstance(weights, Keyframe):
-            offset = self._begun[1] if self._begun and self._begun[0] is weights else 0
-            chunk = dataclasses.replace(
-                weights, data=weights.data[offset : offset + CHUNK_BYTES], offset=offset
-            )
-            if offset + CHUNK_BYTES < weights.size:
-                self._begun = weights, offset + CHUNK_BYTES
+            start = partial.sent_bytes if partial and partial.keyframe is weights else 0
+            end = start + CHUNK_BYTES
+            chunk = dataclasses.replace(weights, data=weights.data[start:end], offset=start)
+            if end < weights.size:
+                self._partial = _PartialKeyframe(weights, end)
                 return chunk
             weights = chunk
-        self.version, self._begun = weights.version, None
-        if self._off is None or self._off.version <= self.version:
-            self._off = None
-            self._run.link_budget.detours.discard(self)
+        self.version, self._partial = weights.version, None
+        if self._detour is None or self._detour.version <= self.version:
+            self._detour = None
+            self._budget.detours.discard(self)
         return weights
 
-    def detour(self, errand: DetourJob, encoded: EncodedVersion) -> Detour:
-        fork, self._off = self._off is None, _Off(errand.version, encoded.replica)
-        return Detour(errand.version, encoded.replica.checksum, encoded.data, fork)
+    def _keyframe_to_finish(self) -> Keyframe | None:
+        """A slow link finishes the keyframe that it has begun.
+
+        Otherwise a newer keyframe would always become cheaper first, and none would ever arrive.
+        """
+        if self._partial is None or self._can_catch_up():
+            return None
+        keyframe = self._partial.keyframe
+        return keyframe if self.version is None or self.version < keyframe.version else None
 
     def _can_catch_up(self) -> bool:
-        return (self._meter.rate or 0) > _CATCH_UP_MARGIN * self._run.link_budget.stream_rate
+        return (self._meter.rate or 0) > _CATCH_UP_MARGIN * self._budget.stream_rate
 
-    def _keyframe_to_finish(self) -> Keyframe | None:
-        """On a slow link a newer one is always cheaper before this one is through, and none would arrive."""
-        if self._begun is None or self._can_catch_up():
-            return None
-        return self._begun[0] if self.version is None or self.version < self._begun[0].version else None
-
-    def _should_detour(self) -> bool:
-        history, link_budget, rate = self._run.history, self._run.link_budget, self._meter.rate
-        # When training is over there is time for the real thing.
-        if not self._detours or rate is None or history.encode_detour is None or self._run.finished:
-            return False
-        if self._off is not None:
-            return not self._can_catch_up()
-        behind = self.version is not None and history.oldest <= self.version <= history.version - 2
-        has_place = (len(link_budget.detours) + 1) * history.replica.size <= _DETOUR_WEIGHTS
-        return behind and rate < link_budget.stream_rate and has_place
-
-    def _errand(self) -> DetourJob:
-        history, link_budget, off = self._run.history, self._run.link_budget, self._off
-        encode_detour, budget_bytes = history.encode_detour, link_budget.budget_bytes(self._meter.rate)
-        assert encode_detour is not None
+    def _detour_job(self) -> DetourJob:
+        history, last = self._history, self._detour
+        encode, budget_bytes = history.encode_detour, self._budget.budget_bytes(self._meter.rate)
+        assert encode is not None
         assert self.version is not None
-        base = history.rebuilder(self.version) if off is None else lambda: off.replica
-        link_budget.detours.add(self)
-        return DetourJob(history.version, lambda: encode_detour(base(), budget_bytes))
+        base = history.rebuilder(self.version) if last is None else lambda: last.replica
+        self._budget.detours.add(self)
+        return DetourJob(history.version, lambda: encode(base(), budget_bytes))

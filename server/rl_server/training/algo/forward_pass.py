@@ -1,51 +1,57 @@
-"""One pass of the present model over a batch, before it trains: values, log-probabilities and memories."""
+"""Runs the actor and the critic over a whole rollout without gradients, in chunks of bounded size."""
 
 from typing import NamedTuple
 
 import torch
-from ray.rllib.core.columns import Columns
 from torch import Tensor
 
 from rl_server.training.algo.rollout_batch import RolloutBatch, Rows
 from rl_server.training.model.actor_critic import Actor, Critic
 
 
-class Survey(NamedTuple):
+class Predictions(NamedTuple):
+    """What the model computes for a rollout before it trains on it. The training thread owns it."""
+
     rows: Rows
-    """The real steps, cut into rows."""
+    """The rollout's steps cut into rows, each with the memory that the model has at its start."""
     log_probs: Tensor
-    """[slots]"""
+    """[slots]: the log-probability of each action that was taken."""
     values: Tensor
-    """[slots], in the game's reward units."""
+    """[slots]: the critic's values, in the game's reward units. Zeros if no critic was given."""
 
 
 @torch.no_grad()
-def survey(slots: RolloutBatch, actor: Actor, critic: Critic | None, row_steps: int) -> Survey:
-    """A fragment starts from the memory that its client had. Later rows take over from the one before."""
-    whole = slots.fragments
-    counts = (whole.lengths + row_steps - 1) // row_steps
-    owner = torch.repeat_interleave(counts)
-    depth = torch.arange(len(owner), device=slots.device) - (counts.cumsum(0) - counts)[owner]
-    left = whole.lengths[owner] - depth * row_steps
-    rows = Rows(whole.starts[owner] + depth * row_steps, left.clamp(max=row_steps), whole.memory[owner])
+def forward_pass(rollout: RolloutBatch, actor: Actor, critic: Critic | None, row_steps: int) -> Predictions:
+    """Cuts each fragment into rows of at most `row_steps` steps, and runs the model on them.
 
-    log_probs, values = torch.zeros(2, len(slots.is_step), device=slots.device)
-    turn = depth if actor.memory_size else torch.zeros_like(depth)
-    for number in range(int(turn.max()) + 1):
-        for chunk in (
-            (turn == number).nonzero()[:, 0].split(max(1, slots.pass_slots // int(rows.lengths.max())))
-        ):
-            steps, where = slots.steps(rows.pick(chunk))
-            seen = actor.preprocessor(steps.observations)
-            output = actor.network(seen, steps)
-            policy = actor.distribution(output.outputs, slots.masks(where))
-            log_probs[where] = policy.logp(slots.columns[Columns.ACTIONS][where])
+    A fragment's first row starts from the memory that the client uploaded. Each later row starts from the
+    memory that the present weights compute for the row before it.
+    """
+    whole = rollout.fragment_rows
+    row_counts = (whole.lengths + row_steps - 1) // row_steps
+    fragment = torch.repeat_interleave(row_counts)
+    place = torch.arange(len(fragment), device=rollout.device) - (row_counts.cumsum(0) - row_counts)[fragment]
+    slots_left = whole.lengths[fragment] - place * row_steps
+    starts = whole.starts[fragment] + place * row_steps
+    rows = Rows(starts, slots_left.clamp(max=row_steps), whole.memory[fragment])
+
+    log_probs, values = torch.zeros(2, len(rollout.is_step), device=rollout.device)
+    chunk_rows = max(1, rollout.chunk_slots // int(rows.lengths.max()))
+    # With a memory, all first rows are run before all second rows, and so on.
+    stage = place if actor.memory_size else torch.zeros_like(place)
+    for number in range(int(stage.max()) + 1):
+        for chunk in (stage == number).nonzero()[:, 0].split(chunk_rows):
+            steps, slots = rollout.steps(rows.pick(chunk))
+            inputs = actor.preprocessor(steps.observations)
+            output = actor.network(inputs, steps)
+            policy = actor.distribution(output.outputs, rollout.masks(slots))
+            log_probs[slots] = policy.logp(rollout.actions[slots])
             if critic is not None:
-                values[where] = critic(seen, output.recalled)
+                values[slots] = critic(inputs, output.recalled)
             if output.memory is not None:
-                goes_on = left[chunk] > row_steps
-                rows.memory[chunk[goes_on] + 1] = output.memory[goes_on]
+                has_next_row = slots_left[chunk] > row_steps
+                rows.memory[chunk[has_next_row] + 1] = output.memory[has_next_row]
 
-    real = rows._replace(lengths=(left - 1).clamp(max=row_steps))
+    without_final_slots = rows._replace(lengths=(slots_left - 1).clamp(max=row_steps))
     values = values if critic is None else critic.in_reward_units(values)
-    return Survey(real.pick(real.lengths > 0), log_probs, values)
+    return Predictions(without_final_slots.pick(without_final_slots.lengths > 0), log_probs, values)

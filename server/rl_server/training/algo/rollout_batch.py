@@ -1,18 +1,17 @@
-"""Fragments end to end, and the rows into which they are cut.
+"""The fragments of one update, laid end to end as tensors.
 
-A fragment of n steps fills n + 1 slots. The last holds only the final observation, for the critic to
-bootstrap from, and is masked out of every loss.
+A fragment of n steps fills n + 1 slots. The last slot holds only the final observation, from which the critic
+bootstraps, and no loss is computed on it.
 
-Observations stay here once, in their own dtypes. Batches hold only slot numbers, so RLlib's shuffling and
-slicing never copy an image.
+Observations are stored once, in their own dtypes, and become floats one minibatch at a time. Shuffling moves
+only slot numbers, so it never copies an image.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 import torch
-from ray.rllib.core.columns import Columns
 from torch import Tensor
 
 from rl_server.training.model.actor_critic import Steps
@@ -20,77 +19,83 @@ from rl_shared.packing import Array
 from rl_shared.rollouts.fragment import Fragment, joined_masks
 from rl_shared.spaces.layout import Spaces
 
-ACTION_MASK = "action_mask"
-
-NO_WEIGHT_LOG_PROB = 1e4
-"""Gives a masked slot an importance weight of exactly 0.
-
-RLlib's APPO masks the slot's discount but not its temporal difference, -V, which then cancels the bootstrap
-value of the step before: every cut and every time limit would count as a death.
-"""
-
-_PASS_FLOATS, _PASS_SLOTS = 1 << 23, 4096
+_CHUNK_FLOATS, _MAX_CHUNK_SLOTS = 1 << 23, 4096
 
 
 class Rows(NamedTuple):
+    """Sequences of consecutive slots, as a memory or V-trace needs them. The training thread owns them."""
+
     starts: Tensor
+    """[rows]: the first slot of each."""
     lengths: Tensor
+    """[rows]"""
     memory: Tensor
-    """[rows, memory_size]: the state before each."""
+    """[rows, memory_size]: the model's memory before each row's first step."""
 
     def pick(self, which: Tensor | slice) -> "Rows":
         return Rows(*(column[which] for column in self))
 
     def grid(self) -> tuple[Tensor, Tensor]:
-        """[rows, longest]: the slot at each place, and whether the row reaches that far."""
+        """Returns two [rows, longest] tensors: the slot at each place, and whether the row is that long."""
         time = torch.arange(int(self.lengths.max()), device=self.starts.device)
         return self.starts[:, None] + time.minimum(self.lengths[:, None] - 1), time < self.lengths[:, None]
 
 
 class RolloutBatch:
+    """The rollout that one update trains on. Each tensor is [slots, ...]. The training thread owns it."""
+
     def __init__(self, fragments: Sequence[Fragment], spaces: Spaces, device: torch.device) -> None:
-        self.sources, self.device = fragments, device
+        self.fragments, self.device = fragments, device
         self._layout = spaces.observations
         self._records = np.concatenate([f.observations for f in fragments])
-        self.pass_slots = min(max(_PASS_FLOATS // self._layout.width, 1), _PASS_SLOTS)
-        """How many to run through a model at once."""
+        self.chunk_slots = min(max(_CHUNK_FLOATS // self._layout.width, 1), _MAX_CHUNK_SLOTS)
+        """How many observations to run through a model at once, so that memory use stays bounded."""
 
-        ends = np.cumsum([fragment.steps + 1 for fragment in fragments]) - 1
-        real = np.ones(ends[-1] + 1, bool)
-        real[ends] = False
+        def tensor(values: Array) -> Tensor:
+            return torch.from_numpy(values).to(device)
 
-        def column(pieces: list[Array], filler: float) -> Array:
-            values = np.full((len(real), *pieces[0].shape[1:]), filler, pieces[0].dtype)
-            values[real] = np.concatenate(pieces)
-            return values
-
-        terminated, truncated = np.zeros_like(real), ~real
-        terminated[ends - 1] = [fragment.terminated for fragment in fragments]
-        truncated[ends - 1] = ~terminated[ends - 1]
-        columns = {
-            Columns.ACTIONS: column([f.actions for f in fragments], 0),
-            Columns.REWARDS: column([f.rewards for f in fragments], 0),
-            Columns.ACTION_LOGP: column([f.log_probs for f in fragments], NO_WEIGHT_LOG_PROB),
-            Columns.TERMINATEDS: terminated,
-            Columns.TRUNCATEDS: truncated,
-            Columns.LOSS_MASK: real,
-        }
-        if (masks := joined_masks(fragments)) is not None:
-            columns[ACTION_MASK] = column([masks], True)
-        self.columns = {name: torch.from_numpy(values).to(device) for name, values in columns.items()}
-        self.is_step: Tensor = self.columns[Columns.LOSS_MASK]
         lengths = np.array([fragment.steps + 1 for fragment in fragments])
-        whole = ends + 1 - lengths, lengths, np.stack([fragment.memory for fragment in fragments])
-        self.fragments = Rows(*(torch.from_numpy(values).to(device) for values in whole))
-        """Each with its final slot."""
+        final_slots = lengths.cumsum() - 1
+        is_step = np.ones(lengths.sum(), bool)
+        is_step[final_slots] = False
+
+        def column(pieces: list[Array], final_value: float = 0) -> Tensor:
+            values = np.full((len(is_step), *pieces[0].shape[1:]), final_value, pieces[0].dtype)
+            values[is_step] = np.concatenate(pieces)
+            return tensor(values)
+
+        self.is_step = tensor(is_step)
+        """False for the final slot of each fragment."""
+        self.actions = column([f.actions for f in fragments])
+        self.rewards = column([f.rewards for f in fragments])
+        self.log_probs = column([f.log_probs for f in fragments])
+        """Each action's log-probability under the behaviour policy, as its client reported it."""
+        masks = joined_masks(fragments)
+        self.action_masks = None if masks is None else column([masks], True)
+
+        terminated, truncated = np.zeros_like(is_step), ~is_step
+        terminated[final_slots - 1] = [fragment.terminated for fragment in fragments]
+        truncated[final_slots - 1] = ~terminated[final_slots - 1]
+        self.terminated = tensor(terminated)
+        self.truncated = tensor(truncated)
+        """True where a fragment ends and its episode has not terminated, and for every final slot."""
+
+        memories = np.stack([fragment.memory for fragment in fragments])
+        self.fragment_rows = Rows(tensor(final_slots + 1 - lengths), tensor(lengths), tensor(memories))
+        """One row for each fragment, with its final slot."""
 
     def observations(self, slots: Tensor) -> Tensor:
+        """Returns [len(slots), width] floats."""
         return torch.from_numpy(self._layout.flatten(self._records.take(slots.cpu().numpy()))).to(self.device)
 
+    def step_observations(self) -> Iterator[Tensor]:
+        """Yields the observation of every step, a chunk at a time."""
+        return map(self.observations, self.is_step.nonzero()[:, 0].split(self.chunk_slots))
+
     def masks(self, slots: Tensor) -> Tensor | None:
-        return self.columns[ACTION_MASK][slots] if ACTION_MASK in self.columns else None
+        return None if self.action_masks is None else self.action_masks[slots]
 
     def steps(self, rows: Rows) -> tuple[Steps, Tensor]:
-        """The rows as a model reads them, and the slot of each step."""
+        """Returns these rows as the model's input, and the slot of each step in it."""
         grid, present = rows.grid()
         return Steps(self.observations(grid[present]), present, rows.memory), grid[present]

@@ -1,7 +1,7 @@
-"""Data-parallel training, by the processes of one RLlib LearnerGroup.
+"""Runs each update on the worker processes of one RLlib LearnerGroup, which average their gradients.
 
-The server's own `Learner` holds each policy's state between updates, so checkpoints know nothing of the team,
-and a lost rank costs only time: the group is replaced, and the update is done again.
+The server's own `Learner` holds each policy's state between updates. So checkpoints do not depend on the
+number of workers, and a lost worker costs only time: the group is replaced, and the update is done again.
 """
 
 import contextlib
@@ -21,12 +21,13 @@ from ray.rllib.core.learner.learner_group import LearnerGroup
 from ray.rllib.core.rl_module.rl_module import RLModuleSpec
 from ray.util.placement_group import placement_group, remove_placement_group
 
+from rl_server import status
 from rl_server.config.settings import Settings
-from rl_server.training.algo.learner import Learner
+from rl_server.training.algo.learner import Learner, TrainResult
 from rl_server.training.algo.rollout_batch import RolloutBatch, Rows
 from rl_server.training.model.actor_critic import DivergedError
-from rl_server.training.parallel.cluster import Cluster, connected
-from rl_server.training.parallel.worker import Done, Job, LearnerWorker, Progress, to_arrays, to_tensors
+from rl_server.training.parallel import cluster
+from rl_server.training.parallel.worker import Job, JobResult, LearnerWorker, Progress, to_arrays, to_tensors
 from rl_shared.errors import Error
 
 _log = logging.getLogger(__name__)
@@ -34,8 +35,8 @@ _log = logging.getLogger(__name__)
 _START_S = 120.0
 _HUNG_AFTER_S = 60.0
 
-Stir = Callable[[], None]
-"""Called about once a second while the team is at work. It may raise, to give up."""
+Heartbeat = Callable[[], None]
+"""Called twice a second while the workers are busy. It may raise an `Error` to abandon the update."""
 
 
 class LearnerGroupError(Error):
@@ -43,40 +44,50 @@ class LearnerGroupError(Error):
 
 
 class DistributedLearner:
-    def __init__(self, size: int, cluster: Cluster) -> None:
-        self.members: list[dict[str, object]] = []
-        """Where each rank runs. Any thread may read it."""
-        self._size, self._cluster = size, cluster
+    """Starts, watches and replaces the workers, which all policies share. The training thread owns it."""
+
+    def __init__(self, size: int, *, on_gpus: bool) -> None:
+        self.workers: list[status.Learner] = []
+        """Where each worker runs, by rank. Any thread may read it."""
+        self._size, self._on_gpus = size, on_gpus
         self._group: Any = None
-        self._places: Any = None
+        self._placement: Any = None
 
     def update(
         self,
+        heartbeat: Heartbeat,
         learner: Learner,
-        stir: Stir,
-        slots: RolloutBatch,
+        rollout: RolloutBatch,
         steps_before: int,
         demonstrations: RolloutBatch | None = None,
         imitation_weight: float = 0.0,
-    ) -> dict[str, float]:
-        """In place of `learner.update`."""
-        public = learner.settings.model_copy(update={"token": None})
-        spec = learner.spaces, public, learner.factory, learner.seed
-        imitation = demonstrations.sources if demonstrations else (), imitation_weight
-        job = Job(learner.id, *spec, to_arrays(learner.snapshot()), slots.sources, steps_before, *imitation)
+    ) -> TrainResult:
+        """Does what `algo.update.update` does, on the workers, and copies the new state into `learner`."""
+        job = Job(
+            learner_id=learner.id,
+            spaces=learner.spaces,
+            settings=learner.settings.model_copy(update={"token": None}),
+            factory=learner.factory,
+            seed=learner.seed,
+            state=to_arrays(learner.snapshot()),
+            fragments=rollout.fragments,
+            steps_before=steps_before,
+            demonstrations=demonstrations.fragments if demonstrations else (),
+            imitation_weight=imitation_weight,
+        )
         try:
-            results = self._attempt(job, stir)
+            results = self._run(job, heartbeat)
         except LearnerGroupError as error:
             _log.warning("Replacing the learners, and doing the update again: %s", error)
-            results = self._attempt(job, stir)
+            results = self._run(job, heartbeat)
         first = results[0]
         learner.restore(to_tensors(first.state, learner.device))
-        learner.rows = Rows(**to_tensors(first.rows, learner.device))
-        return {name: statistics.fmean(each.figures[name] for each in results) for name in first.figures}
+        metrics = {name: statistics.fmean(each.metrics[name] for each in results) for name in first.metrics}
+        return TrainResult(metrics, Rows(**to_tensors(first.rows, learner.device)))
 
-    def ask(self, question: Callable[[LearnerWorker], Any]) -> list[Any]:
-        """Each rank's answer, in their order."""
-        answers = list(self._group.foreach_learner(question, timeout_seconds=_HUNG_AFTER_S))
+    def call_workers(self, function: Callable[[LearnerWorker], Any]) -> list[Any]:
+        """Calls the function in every worker, and returns the results by rank."""
+        answers = list(self._group.foreach_learner(function, timeout_seconds=_HUNG_AFTER_S))
         for answer in answers:
             if not answer.ok:
                 raise LearnerGroupError(f"a learner failed: {_cause(answer.get())}")
@@ -84,91 +95,95 @@ class DistributedLearner:
             raise LearnerGroupError(f"a learner has not answered for {_HUNG_AFTER_S:.0f} s")
         return [answer.get() for answer in sorted(answers, key=lambda each: each.actor_id)]
 
-    def assemble(self, stir: Stir = lambda: None) -> None:
-        resource = {"GPU": 1} if self._cluster.on_gpus else {"CPU": 1}
+    def start_workers(self, heartbeat: Heartbeat = lambda: None) -> None:
+        resource = {"GPU": 1} if self._on_gpus else {"CPU": 1}
         config = AlgorithmConfig().learners(
             learner_class=LearnerWorker,
             num_learners=self._size,
             num_cpus_per_learner=resource.get("CPU", 0),
             num_gpus_per_learner=resource.get("GPU", 0),
         )
-        self._places = placement_group(self._size * [resource])
+        self._placement = placement_group(self._size * [resource])
         try:
-            with self._watched(stir, _START_S), self._cluster.meeting():
-                ray.get(self._places.ready())
+            with self._watchdog(heartbeat, _START_S):
+                ray.get(self._placement.ready())
                 self._group = LearnerGroup(
-                    config=config, module_spec=RLModuleSpec(), placement_group=self._places
+                    config=config, module_spec=RLModuleSpec(), placement_group=self._placement
                 )
         except (RayError, ValueError) as error:
             advice = "Ray may have no room for them, or a node may lack this package"
             raise LearnerGroupError(f"the learners did not start. {advice}: {_cause(error)}") from error
-        self.members = self.ask(LearnerWorker.whereabouts)
+        self.workers = self.call_workers(LearnerWorker.describe)
 
-    def dismiss(self) -> None:
-        """Kills the ranks. RLlib would ask them politely, and wait for a hung one."""
+    def kill_workers(self) -> None:
+        """Removes the workers' placement group. RLlib's own shutdown would wait for a hung worker."""
         if self._group is not None:
             self._group._is_shut_down = True
-        if self._places is not None:
-            remove_placement_group(self._places)
-        self._group, self._places, self.members = None, None, []
+        if self._placement is not None:
+            remove_placement_group(self._placement)
+        self._group, self._placement, self.workers = None, None, []
 
-    def _attempt(self, job: Job, stir: Stir) -> list[Done]:
+    def _run(self, job: Job, heartbeat: Heartbeat) -> list[JobResult]:
         try:
             if self._group is None:
-                self.assemble(stir)
-            with self._watched(stir):
+                self.start_workers(heartbeat)
+            with self._watchdog(heartbeat):
                 stored = ray.put(job)
-                self.ask(lambda rank: rank.begin(ray.get(stored)))
-                results = self._await()
+                self.call_workers(lambda worker: worker.begin(ray.get(stored)))
+                results = self._wait_for_results()
         except BaseException:
-            self.dismiss()  # The others may be waiting for the one that failed.
-            stir()
+            self.kill_workers()  # The others may be waiting for the gradients of the one that failed.
+            heartbeat()  # If the server is stopping, this raises that in place of Ray's error.
             raise
         for each in results:
             if isinstance(each, DivergedError):
                 raise each
-        return [each for each in results if isinstance(each, Done)]
+        return [each for each in results if isinstance(each, JobResult)]
 
-    def _await(self) -> list[Done | DivergedError]:
-        passes, moved_at = -1, time.monotonic()
+    def _wait_for_results(self) -> list[JobResult | DivergedError]:
+        passes, progressed_at = -1, time.monotonic()
         while True:
-            progress: list[Progress] = self.ask(methodcaller("progress"))
+            progress: list[Progress] = self.call_workers(methodcaller("progress"))
             if len(results := [each.result for each in progress if each.result is not None]) == self._size:
                 return results
-            # Ranks meet at every minibatch, so one that hangs soon stops them all.
-            if passes != (passes := sum(each.passes for each in progress)):
-                moved_at = time.monotonic()
-            elif time.monotonic() - moved_at > _HUNG_AFTER_S:
+            # The workers exchange gradients at every minibatch, so one that hangs soon stops them all.
+            if passes != (passes := sum(each.forward_passes for each in progress)):
+                progressed_at = time.monotonic()
+            elif time.monotonic() - progressed_at > _HUNG_AFTER_S:
                 raise LearnerGroupError(f"the learners have stood still for {_HUNG_AFTER_S:.0f} s")
 
     @contextlib.contextmanager
-    def _watched(self, stir: Stir, limit_s: float = math.inf) -> Iterator[None]:
-        """Nothing can interrupt a wait for Ray, but taking the group's places away makes it raise."""
-        over, places, deadline = threading.Event(), self._places, time.monotonic() + limit_s
+    def _watchdog(self, heartbeat: Heartbeat, timeout_s: float = math.inf) -> Iterator[None]:
+        """Ends a wait for Ray when the heartbeat raises or the time is up.
+
+        Such a wait cannot be interrupted, but it raises once the workers' placement group is removed.
+        """
+        finished, placement, deadline = threading.Event(), self._placement, time.monotonic() + timeout_s
 
         def watch() -> None:
             with contextlib.suppress(Error):
-                while not over.wait(0.5) and time.monotonic() < deadline:
-                    stir()
-            if not over.is_set():
-                remove_placement_group(places)
+                while not finished.wait(0.5) and time.monotonic() < deadline:
+                    heartbeat()
+            if not finished.is_set():
+                remove_placement_group(placement)
 
-        threading.Thread(target=watch, name="team watch", daemon=True).start()
+        threading.Thread(target=watch, name="learner watchdog", daemon=True).start()
         try:
             yield
         finally:
-            over.set()
+            finished.set()
 
 
 @contextlib.contextmanager
-def hired(settings: Settings, *, has_gpu: bool) -> Iterator[DistributedLearner]:
-    with connected(settings, has_gpu=has_gpu) as cluster:
-        group = DistributedLearner(settings.learners, cluster)
+def start_learners(settings: Settings, *, has_gpu: bool) -> Iterator[DistributedLearner]:
+    """Connects to Ray and starts the workers. Leaving the context ends both."""
+    with cluster.connect(settings, has_gpu=has_gpu) as on_gpus:
+        learners = DistributedLearner(settings.learners, on_gpus=on_gpus)
         try:
-            group.assemble()
-            yield group
+            learners.start_workers()
+            yield learners
         finally:
-            group.dismiss()
+            learners.kill_workers()
 
 
 def _cause(error: BaseException) -> str:

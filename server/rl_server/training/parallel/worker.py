@@ -1,4 +1,4 @@
-"""One of several learner processes. It keeps nothing that matters: each job brings its whole state."""
+"""One learner process. Each job brings the whole state with it, so a worker can be replaced at any time."""
 
 import os
 import socket
@@ -11,9 +11,12 @@ import torch
 from ray.rllib.core.learner.torch.torch_learner import TorchLearner
 from torch import Tensor
 
+from rl_server import status
 from rl_server.config.settings import Settings
+from rl_server.training.algo.imitation import demonstration_batch
 from rl_server.training.algo.learner import Learner
 from rl_server.training.algo.rollout_batch import RolloutBatch
+from rl_server.training.algo.update import update
 from rl_server.training.devices import limit_threads
 from rl_server.training.model.actor_critic import DivergedError
 from rl_server.training.model.bodies import Factory
@@ -25,8 +28,10 @@ _POLL_S = 0.5
 
 
 class Job(NamedTuple):
-    policy: UUID
-    """Tells one policy's jobs from another's."""
+    """One update with all that it needs, which the training thread sends to every worker."""
+
+    learner_id: UUID
+    """Identifies the policy, so that a worker builds its networks only once."""
     spaces: Spaces
     settings: Settings
     factory: Factory | None
@@ -38,74 +43,79 @@ class Job(NamedTuple):
     imitation_weight: float
 
 
-class Done(NamedTuple):
-    figures: dict[str, float]
+class JobResult(NamedTuple):
+    """A worker's answer to the training thread. Only rank 0 fills in `state` and `rows`, which all share."""
+
+    metrics: dict[str, float]
     state: dict[str, Array]
     rows: dict[str, Array]
-    """This and `state` are the same on all ranks, so they are empty on all but the first."""
 
 
 class Progress(NamedTuple):
-    passes: int
-    """Through a model, since the process began."""
-    result: Done | DivergedError | None
+    """A worker's answer when the training thread polls it."""
+
+    forward_passes: int
+    """Counted since the process began. It stands still if the worker hangs."""
+    result: JobResult | DivergedError | None
+    """None while the job is running."""
 
 
 class LearnerWorker(TorchLearner):
-    """What the LearnerGroup starts. It holds an RLlib learner for each policy, so that they share its GPU."""
+    """The Ray actor that RLlib's LearnerGroup starts. It has a `Learner` for each policy, all on its device.
+
+    Jobs run on a second thread, so that the actor's main thread can answer `progress` meanwhile.
+    """
 
     def build(self) -> None:
         # Ray shows each process only its own GPU.
         self._device = torch.device("cuda", 0) if self.config.num_gpus_per_learner else torch.device("cpu")
         self.learners: dict[UUID, Learner] = {}
-        self._passes = 0
-        # Jobs run aside, so that this process can still say whether it is getting anywhere.
+        self._forward_passes = 0
         self._thread = futures.ThreadPoolExecutor(1)
 
     def compute_loss_for_module(self, **_: Any) -> None:
         raise NotImplementedError("each policy's own learner does this")
 
-    def whereabouts(self) -> dict[str, object]:
+    def describe(self) -> status.Learner:
         name = torch.cuda.get_device_name(self._device) if self._device.type == "cuda" else "cpu"
-        return {"host": socket.gethostname(), "pid": os.getpid(), "device": name}
+        return status.Learner(host=socket.gethostname(), pid=os.getpid(), device=name)
 
     def begin(self, job: Job) -> None:
         self._job = self._thread.submit(self._train, job)
 
     def progress(self) -> Progress:
-        """Raises what the job raised."""
+        """Waits briefly for the job to end, and raises whatever it raised."""
         done, _ = futures.wait([self._job], _POLL_S)
-        return Progress(self._passes, self._job.result() if done else None)
+        return Progress(self._forward_passes, self._job.result() if done else None)
 
-    def _train(self, job: Job) -> Done | DivergedError:
-        learner, rank = self._learner_for(job), self._learner_index
+    def _train(self, job: Job) -> JobResult | DivergedError:
+        learner = self._learner_for(job)
         learner.restore(to_tensors(job.state, torch.device("cpu")))
-        slots = RolloutBatch(job.fragments, job.spaces, self._device)
-        shown = RolloutBatch(job.demonstrations, job.spaces, self._device) if job.demonstrations else None
+        rollout = RolloutBatch(job.fragments, job.spaces, self._device)
+        demonstrations = demonstration_batch(job.demonstrations, learner) if job.demonstrations else None
         try:
-            figures = learner.update(slots, job.steps_before, shown, job.imitation_weight)
-        except DivergedError as error:  # The batch is at fault, and the ranks are still in step.
+            result = update(learner, rollout, job.steps_before, demonstrations, job.imitation_weight)
+        except DivergedError as error:  # The batch is at fault, so the workers need not be replaced.
             return error
-        if rank:
-            return Done(figures, {}, {})
-        assert learner.rows is not None
-        return Done(figures, to_arrays(learner.snapshot()), to_arrays(learner.rows._asdict()))
+        if learner.rank:
+            return JobResult(result.metrics, {}, {})
+        return JobResult(result.metrics, to_arrays(learner.snapshot()), to_arrays(result.rows._asdict()))
 
     def _learner_for(self, job: Job) -> Learner:
-        if job.policy not in self.learners:
+        if job.learner_id not in self.learners:
             limit_threads(job.settings.threads)
             place = self._learner_index, self.config.num_learners
             learner = Learner(job.spaces, job.settings, job.factory, self._device, job.seed, *place)
             learner.module.actor.network.register_forward_pre_hook(self._count_pass)
-            self.learners[job.policy] = learner
-        return self.learners[job.policy]
+            self.learners[job.learner_id] = learner
+        return self.learners[job.learner_id]
 
     def _count_pass(self, *_: object) -> None:
-        self._passes += 1
+        self._forward_passes += 1
 
 
 def to_arrays(tensors: Mapping[str, Tensor]) -> dict[str, Array]:
-    """A tensor would take its device along to a machine that may lack it."""
+    """State travels as arrays, because a tensor would need its device to exist on the receiving machine."""
     return {name: tensor.cpu().numpy() for name, tensor in tensors.items()}
 
 

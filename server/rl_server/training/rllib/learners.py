@@ -1,7 +1,6 @@
-"""RLlib's PPO and APPO learners, set up to run inside this process. Losses and target network are RLlib's."""
+"""RLlib's PPO and APPO learners, set up to be stepped one minibatch at a time without a Ray cluster."""
 
 import math
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -11,67 +10,66 @@ from ray.rllib.algorithms.ppo import PPOConfig
 from ray.rllib.algorithms.ppo.torch.ppo_torch_learner import PPOTorchLearner
 from ray.rllib.core import DEFAULT_MODULE_ID
 from ray.rllib.core.columns import Columns
-from ray.rllib.core.learner.learner import Learner
 from ray.rllib.core.learner.torch.torch_learner import TorchLearner
 from ray.rllib.core.rl_module.rl_module import RLModuleSpec
 from ray.rllib.utils.schedules.scheduler import Scheduler
 from torch import Tensor
-from torch.nn.utils import clip_grad_norm_
 
 from rl_server.config.settings import Settings
 from rl_server.training.model.actor_critic import Actor, Critic
 from rl_server.training.model.bodies import Factory
-from rl_server.training.rllib.module import FIRST_LOG_PROB, ActorCriticModule
+from rl_server.training.rllib.module import ActorCriticModule
 from rl_shared.spaces.layout import Spaces
 
+NETWORKS = "actor", "critic"
+"""Each has its own Adam optimiser, under this name."""
 
-class _Embedded(TorchLearner):
-    extra_loss: Callable[[], Tensor] | None = None
-    """Added to RLlib's loss at every minibatch."""
+ZERO_WEIGHT_LOG_PROB = 1e4
+"""The behaviour log-probability for a slot that is no step. It makes V-trace's importance weight exactly 0.
 
-    max_kl_reached = False
+RLlib's APPO masks such a slot's discount, but not its temporal difference of -V. That would cancel the
+bootstrap value of the step before, so every time limit and every fragment's end would count as a termination.
+"""
 
-    def set_rates(self, lr: float, value_lr: float, entropy: float) -> None:
-        """RLlib's own schedules run one update late in PPO, and their place is lost with its state."""
-        for name, rate in (("actor", lr), ("critic", value_lr)):
-            self.get_optimizer(optimizer_name=name).param_groups[0]["lr"] = rate
-        self.max_kl_reached = False
-        constant = Scheduler(fixed_value_or_schedule=entropy, framework="torch", device=self._device)
+
+class RLlibLearner(TorchLearner):
+    """The calls that `algo/update.py` makes, on top of either RLlib learner. The training thread owns it."""
+
+    @property
+    def actor_critic(self) -> ActorCriticModule:
+        """The module itself, without the wrapper that averages gradients between learner processes."""
+        module: ActorCriticModule = self.module[DEFAULT_MODULE_ID].unwrapped()
+        return module
+
+    def set_learning_rate(self, network: str, rate: float) -> None:
+        self.get_optimizer(optimizer_name=network).param_groups[0]["lr"] = rate
+
+    def set_entropy_weight(self, weight: float) -> None:
+        """RLlib's own schedules are not used: PPO's run one update late, and all forget their position."""
+        constant = Scheduler(fixed_value_or_schedule=weight, framework="torch", device=self._device)
         self.entropy_coeff_schedulers_per_module[DEFAULT_MODULE_ID] = constant
 
-    def compute_losses(self, *, fwd_out: Any, batch: Any) -> Any:
-        moved = self._moved(fwd_out[DEFAULT_MODULE_ID], batch[DEFAULT_MODULE_ID])
-        if moved > self.config.learner_config_dict["max_kl"]:
-            self.max_kl_reached = True
-            self.get_optimizer(optimizer_name="actor").param_groups[0]["lr"] = 0.0
-        losses = super().compute_losses(fwd_out=fwd_out, batch=batch)
-        if self.extra_loss is not None:
-            losses[DEFAULT_MODULE_ID] = losses[DEFAULT_MODULE_ID] + self.extra_loss()
-        return losses
+    def loss(self, minibatch: dict[str, Tensor]) -> tuple[Tensor, Tensor]:
+        """Returns RLlib's loss, and each action's log-probability under the current policy."""
+        batch = {DEFAULT_MODULE_ID: minibatch}
+        outputs = self.module.forward_train(batch)
+        loss = self.compute_losses(fwd_out=outputs, batch=batch)[DEFAULT_MODULE_ID]
+        logits = outputs[DEFAULT_MODULE_ID][Columns.ACTION_DIST_INPUTS].detach()
+        policy = self.actor_critic.actor.distributions.from_logits(logits)
+        return loss, policy.logp(minibatch[Columns.ACTIONS])
 
-    @torch.no_grad()
-    def _moved(self, outputs: Any, minibatch: Any) -> float:
-        """The KL since the update began: the mean of r - 1 - log r, for the ratios r of the actions."""
-        family = self.module[DEFAULT_MODULE_ID].unwrapped().actor.distributions
-        now = family.from_logits(outputs[Columns.ACTION_DIST_INPUTS]).logp(minibatch[Columns.ACTIONS])
-        log_ratios = now - minibatch[FIRST_LOG_PROB]
-        if Columns.LOSS_MASK in minibatch:
-            log_ratios = log_ratios[minibatch[Columns.LOSS_MASK]]
-        moved = (log_ratios.expm1() - log_ratios).mean()
-        if (ranks := self.config.num_learners) > 1:  # Or one rank would stop the actor before the others.
-            torch.distributed.all_reduce(moved.div_(ranks))
-        return float(moved)
+    def backward(self, loss: Tensor) -> Any:
+        """Computes the gradients for `apply_gradients`. With several learner processes they are averaged."""
+        return self.compute_gradients({DEFAULT_MODULE_ID: loss})
 
-    def _make_module(self) -> Any:
-        # RLlib has just asked Ray for a device, and Ray answers "CPU" unless a cluster is running.
-        self._device = self.config.learner_config_dict["device"]
-        return super()._make_module()
+    def last_losses(self) -> dict[str, float]:
+        """Returns the terms of the latest minibatch's loss."""
+        logged = self.metrics.reduce()[DEFAULT_MODULE_ID]
+        return {name: float(logged[name].peek()) for name in ("policy_loss", "vf_loss", "entropy")}
 
     def configure_optimizers_for_module(self, module_id: str, config: Any = None) -> None:
-        # Gradients are clipped for each optimiser, so with two a large value error cannot drown the policy's.
-        module = self.module[module_id].unwrapped()
-        for name in ("actor", "critic"):
-            parameters = list(getattr(module, name).parameters())
+        for name in NETWORKS:
+            parameters = list(getattr(self.actor_critic, name).parameters())
             self.register_optimizer(
                 module_id=module_id,
                 optimizer_name=name,
@@ -79,76 +77,53 @@ class _Embedded(TorchLearner):
                 params=parameters,
             )
 
-    def postprocess_gradients(self, gradients_dict: Any) -> Any:
-        # RLlib's own clipping, tensor by tensor, is a tenth of a small model's update.
-        for _, optimiser in self.get_optimizers_for_module(DEFAULT_MODULE_ID):
-            clip_grad_norm_(optimiser.param_groups[0]["params"], self.config.grad_clip, foreach=True)
-        return gradients_dict
-
-    def _log_steps_trained_metrics(self, batch: Any) -> None:
-        """The run counts steps itself. RLlib would update eight counters at every minibatch."""
-
-    def apply_gradients(self, gradients_dict: Any) -> None:
-        super().apply_gradients(gradients_dict)
-        self.module[DEFAULT_MODULE_ID].unwrapped().actor.network.keep_in_range()
+    def _make_module(self) -> Any:
+        # RLlib has just asked Ray for a device, and Ray answers "CPU" unless a cluster is running.
+        self._device = self.config.learner_config_dict["device"]
+        return super()._make_module()
 
 
-class EmbeddedPPO(_Embedded, PPOTorchLearner):
+class _PPO(RLlibLearner, PPOTorchLearner):
     pass
 
 
-class EmbeddedAPPO(_Embedded, APPOTorchLearner):
-    """APPO without its own thread, which needs a cluster and turns any exception into a hang.
-
-    The inbox already lets games play while the learner trains.
-    """
-
+class _APPO(RLlibLearner, APPOTorchLearner):
     def build(self) -> None:
+        """Stops APPO's own learner thread. The inbox already lets games play while the learner trains."""
         super().build()
         self.shutdown()
 
-    def update(self, *args: Any, **kwargs: Any) -> Any:
-        return Learner.update(self, *args, **kwargs)
 
-
-def build_learner(
-    spaces: Spaces, settings: Settings, factory: Factory | None, device: torch.device, seed: int, ranks: int
-) -> Any:
+def build_rllib_learner(
+    spaces: Spaces,
+    settings: Settings,
+    factory: Factory | None,
+    device: torch.device,
+    seed: int,
+    world_size: int,
+) -> RLlibLearner:
     train = settings.train
     if settings.algo == "ppo":
         # With RLlib's default value clip, an error past 3.16 gives the critic no gradient at all.
-        config = PPOConfig().training(vf_clip_param=math.inf)
+        config = PPOConfig().training(vf_clip_param=math.inf).learners(learner_class=_PPO)
     else:
-        # RLlib multiplies these four into the target network's period: here, one update of any size.
-        config = APPOConfig().training(
-            target_network_update_freq=1,
-            circular_buffer_num_batches=1,
-            circular_buffer_iterations_per_batch=1,
-            train_batch_size_per_learner=1,
-            tau=1.0,
-        )
-    config.training(
-        # Only APPO's loss reads this; see `appo_batch`.
-        gamma=train.gamma * train.gae_lambda,
-        clip_param=train.clip,
-        vf_loss_coeff=1.0,
-        use_kl_loss=False,
-        grad_clip=train.grad_clip,
-    )
-    config.learners(
-        num_learners=ranks if ranks > 1 else 0,
-        learner_class=EmbeddedPPO if settings.algo == "ppo" else EmbeddedAPPO,
-        learner_config_dict={"device": device, "max_kl": train.max_kl},
-    )
+        # `_appo_batch` in algo/update.py explains this discount.
+        config = APPOConfig().training(gamma=train.gamma * train.gae_lambda).learners(learner_class=_APPO)
+    config.training(clip_param=train.clip, vf_loss_coeff=1.0, use_kl_loss=False)
+    config.learners(num_learners=world_size if world_size > 1 else 0, learner_config_dict={"device": device})
     makers = {
         "make_actor": lambda: Actor(spaces, settings.model, factory),
         "make_critic": lambda actor: Critic(actor, settings.model),
     }
     config.rl_module(rl_module_spec=RLModuleSpec(ActorCriticModule, model_config=makers))
-    # RLlib's default zeroes a NaN gradient and trains on. Let it reach the weights, where it is noticed.
+    # By default RLlib replaces a NaN gradient by 0 and trains on. Despite its name, this setting lets the NaN
+    # reach the weights, where the update notices it and is undone.
     config.framework(torch_skip_nan_gradients=True)
-    # Each rank works out the same statistics, and a custom model need not use all of its parameters.
+    # Every process computes the same normaliser statistics, and a custom model may have unused parameters.
     config.framework(torch_ddp_kwargs={"broadcast_buffers": False, "find_unused_parameters": True})
-    # RLlib's own seeding also forces slow deterministic CUDA kernels on the whole process.
+    # RLlib's own seeding would also force slow deterministic CUDA kernels on the whole process.
     torch.manual_seed(seed)
-    return config.build_learner(spaces={DEFAULT_MODULE_ID: (spaces.observation, spaces.action)})
+    learner: RLlibLearner = config.build_learner(
+        spaces={DEFAULT_MODULE_ID: (spaces.observation, spaces.action)}
+    )
+    return learner

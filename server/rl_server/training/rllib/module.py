@@ -1,8 +1,9 @@
-"""Actor and critic in the shape that RLlib's learners ask for.
+"""The actor and the critic as one RLModule, which is the form that RLlib's learners need.
 
-RLlib's own catalog cannot build models for many common spaces, and its modules do not export cleanly.
+RLlib's own model catalog is not used: it fails on many common spaces, and its modules export badly to ONNX.
 """
 
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -16,54 +17,59 @@ from ray.rllib.core.rl_module.apis import (
 from ray.rllib.core.rl_module.torch import TorchRLModule
 from torch import Tensor, nn
 
-from rl_server.training.algo.rollout_batch import ACTION_MASK, RolloutBatch
 from rl_server.training.model.actor_critic import Actor, Critic, Steps, padded
 from rl_server.training.model.distribution import DistributionFactory
 from rl_server.training.model.preprocessor import Normaliser
 from rl_server.training.model.running_mean_std import RunningMeanStd
 
 PRESENT, MEMORY = "present", "memory"
-"""The columns of a batch of rows that `Steps` needs."""
-FIRST_LOG_PROB = "first_log_prob"
-"""Of each action under the learner's policy, as the update began."""
-VALUE_GAIN = "value_gain"
-"""An optional column that multiplies the critic's values, for a batch whose rewards are multiplied too."""
+"""In a batch of rows, the columns for the fields of `Steps` with these names."""
+ACTION_MASK = "action_mask"
+"""An optional column that is true for the legal choices."""
+VALUE_SCALE = "value_scale"
+"""An optional column by which the critic's values are multiplied, because the rewards have been too."""
 
-_LEAST_INHERITED_SAMPLES = 1000
+_MIN_INHERITED_SAMPLES = 1000
 
 
 class ActorCriticModule(TorchRLModule, ValueFunctionAPI, TargetNetworkAPI):
-    """A batch's `obs` are slot numbers in `slots`, which the learner sets before each update."""
+    """The actor, the critic, the observations' statistics and APPO's target. The training thread owns it.
 
-    slots: RolloutBatch | None = None
+    A batch's observations are packed as [n, width], without padding. Its other columns may be [rows, T].
+    """
 
     def setup(self) -> None:
         self.actor: Actor = self.model_config["make_actor"]()
         self.critic: Critic = self.model_config["make_critic"](self.actor)
         self.observed = nn.ModuleList(
-            RunningMeanStd((scale.mean.numel(),)) for scale in self.actor.preprocessor.normalisers
+            RunningMeanStd((normaliser.mean.numel(),)) for normaliser in self.actor.preprocessor.normalisers
         )
+        """The running statistics behind each of the actor's normalisers."""
 
-    def observe(self, slots: RolloutBatch) -> None:
-        """Moves the normalisers towards the observations of these steps."""
-        for chunk in slots.is_step.nonzero()[:, 0].split(slots.pass_slots):
-            samples = self.actor.preprocessor.samples(slots.observations(chunk))
-            for (_, moments), sample in zip(self._scales(), samples, strict=True):
-                moments.add(sample)
-        for scale, moments in self._scales():
-            scale.follow(moments)
+    def update_normalisers(self, observations: Iterable[Tensor]) -> None:
+        """Adds these chunks of observations to the running statistics, and moves the normalisers to them."""
+        for chunk in observations:
+            samples = self.actor.preprocessor.samples(chunk)
+            for (_, statistics), sample in zip(self._normalisers(), samples, strict=True):
+                statistics.add(sample)
+        for normaliser, statistics in self._normalisers():
+            normaliser.follow(statistics)
 
     def inherit(self, weights: dict[str, Tensor], steps: int) -> None:
-        """Takes up an earlier run's actor, whose normalisers one new batch must not recalibrate."""
-        unfitted = [torch.cat([scale.mean, scale.log_std]) for scale, _ in self._scales()]
-        self.actor.set_weights(weights)
-        for (scale, moments), before in zip(self._scales(), unfitted, strict=True):
-            if not torch.cat([scale.mean, scale.log_std]).equal(before):
-                moments.count.fill_(max(steps, _LEAST_INHERITED_SAMPLES))
-                moments.mean.copy_(scale.mean.flatten())
-                moments.variance.copy_(torch.exp(2 * scale.log_std.double()).flatten())
+        """Loads an actor that was trained on `steps` steps in another run.
 
-    def _scales(self) -> list[tuple[Normaliser, Any]]:
+        An export has no running statistics. They are rebuilt from its normalisers, so that the first new
+        batch does not replace what those had learned.
+        """
+        unfitted = [torch.cat([each.mean, each.log_std]) for each, _ in self._normalisers()]
+        self.actor.set_weights(weights)
+        for (normaliser, statistics), before in zip(self._normalisers(), unfitted, strict=True):
+            if not torch.cat([normaliser.mean, normaliser.log_std]).equal(before):
+                statistics.count.fill_(max(steps, _MIN_INHERITED_SAMPLES))
+                statistics.mean.copy_(normaliser.mean.flatten())
+                statistics.variance.copy_(torch.exp(2 * normaliser.log_std.double()).flatten())
+
+    def _normalisers(self) -> list[tuple[Normaliser, Any]]:
         return list(zip(self.actor.preprocessor.normalisers, self.observed, strict=True))
 
     def get_train_action_dist_cls(self) -> DistributionFactory:
@@ -72,38 +78,36 @@ class ActorCriticModule(TorchRLModule, ValueFunctionAPI, TargetNetworkAPI):
     get_exploration_action_dist_cls = get_inference_action_dist_cls = get_train_action_dist_cls
 
     def _forward(self, batch: dict[str, Tensor], **_: Any) -> dict[str, Any]:
-        steps = self._steps(batch)
-        seen = self.actor.preprocessor(steps.observations)
-        output = self.actor.network(seen, steps)
+        steps = _steps(batch)
+        inputs = self.actor.preprocessor(steps.observations)
+        output = self.actor.network(inputs, steps)
         return {
-            Columns.EMBEDDINGS: padded(self.critic(seen, output.recalled), steps.present),
-            Columns.ACTION_DIST_INPUTS: self._laid_out(output.outputs, batch),
+            Columns.EMBEDDINGS: padded(self.critic(inputs, output.recalled), steps.present),
+            Columns.ACTION_DIST_INPUTS: self._masked_logits(output.outputs, batch),
         }
 
-    # RLlib's would first set every layer to the training mode that it never leaves.
+    # RLlib's own version first puts every layer in training mode, which is slow and changes nothing here.
     forward_train = _forward
 
     def compute_values(self, batch: dict[str, Tensor], embeddings: Tensor | None = None) -> Tensor:
         values: Tensor = self._forward(batch)[Columns.EMBEDDINGS] if embeddings is None else embeddings
-        return values * batch[VALUE_GAIN] if VALUE_GAIN in batch else values
+        return values * batch[VALUE_SCALE] if VALUE_SCALE in batch else values
 
     def make_target_networks(self) -> None:
-        # The target shares the actor's senses, so the two agree at the start of every update.
+        # The target shares the actor's preprocessor, so the two agree at the start of every update.
         self.target = make_target_network(self.actor.network)
 
     def get_target_network_pairs(self) -> list[tuple[nn.Module, nn.Module]]:
         return [(self.actor.network, self.target)]
 
     def forward_target(self, batch: dict[str, Tensor]) -> dict[str, Tensor]:
-        steps = self._steps(batch)
+        steps = _steps(batch)
         outputs = self.target(self.actor.preprocessor(steps.observations), steps).outputs
-        return {TARGET_NETWORK_ACTION_DIST_INPUTS: self._laid_out(outputs, batch)}
+        return {TARGET_NETWORK_ACTION_DIST_INPUTS: self._masked_logits(outputs, batch)}
 
-    def _steps(self, batch: dict[str, Tensor]) -> Steps:
-        assert self.slots is not None
-        present = batch.get(PRESENT)
-        slots = batch[Columns.OBS] if present is None else batch[Columns.OBS][present]
-        return Steps(self.slots.observations(slots), present, batch.get(MEMORY))
-
-    def _laid_out(self, outputs: Tensor, batch: dict[str, Tensor]) -> Tensor:
+    def _masked_logits(self, outputs: Tensor, batch: dict[str, Tensor]) -> Tensor:
         return self.actor.distributions.masked(padded(outputs, batch.get(PRESENT)), batch.get(ACTION_MASK))
+
+
+def _steps(batch: dict[str, Tensor]) -> Steps:
+    return Steps(batch[Columns.OBS], batch.get(PRESENT), batch.get(MEMORY))

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from rl_server.config.settings import Settings, TrainSettings
@@ -38,6 +38,7 @@ def bits_of(weights):
         max_size=120,
     )
 )
+@example(4 * ["publish"])
 def test_replicas_are_bit_identical_after_any_deltas_reconnects_and_restarts(events):
     pair = Pair()
     for event in events:
@@ -45,12 +46,17 @@ def test_replicas_are_bit_identical_after_any_deltas_reconnects_and_restarts(eve
         if policy := pair.client.policy:
             sources = [pair.weights[policy.run, policy.version]] if policy.shared else dict(pair.detours)
             assert bits_of(policy.weights) in [bits_of(replica.floats()) for replica in sources]
+    # Versions that come at one instant are too fast for any link, so only the end of training ends a detour.
+    pair.run.progress.finished = "stopped"
     pair.fast_link()
     pair.reconnect()
     pair.settle()
-    assert (pair.client.policy.run, pair.client.policy.version) == (pair.run.id, pair.run.history.version)
-    np.testing.assert_equal(pair.client.receiver.shared.replica.words, pair.run.history.replica.words)
-    assert pair.run.inbox.received == pair.client.uploader.steps_sent - pair.sent_before
+    assert (pair.client.policy.run, pair.client.policy.version) == (
+        pair.run.id,
+        pair.run.stream.history.version,
+    )
+    np.testing.assert_equal(pair.client.receiver.shared.replica.words, pair.run.stream.history.replica.words)
+    assert pair.run.intake.inbox.received == pair.client.uploader.steps_sent - pair.sent_before
 
 
 @settings(max_examples=200)
@@ -60,8 +66,10 @@ def test_every_step_and_return_counts_exactly_once_whenever_the_link_is_cut(even
     for event in events:
         getattr(pair, event)()
     pair.settle()
-    assert pair.made == pair.run.inbox.received + len(pair.outbox) + sum(pair.outbox.dropped().values())
-    assert pair.run.status()["episodes"] == pair.ended
+    assert pair.made == pair.run.intake.inbox.received + len(pair.outbox) + sum(
+        pair.outbox.dropped().values()
+    )
+    assert pair.run.status().episodes == pair.ended
 
 
 @settings(max_examples=50)
@@ -77,16 +85,16 @@ def test_through_crashes_and_duplicates_every_step_counts_once_and_no_weights_ar
         pair.delivered.clear()
         for event in events:
             getattr(pair, event)()
-            assert pair.run.inbox.received <= pair.client.uploader.steps_sent
+            assert pair.run.intake.inbox.received <= pair.client.uploader.steps_sent
         pair.settle()
-    inbox = pair.run.inbox
+    inbox = pair.run.intake.inbox
     assert (
         inbox.received
         == pair.client.uploader.steps_sent
         == inbox.trained + inbox.queued + inbox.dropped.total()
     )
     assert [m.version for m in pair.delivered if isinstance(m, Delta | Keyframe)] == [
-        *range(1, inbox.version + 1)
+        *range(1, pair.run.stream.version + 1)
     ]
     assert not any(m.model for m in pair.delivered if isinstance(m, Welcome))
 
@@ -101,7 +109,7 @@ def test_a_crash_loses_only_the_steps_since_the_checkpoint_and_says_how_many(tmp
     pair.exchange()
     pair.crash()
     pair.settle()
-    assert (pair.run.inbox.queued, pair.run.inbox.dropped) == (5, {"crash": 5})
+    assert (pair.run.intake.inbox.queued, pair.run.intake.inbox.dropped) == (5, {"crash": 5})
 
 
 @settings(max_examples=40)
@@ -114,9 +122,20 @@ def test_every_demonstration_is_stored_exactly_once_through_cuts_and_restarts(ev
             assert pair.client.uploader.demonstrations_stored <= pair.store.steps
         pair.settle()
         reopened = Demonstrations(Path(folder) / "shown.sqlite", DISCRETE)
-        assert pair.shown == pair.client.uploader.demonstrations_stored == reopened.steps
+        assert pair.demonstrated == pair.client.uploader.demonstrations_stored == reopened.steps
         drawn = reopened.draw(10**6, random.Random(0))
-        assert [(f.start, f.steps) for f in drawn] == [(0, pair.shown)]
+        assert [(f.start, f.steps) for f in drawn] == [(0, pair.demonstrated)]
+
+
+def test_an_upload_that_two_connections_decode_at_once_counts_once(pair):
+    pair.play(8)
+    upload = pair.client.next_message(0)
+    sessions = pair.server, Session(pair.client.hello(), pair.run)
+    jobs = [each.receive(upload) for each in sessions]
+    assert pair.run.intake.inbox.received == 0
+    for each, job in zip(sessions, jobs, strict=True):
+        each.uploads.finish(job, job.run())
+    assert pair.run.intake.inbox.received == 8
 
 
 @pytest.fixture
@@ -130,13 +149,13 @@ def pair():
 def test_fragments_are_cut_by_length_and_the_rest_by_time(pair):
     pair.play(11)
     pair.exchange()
-    assert pair.run.inbox.received == 8
+    assert pair.run.intake.inbox.received == 8
     pair.tick()
     pair.exchange()
-    assert pair.run.inbox.received == 8
+    assert pair.run.intake.inbox.received == 8
     pair.tick()
     pair.exchange()
-    assert pair.run.inbox.received == 11
+    assert pair.run.intake.inbox.received == 11
 
 
 def test_steps_that_the_learner_cannot_use_are_never_uploaded(pair):
@@ -149,7 +168,7 @@ def test_steps_that_the_learner_cannot_use_are_never_uploaded(pair):
     pair.settle()
     assert (pair.client.uploader.steps_sent, pair.client.wants_steps) == (40, True)
     assert pair.outbox.dropped() == {"stale": 460}
-    assert not pair.run.inbox.dropped
+    assert not pair.run.intake.inbox.dropped
 
 
 def test_acknowledgements_keep_coming_while_the_learner_wants_nothing(pair):
@@ -157,7 +176,7 @@ def test_acknowledgements_keep_coming_while_the_learner_wants_nothing(pair):
     for _ in range(200):
         pair.end_episode()
         pair.settle()
-    assert pair.run.status()["episodes"] == 200
+    assert pair.run.status().episodes == 200
 
 
 def test_weights_get_through_a_link_so_slow_that_a_grant_is_always_due(pair):
@@ -179,7 +198,7 @@ def test_returns_of_an_earlier_run_are_not_credited_to_a_new_one(pair):
     pair.end_episode()
     pair.restart()
     pair.settle()
-    assert pair.run.status()["episodes"] == 0
+    assert pair.run.status().episodes == 0
 
 
 def test_a_returning_client_gets_only_what_it_missed(pair):
@@ -210,7 +229,7 @@ def test_a_known_version_with_other_weights_is_not_used_as_a_base(pair):
     pair.reconnect()
     pair.exchange()
     assert pair.kinds_delivered() == [Welcome, Keyframe, Delta]
-    assert pair.client.receiver.shared.replica.checksum == pair.run.history.replica.checksum
+    assert pair.client.receiver.shared.replica.checksum == pair.run.stream.history.replica.checksum
 
 
 def test_a_late_joiner_never_plays_the_versions_it_passes_through():
@@ -228,7 +247,9 @@ def test_a_late_joiner_never_plays_the_versions_it_passes_through():
 def test_a_wrong_checksum_never_reaches_the_game_and_a_reconnect_mends_it(pair):
     pair.publish()
     with pytest.raises(ProtocolError, match="checksum"):
-        pair.client.receive(dataclasses.replace(pair.run.history.after(0), checksum=bytes(8)), pair.now)
+        pair.client.receive(
+            dataclasses.replace(pair.run.stream.history.after(0), checksum=bytes(8)), pair.now
+        )
     assert pair.client.policy.version == 0
     pair.reconnect()
     pair.exchange()
@@ -237,7 +258,7 @@ def test_a_wrong_checksum_never_reaches_the_game_and_a_reconnect_mends_it(pair):
 
 @pytest.mark.parametrize(("memory", "asked_s", "told_s"), [(0, None, 1), (8, None, 5), (8, 0.5, 0.5)])
 def test_a_model_with_memory_gets_longer_fragments_unless_told_otherwise(pair, memory, asked_s, told_s):
-    start = dataclasses.replace(pair.start, model=dataclasses.replace(pair.start.model, memory=memory))
+    start = dataclasses.replace(pair.policy, model=dataclasses.replace(pair.policy.model, memory=memory))
     run = Run("default", start, Settings(train=TrainSettings(fragment_s=asked_s)), pair.store)
     assert Session(pair.client.hello(), run).next_message().fragment_s == told_s
 

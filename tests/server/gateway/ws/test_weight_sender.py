@@ -5,7 +5,7 @@ import math
 import pytest
 
 from rl_server.gateway.ws.link_meter import LinkMeter
-from rl_server.gateway.ws.weight_sender import CHUNK_BYTES
+from rl_server.gateway.ws.weight_sender import CHUNK_BYTES, State
 from rl_server.stream.link_budget import LinkBudget
 from rl_shared.errors import ProtocolError
 from rl_shared.protocol.messages import Delta, Detour, Keyframe, Receipt
@@ -70,7 +70,7 @@ def test_a_receipt_for_what_was_never_sent_is_refused():
 def test_the_budget_is_half_an_interval_of_the_fastest_link_within_bounds(interval_s, delivery_s):
     link_budget = LinkBudget()
     for intervals in (0, 1, 2, 360, 361):
-        link_budget.note(intervals * interval_s, 5000)
+        link_budget.add_delta(intervals * interval_s, 5000)
     assert (link_budget.budget_bytes(), link_budget.stream_rate) == (math.inf, 5000 / interval_s)
     link_budget.rates |= {"slow": 200, "fast": 800}
     assert link_budget.budget_bytes() == 800 * delivery_s
@@ -105,7 +105,7 @@ def test_a_slow_client_skips_to_the_newest_version_on_a_detour(slow):
     assert slow.kinds_delivered() == [Detour]
     assert (slow.client.policy.version, slow.client.policy.shared) == (17, False)
     assert slow.client.receiver.detour.replica.checksum == slow.detours[-1][0].checksum
-    assert slow.server.status()["stream"] == "detour"
+    assert slow.server.status("", 0, 0).stream == "detour"
 
 
 def test_it_returns_to_the_very_same_replica_when_its_link_recovers(slow):
@@ -119,13 +119,24 @@ def test_it_returns_to_the_very_same_replica_when_its_link_recovers(slow):
     assert versions == list(range(15, 27))
     assert slow.kinds_delivered()[-1] is Delta
     assert slow.client.policy.shared
-    assert slow.client.receiver.shared.replica.checksum == slow.run.history.replica.checksum
-    assert (slow.server.status()["stream"], slow.run.link_budget.detours) == ("shared", set())
+    assert slow.client.receiver.shared.replica.checksum == slow.run.stream.history.replica.checksum
+    assert (slow.server.status("", 0, 0).stream, slow.run.stream.budget.detours) == ("shared", set())
+
+
+def test_it_plays_its_detour_while_it_rejoins_the_shared_stream(slow):
+    states = [slow.server.weights.state]
+    slow.run.progress.finished = "stopped"
+    while not slow.server.weights.is_up_to_date:
+        assert slow.client.policy.version == 14
+        states.append(slow.server.weights.state)
+        carry_one(slow)
+    states.append(slow.server.weights.state)
+    assert list(dict.fromkeys(states)) == [State.DETOUR, State.REJOINING, State.SHARED]
 
 
 def test_it_gets_the_real_last_version_before_it_hears_that_training_is_over(slow):
-    slow.run.finished = "stopped"
-    slow.run.inbox.close()
+    slow.run.progress.finished = "stopped"
+    slow.run.intake.inbox.close()
     slow.exchange()
     assert (slow.client.finished, slow.client.policy.shared, slow.client.policy.version) == (True, True, 14)
 
@@ -164,7 +175,7 @@ def test_a_keyframe_cut_again_and_again_costs_its_size_once():
     chunks = [each for each in pair.delivered if isinstance(each, Keyframe)]
     assert len(chunks) > 3
     assert sum(len(each.data) for each in chunks) == chunks[0].size
-    assert pair.client.receiver.shared.replica.checksum == pair.run.history.replica.checksum
+    assert pair.client.receiver.shared.replica.checksum == pair.run.stream.history.replica.checksum
 
 
 def carry_one(pair):
@@ -180,14 +191,14 @@ def test_a_joiner_slower_than_the_stream_finishes_one_keyframe_and_then_takes_a_
     pair = late_joiner()
     pair.slow_link()
     while pair.client.policy is None:
-        assert pair.run.history.version < 200, "no keyframe ever arrived"
+        assert pair.run.stream.history.version < 200, "no keyframe ever arrived"
         # Each is cheaper than the rest of the one before, with the deltas since.
         publish(pair, 1)
         pair.publish_keyframe()
         carry_one(pair)
     assert sum(isinstance(each, Keyframe) and not each.offset for each in pair.delivered) == 1
     pair.exchange()
-    assert (pair.client.policy.version, pair.client.policy.shared) == (pair.run.history.version, False)
+    assert (pair.client.policy.version, pair.client.policy.shared) == (pair.run.stream.history.version, False)
 
 
 def test_a_client_cut_off_in_a_detour_gets_a_new_one(slow):

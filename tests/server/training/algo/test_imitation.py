@@ -48,8 +48,14 @@ def test_the_extra_loss_teaches_where_rewards_are_silent_and_enters_no_ratio(
     silent, graded = puzzles.guessing(reward=0), puzzles.guessing()
     loop = Loop(silent.spaces, f"algo={algo}", "train.lr=0.01", "train.epochs=8")
     shown = demonstrations(loop, silent, lambda seen: seen[0].argmax(), 100)
-    sizes, build = [], getattr(update, f"{algo}_batch")
-    monkeypatch.setattr(update, f"{algo}_batch", lambda *a: sizes.append(len(batch := build(*a))) or batch)
+    sizes, build = [], getattr(update, f"_{algo}_batch")
+
+    def count_steps(*arguments):
+        batch = build(*arguments)
+        sizes.append(int(batch["loss_mask"].sum()) if "loss_mask" in batch else len(batch["actions"]))
+        return batch
+
+    monkeypatch.setattr(update, f"_{algo}_batch", count_steps)
     for _ in range(12):
         for _ in range(64):
             silent(loop.episode(), loop.rng)

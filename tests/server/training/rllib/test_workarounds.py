@@ -1,6 +1,6 @@
 """What RLlib gets wrong, or silently leaves undone, when it is driven directly.
 
-Where a test shows the trap itself, its failure after an upgrade means that a workaround can go.
+Where a test shows RLlib's own behaviour, its failure after an upgrade means that a workaround can go.
 """
 
 import subprocess
@@ -13,9 +13,7 @@ import torch
 from gymnasium.spaces import Box
 
 from rl_server.training.algo import rollout_batch
-from rl_server.training.algo import update as batches
-from rl_server.training.algo.learner import DivergedError
-from rl_server.training.model.actor_critic import Steps
+from rl_server.training.model.actor_critic import DivergedError, Steps
 from rl_server.training.model.bodies import ModelError
 from rl_shared.spaces.layout import Spaces
 from tests.support.games import DISCRETE, NESTED, fragment
@@ -34,7 +32,7 @@ def value_targets(algo, monkeypatch, *assignments, terminated):
         for network, output in ((critic, (100 - 40) / 20), (trained.module.actor.network, 0)):
             network.last.weight.zero_()
             network.last.bias.fill_(output)
-    trained.start_from(trained.module.actor.weights())
+    trained.set_actor_weights(trained.module.actor.weights())
 
     seen = {}
     appo = sys.modules["ray.rllib.algorithms.appo.torch.appo_torch_learner"]
@@ -42,7 +40,7 @@ def value_targets(algo, monkeypatch, *assignments, terminated):
 
     def spy_on_vtrace(**arguments):
         targets, advantages = vtrace(**arguments)
-        seen["targets"] = (targets.T / seen["batch"]["value_gain"])[seen["batch"]["loss_mask"]]
+        seen["targets"] = (targets.T / seen["batch"]["value_scale"])[seen["batch"]["loss_mask"]]
         return targets, advantages
 
     def spy_on_loss(**arguments):
@@ -78,8 +76,7 @@ def test_appo_bootstraps_where_a_long_fragment_is_cut_into_rows(monkeypatch):
 
 
 def test_appo_left_to_itself_loses_the_bootstrap(monkeypatch):
-    for module in (batches, rollout_batch):
-        monkeypatch.setattr(module, "NO_WEIGHT_LOG_PROB", float(-np.log(3)))
+    monkeypatch.setattr("rl_server.training.algo.update.ZERO_WEIGHT_LOG_PROB", float(-np.log(3)))
     # The last step gets the mean of all returns so far in place of the value of where it led, 100.
     mean = np.mean([20, 60, -20, 100, 100, 100, 100])
     assert value_targets("algo=appo", monkeypatch, terminated=False)[-1] == pytest.approx(1 + 0.99**2 * mean)
@@ -121,7 +118,7 @@ def test_appos_minibatches_keep_each_row_in_time_order(monkeypatch):
 
     def spy(**arguments):
         batch = arguments["batch"]
-        rows.extend(row[: int(n) + 1].diff() for row, n in zip(batch["obs"], batch["seq_lens"], strict=True))
+        rows.extend(row[: int(n) + 1].diff() for row, n in zip(batch["slot"], batch["seq_lens"], strict=True))
         return loss(**arguments)
 
     monkeypatch.setattr(trained.rllib, "compute_loss_for_module", spy)

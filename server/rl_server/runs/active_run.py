@@ -1,0 +1,42 @@
+"""A run together with the background tasks that train it, export it and record its curves."""
+
+import asyncio
+
+from rl_server.runs.exporter import PolicyExporter
+from rl_server.runs.factory import BuiltRun
+from rl_server.runs.metrics_logger import MetricsLogger
+from rl_server.runs.training_loop import TrainingLoop, UpdateCallback
+from rl_server.runs.training_thread import TrainingThread
+
+
+class ActiveRun:
+    """Starts a run's tasks, and wakes each when it has work. The event loop owns it."""
+
+    def __init__(self, built: BuiltRun, thread: TrainingThread, on_update: UpdateCallback | None) -> None:
+        self.run, self.files = built.run, built.files
+        self.subscribers: set[asyncio.Event] = set()
+        """One event for each connection. All are set when an update begins or ends."""
+        self.training_loop = TrainingLoop(
+            self.run, built.trainer, built.checkpointer, thread, on_update, self._notify_change
+        )
+        self.metrics_logger = MetricsLogger(self.run, self.files)
+        self._exporter = PolicyExporter(self.run, self.files, built.best)
+        loops = self._train(), self._exporter.loop(), self.metrics_logger.loop()
+        self.tasks = [asyncio.create_task(each) for each in loops]
+        """They end after `training_loop.close()`, with everything on disk."""
+
+    def notify_upload(self) -> None:
+        self.training_loop.wake()
+        self._exporter.wake()
+
+    def _notify_change(self) -> None:
+        self._exporter.wake()
+        for event in self.subscribers:
+            event.set()
+
+    async def _train(self) -> None:
+        try:
+            await self.training_loop.loop()
+        finally:
+            self._exporter.close()
+            self.metrics_logger.close()

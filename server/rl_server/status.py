@@ -1,0 +1,144 @@
+"""The server's status, which `/api/status`, the dashboard, the terminal, the metrics and `on_update` show.
+
+These class and field names are the HTTP API, and the fields' docstrings are its OpenAPI descriptions. The
+event loop builds a status. It is immutable, so any thread may read it.
+"""
+
+from typing import Literal
+
+from pydantic import BaseModel, ConfigDict
+
+LimitedBy = Literal["learner", "link", "steps"]
+
+
+class Schema(BaseModel):
+    """The base of every JSON object that the API takes or returns."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", use_attribute_docstrings=True)
+
+
+class Best(Schema):
+    """The version with the highest mean return in its evaluations."""
+
+    version: int
+    return_mean: float
+    episodes: int
+
+
+class Policy(Schema):
+    """One policy's progress and health."""
+
+    version: int
+    state: str
+    """Whether it is training, paused or finished, or how many steps it waits for."""
+    limited_by: LimitedBy | None
+    """The bottleneck over the last half minute. Null while it is paused, finished or unable to train."""
+    explanation: str
+    """The bottleneck, or the reason for not training, in one sentence for people."""
+    paused: bool
+    error: str | None
+    """Every fault that is still present."""
+    device: str
+    """The device that holds the server's own copy of the parameters."""
+    parameters: int
+    """The number of the actor's parameters."""
+    weights_bytes: int
+    """The size of the whole actor in float32."""
+    episodes: int
+    return_mean: float | None
+    """The mean return of the last 100 training episodes."""
+    metrics: dict[str, float]
+    """The game's own numbers, as means over the same episodes."""
+    evaluation_episodes: int
+    evaluation_return_mean: float | None
+    """The last evaluated version's mean over at most 100 episodes. Earlier versions' fill them up to 10."""
+    evaluation_metrics: dict[str, float]
+    evaluation_steps: int
+    """Steps played in evaluations. They do not count as received."""
+    best: Best | None
+    """The best evaluated version, once this start of the server has found one."""
+    demonstration_episodes: int
+    """Episodes with at least one recorded action."""
+    demonstration_return_mean: float | None
+    demonstration_metrics: dict[str, float]
+    demonstration_steps: int
+    """Recorded steps on disk. They do not count as received."""
+    steps_received: int
+    """Always the sum of the trained, queued and dropped steps. All four counts go on over restarts."""
+    steps_trained: int
+    """The count that schedules and `stop.steps` go by."""
+    steps_queued: int
+    """Steps that wait for the learner, or are in the batch that it is training on."""
+    steps_dropped: dict[str, int]
+    """Steps that were received and will never be trained on, by reason."""
+    batch_size: int
+    steps_wanted: int
+    """Steps that the next batch still lacks."""
+    lag_mean: float | None
+    """Versions between playing and training, in the latest batch."""
+    lag_max: int | None
+    update_bytes: int | None
+    """The size of the latest delta's message."""
+    update_bytes_mean: float | None
+    """The mean size of those messages since the server started."""
+    last_update: dict[str, float]
+    """The latest update's losses, entropy, learning rates, seconds and KLs."""
+
+    def summary(self) -> str:
+        """Returns the main figures in one line."""
+        means = {"return": self.return_mean, "evaluation": self.evaluation_return_mean, "lag": self.lag_mean}
+        parts = [f"version {self.version}", f"{self.steps_trained:,} steps"]
+        parts += [f"{label} {value:.1f}" for label, value in means.items() if value is not None]
+        if size := self.update_bytes:
+            parts.append(f"update {size:,} B of {self.weights_bytes:,} B ({self.weights_bytes / size:.0f}x)")
+        return ", ".join(parts)
+
+
+class Client(Schema):
+    """One connected game. Its counts are for its present connection, except for `steps_skipped`."""
+
+    id: str
+    """Stays the same when the client reconnects."""
+    name: str
+    address: str
+    """The address that it connects from."""
+    policy: str
+    version: int | None
+    """The version that it held at its last upload."""
+    stream: str
+    """`shared`, or `detour` while its link is too slow for the shared deltas."""
+    link_bps: int | None
+    """How fast weights reach it. Deltas are too small to measure a fast link's full rate."""
+    bytes_sent: int
+    """Bytes that the server has sent to it."""
+    bytes_received: int
+    steps_received: int
+    steps_dropped: dict[str, int]
+    """Steps that the server dropped as they arrived, by reason."""
+    steps_skipped: dict[str, int]
+    """Steps that the client never uploaded, by reason, as of its last upload."""
+
+
+class Learner(Schema):
+    """One learner process on Ray."""
+
+    host: str
+    pid: int
+    device: str
+
+
+class Limits(Schema):
+    """The caps on the server's upload, in bits per second. Null means no cap."""
+
+    max_upload_bps: int | None
+    max_upload_per_client_bps: int | None
+
+
+class Status(Schema):
+    """The whole server."""
+
+    policies: dict[str, Policy]
+    clients: list[Client]
+    learners: list[Learner]
+    """Empty when the server's own process trains."""
+    limits: Limits
