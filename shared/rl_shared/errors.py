@@ -1,20 +1,23 @@
-"""The one error tree of both sides."""
+"""The exceptions that the client and the server share."""
 
 
 class Error(Exception):
-    """Base of every error that this package raises on purpose."""
+    """The base class of every error that rl-client and rl-server raise on purpose."""
 
 
 class InputError(Error, ValueError):
-    """The caller passed something unusable. Nothing was changed."""
+    """The caller passed an invalid argument. The call changed nothing."""
 
 
 class ProtocolError(Error):
-    """The other side sent something that the protocol does not allow."""
+    """The peer sent something that the protocol does not allow."""
 
 
 class RefusedError(Error):
-    """The server will not serve this connection. docs/protocol.md lists the codes."""
+    """The connection was refused, for example because of a wrong token, certificate or protocol version.
+
+    `code` names the cause. docs/protocol.md lists the codes that a server sends.
+    """
 
     def __init__(self, code: str, reason: str) -> None:
         super().__init__(reason)

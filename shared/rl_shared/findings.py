@@ -1,9 +1,11 @@
-"""What `rl-server doctor` and `rl-client doctor` report."""
+"""The results that `rl-server doctor` and `rl-client doctor` print."""
 
 from typing import NamedTuple
 
 
 class Finding(NamedTuple):
+    """The result of one check, with optional advice. It is immutable, so any thread may read it."""
+
     subject: str
     text: str
     advice: str = ""

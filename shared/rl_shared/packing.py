@@ -1,7 +1,8 @@
-"""Arrays to compressed bytes and back. Deltas and fragments both travel this way.
+"""Converts arrays to compressed bytes and back. Deltas and fragments both use this encoding.
 
-An array is written as byte planes: the lowest byte of every element, then the next byte of every element,
-and so on. High bytes of small integers and exponents of floats then stand together, where zstd finds them.
+An array is written as byte planes (a byte shuffle): the lowest byte of every element, then the next byte of
+every element, and so on. That groups the high bytes of small integers and the exponents of floats, which zstd
+then compresses well.
 """
 
 import math
@@ -23,6 +24,7 @@ def compress(data: bytes) -> bytes:
 
 
 def decompress(data: bytes, max_bytes: int) -> bytes:
+    """Decompresses a zstd frame. Raises `ProtocolError` if it is damaged or would exceed `max_bytes`."""
     try:
         size = zstandard.frame_content_size(data)
         if not 0 <= size <= max_bytes:
@@ -33,24 +35,27 @@ def decompress(data: bytes, max_bytes: int) -> bytes:
 
 
 def to_planes(arrays: Iterable[Array]) -> bytes:
-    little = (np.ascontiguousarray(array, array.dtype.newbyteorder("<")).ravel() for array in arrays)
-    return b"".join(array.view(np.uint8).reshape(-1, array.itemsize).T.tobytes() for array in little)
+    """Concatenates the little-endian byte planes of each array. Shapes and dtypes are not stored."""
+    little_endian = (np.ascontiguousarray(array, array.dtype.newbyteorder("<")).ravel() for array in arrays)
+    return b"".join(array.view(np.uint8).reshape(-1, array.itemsize).T.tobytes() for array in little_endian)
 
 
 class PlaneReader:
-    """Takes back, one by one, the arrays that `to_planes` wrote."""
+    """Reads, in order, the arrays that `to_planes` wrote. The thread that creates it owns it."""
 
     def __init__(self, data: bytes) -> None:
-        self._rest = np.frombuffer(data, np.uint8)
+        self._unread = np.frombuffer(data, np.uint8)
 
     def take(self, dtype: DTypeLike, *shape: int) -> Array:
-        little = np.dtype(dtype).newbyteorder("<")
-        size = math.prod(shape) * little.itemsize
-        if size > self._rest.size:
+        """Reads the next array, whose dtype and shape the caller must know."""
+        little_endian = np.dtype(dtype).newbyteorder("<")
+        size = math.prod(shape) * little_endian.itemsize
+        if size > self._unread.size:
             raise ProtocolError("the data ends in the middle of an array")
-        planes, self._rest = self._rest[:size], self._rest[size:]
-        return planes.reshape(little.itemsize, -1).T.copy().view(little).reshape(shape)
+        planes, self._unread = self._unread[:size], self._unread[size:]
+        return planes.reshape(little_endian.itemsize, -1).T.copy().view(little_endian).reshape(shape)
 
     def finish(self) -> None:
-        if self._rest.size:
-            raise ProtocolError(f"{self._rest.size} bytes follow the last array")
+        """Raises `ProtocolError` if any bytes are still unread."""
+        if self._unread.size:
+            raise ProtocolError(f"{self._unread.size} bytes follow the last array")

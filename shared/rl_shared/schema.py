@@ -12,13 +12,13 @@ from typing import Any, get_args, get_origin, get_type_hints
 from rl_shared.errors import ProtocolError
 
 MAX_ENTRIES = 1 << 16
-"""Of an array or a map in the schema, each of which is checked one by one."""
-_NAMES = {int: "an integer", float: "a number", str: "a string", bytes: "binary", bool: "a boolean"}
+"""The most entries in one array or map. There is a limit because each entry is checked in Python."""
+_TYPE_NAMES = {int: "an integer", float: "a number", str: "a string", bytes: "binary", bool: "a boolean"}
 
 
 @cache
 def _schema(kind: type) -> list[tuple[str, Any, object]]:
-    """The name, type and default of each field."""
+    """Returns the name, type and default of each field of a dataclass."""
     hints = get_type_hints(kind)
     return [
         (
@@ -31,12 +31,13 @@ def _schema(kind: type) -> list[tuple[str, Any, object]]:
 
 
 def fields(value: Any) -> dict[str, object]:
+    """Returns the fields of a dataclass instance that differ from their defaults, by name."""
     kind: type = type(value)
     return {name: item for name, _, default in _schema(kind) if (item := getattr(value, name)) != default}
 
 
 def read(kind: Any, value: Any, path: str) -> Any:
-    """Plain data as the type `kind`. `path` names it in errors."""
+    """Validates plain data and converts it to the type `kind`. `path` names the value in error messages."""
     origin, arguments = get_origin(kind), get_args(kind)
     if kind is Any:
         return value
@@ -49,9 +50,9 @@ def read(kind: Any, value: Any, path: str) -> Any:
     if origin is dict:
         _expect(isinstance(value, dict) and all(type(key) is str for key in value), path, "a map of strings")
         return {key: read(arguments[1], item, f"{path}.{key:.40}") for key, item in value.items()}
-    if kind in _NAMES:
+    if kind in _TYPE_NAMES:
         value = float(value) if kind is float and type(value) is int else value
-        _expect(type(value) is kind, path, _NAMES[kind])
+        _expect(type(value) is kind, path, _TYPE_NAMES[kind])
         _expect(kind is not int or value >= 0, path, "zero or more")
         return value
     _expect(isinstance(value, dict), path, "a map")
@@ -63,6 +64,6 @@ def read(kind: Any, value: Any, path: str) -> Any:
     return kind(**present)
 
 
-def _expect(holds: bool, path: str, what: str) -> None:
-    if not holds:
+def _expect(condition: bool, path: str, what: str) -> None:
+    if not condition:
         raise ProtocolError(f"{path} must be {what}")

@@ -32,7 +32,7 @@ def test_any_bytes_are_read_or_refused(name, noise, changes):
         b"\xdd\x00\x1f\x00\x00" + b"\x80" * 0x1F0000,
         msgpack.packb({"type": "receipt", "arrivals_ms": [0] * 70_000}),
     ],
-    ids=["lengths that lie", "nesting", "empty maps", "a long list"],
+    ids=["false lengths", "nesting", "empty maps", "a long list"],
 )
 def test_a_short_message_cannot_take_much_memory(bomb):
     tracemalloc.start()

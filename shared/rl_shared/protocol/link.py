@@ -1,4 +1,4 @@
-"""The join link: where a server is, how to know it, and the token it wants. It needs no shell quoting."""
+"""The join link: a URL with a server's address, token and certificate pin. It needs no shell quoting."""
 
 import hashlib
 import re
@@ -14,19 +14,22 @@ _PIN_DIGITS = 32
 
 @dataclass(frozen=True)
 class Link:
+    """A parsed join link. It is immutable, so any thread may read it."""
+
     url: str
-    """Holds no secret, so it may be logged."""
+    """The WebSocket URL without the token and the pin, so it is safe to log."""
     token: str | None = field(repr=False)
     pin: str | None = None
-    """Of the one certificate to accept. Without it, the system's authorities decide."""
+    """The fingerprint of the only certificate to accept. If None, the system's authorities are trusted."""
 
     @classmethod
     def to(cls, host: str, port: int, token: str | None, *, secure: bool = False) -> "Link":
+        """Builds a join link, without a pin, from its parts."""
         return cls(f"{'wss' if secure else 'ws'}://{_bracketed(host)}:{port}", token)
 
     @classmethod
     def parse(cls, text: str, like: "Link | None" = None) -> "Link":
-        """A bare host takes its scheme and port from `like`."""
+        """Parses a join link, or raises `InputError`. A bare host takes its scheme and port from `like`."""
         if not isinstance(text, str):
             raise InputError(f"the link is a {type(text).__name__}, but must look like ws://TOKEN@host:port")
         text, like = text.strip().strip("\"'"), like or cls.to("host", DEFAULT_PORT, None)
@@ -36,7 +39,7 @@ class Link:
             if not host or " " in host:
                 raise ValueError
         except (KeyError, ValueError):
-            # The text may hold a token, so it is not repeated.
+            # The text may hold a token, so the error message does not quote it.
             raise InputError("the link must look like ws://TOKEN@host:port or ws://host:port") from None
         pin = parts.password.lower() if parts.password else None
         if pin and not re.fullmatch(f"[0-9a-f]{{{_PIN_DIGITS}}}", pin):
@@ -55,22 +58,26 @@ class Link:
 
     @property
     def address(self) -> tuple[str, int]:
+        """The host and the port."""
         parts = urlsplit(self.url)
         return parts.hostname or "", parts.port or DEFAULT_PORT
 
     def at(self, address: str) -> "Link":
-        """The same server by another way: a host, `host:port`, or a proxy's URL."""
-        moved = Link.parse(address, like=self)
-        return Link(moved.url, self.token, self.pin if moved.secure else None)
+        """Returns a join link to the same server at another address: a host, `host:port` or a proxy's URL."""
+        other = Link.parse(address, like=self)
+        return Link(other.url, self.token, self.pin if other.secure else None)
 
     def with_secret(self) -> str:
-        before = quote(self.token or "", safe="") + (f":{self.pin}" if self.pin else "")
-        return self.url.replace("://", f"://{before}@", 1) if before else self.url
+        """Returns the whole join link as text, including the token and the pin. Do not log it."""
+        credentials = quote(self.token or "", safe="") + (f":{self.pin}" if self.pin else "")
+        return self.url.replace("://", f"://{credentials}@", 1) if credentials else self.url
 
 
 def pin_of(certificate_der: bytes) -> str:
+    """Returns a certificate's pin, which is the first 32 hex digits of its SHA-256."""
     return hashlib.sha256(certificate_der).hexdigest()[:_PIN_DIGITS]
 
 
 def _bracketed(host: str) -> str:
+    """Puts an IPv6 address in brackets, as a URL requires."""
     return f"[{host}]" if ":" in host else host

@@ -1,4 +1,8 @@
-"""Every message of the protocol. docs/protocol.md gives the meaning of each field."""
+"""The messages of the wire protocol. docs/protocol.md gives the meaning of each field.
+
+The names of the classes and their fields appear on the wire. Every class is immutable, so any thread may read
+its instances.
+"""
 
 from dataclasses import dataclass, field
 
@@ -6,14 +10,16 @@ from rl_shared.spaces.description import Description
 from rl_shared.weights.replica import TensorSpec
 
 PROTOCOL = 1
+"""The protocol's version number. The client and the server must have the same one."""
 MAX_HELLO_BYTES = 2 << 20
 MAX_MEMORY = 1 << 18
+"""The most float32 elements in a model's memory (its recurrent state)."""
 MAX_PROBE_BYTES = 1 << 20
 
 
 @dataclass(frozen=True)
 class Begun:
-    """A keyframe of which a client has the first `received` bytes."""
+    """Part of `Holding`: an interrupted keyframe download, of which the client has `received` bytes."""
 
     version: int
     received: int
@@ -21,7 +27,11 @@ class Begun:
 
 @dataclass(frozen=True)
 class Holding:
-    """What a returning client already has: a run's model, and perhaps some of its weights."""
+    """Part of `Hello`: what the client already has, so that the server sends only what is missing.
+
+    The client has the model of `run`. It may also have a version of the shared stream, and part of a
+    keyframe.
+    """
 
     run: bytes
     version: int | None = None
@@ -31,7 +41,10 @@ class Holding:
 
 @dataclass(frozen=True)
 class Acknowledged:
-    """The last upload that a run has acknowledged, and the steps in all uploads to that run up to it."""
+    """Part of `Hello`: the client's last acknowledged upload, so a server can count steps lost in a crash.
+
+    `steps` is the total of all uploads to `run`, up to and including number `sequence`.
+    """
 
     run: bytes
     sequence: int
@@ -40,6 +53,12 @@ class Acknowledged:
 
 @dataclass(frozen=True)
 class Hello:
+    """The client's first message on each connection. It authenticates the client and names a policy to join.
+
+    `receipts`, `detours` and `pulses` opt in to those messages. With `probing` set, the client joins no
+    policy and only measures the connection.
+    """
+
     protocol: int
     token: str = field(repr=False)
     client: bytes
@@ -58,7 +77,7 @@ class Hello:
 
 @dataclass(frozen=True)
 class Model:
-    """All that a client needs to act, but for the weights."""
+    """Part of `Welcome`: the spaces, ONNX graph, tensor list and seed. With the weights, a client can act."""
 
     observation_space: Description
     action_space: Description
@@ -70,6 +89,11 @@ class Model:
 
 @dataclass(frozen=True)
 class Welcome:
+    """The server's answer to an accepted `Hello`. It names the run and its newest version.
+
+    It also sets how often the client uploads. `model` is left out when the client can keep the one it has.
+    """
+
     protocol: int
     run: bytes
     version: int
@@ -82,7 +106,7 @@ class Welcome:
 
 @dataclass(frozen=True)
 class Delta:
-    """Edits that turn the previous version into this one."""
+    """The edits that turn the previous version into this one. The server sends one after each update."""
 
     version: int
     checksum: bytes
@@ -91,7 +115,11 @@ class Delta:
 
 @dataclass(frozen=True)
 class Keyframe:
-    """Edits that turn the seed's words into this version: `size` bytes, of which `data` is a chunk."""
+    """A chunk of the edits that turn the seeded replica into this version.
+
+    The server sends a keyframe to a client that has no usable weights, or when it is smaller than the deltas
+    that the client missed. The edits take `size` bytes in all, and `data` starts at `offset` within them.
+    """
 
     version: int
     checksum: bytes
@@ -102,9 +130,10 @@ class Keyframe:
 
 @dataclass(frozen=True)
 class Detour:
-    """Edits for one slow client, which make a coarser stand-in for this version.
+    """Coarser edits that the server sends to one client whose connection is too slow for the shared deltas.
 
-    They apply to its last detour or, if `fork`, to the last version that it has of the shared stream.
+    They give an approximation of this version. They apply to the client's last detour or, if `fork` is set,
+    to its last version of the shared stream.
     """
 
     version: int
@@ -115,7 +144,11 @@ class Detour:
 
 @dataclass(frozen=True)
 class Grant:
-    """Uploads up to `ack` have arrived. Later ones may hold `steps` steps, of `min_version` or newer."""
+    """The server's acknowledgement of uploads and its request for more steps. Each grant replaces the last.
+
+    Uploads up to number `ack` have arrived. Later ones may hold `steps` steps in all, chosen by `min_version`
+    or newer. `finished` means that training is over and the last version has been sent.
+    """
 
     ack: int
     steps: int
@@ -126,22 +159,28 @@ class Grant:
 TRAINING, EVALUATION, DEMONSTRATION = "training", "evaluation", "demonstration"
 MAX_METRICS = MAX_METRIC_NAME = 64
 MAX_TOTAL = 1e100
+"""The server accepts an episode's return and metrics only if their magnitudes are below this."""
 
 
 @dataclass(frozen=True)
 class Outcome:
-    """How an episode ended."""
+    """Part of `Upload`: the return, length and metrics of one episode that has ended."""
 
     total: float
     steps: int = 0
     kind: str = TRAINING
     version: int | None = None
-    """The one version that played an evaluation."""
+    """The version that an evaluation scores. It is set only if that version played the whole episode."""
     metrics: dict[str, float] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
 class Upload:
+    """The client's fragments or demonstrations for training, and the outcomes of its episodes.
+
+    The client keeps each upload until a `Grant` acknowledges its `sequence`. The server ignores duplicates.
+    """
+
     sequence: int
     version: int
     data: bytes = b""
@@ -153,26 +192,32 @@ class Upload:
 
 @dataclass(frozen=True)
 class Receipt:
-    """When each of the server's next messages arrived, by the client's own clock."""
+    """The client's confirmation of the server's messages, from which the server measures the connection.
+
+    It has the arrival time, by the client's clock, of each message since the last receipt.
+    """
 
     arrivals_ms: tuple[int, ...]
 
 
 @dataclass(frozen=True)
 class Limit:
-    """Replaces the cap that `hello` gave."""
+    """The client's request to replace the download cap that it gave in `Hello`. None lifts the cap."""
 
     max_download_bps: int | None = None
 
 
 @dataclass(frozen=True)
 class Pulse:
-    """Says only that its sender is there."""
+    """A keepalive. Either side sends one when it is idle, so that the peer can detect a dead connection."""
 
 
 @dataclass(frozen=True)
 class Probe:
-    """Measures the link. The server answers each with `wanted` bytes of padding, and its cap."""
+    """A bandwidth test, which a client sends after a `Hello` with `probing` set.
+
+    The server answers each probe with one that has `wanted` bytes of padding and the cap on what it sends.
+    """
 
     wanted: int = 0
     padding: bytes = b""
@@ -181,18 +226,20 @@ class Probe:
 
 @dataclass(frozen=True)
 class Refusal:
+    """The server's last message to a client that it rejects. `code` determines whether the client retries."""
+
     code: str
     reason: str
 
     @property
     def printable(self) -> str:
-        """The reason, made safe for a terminal."""
+        """The reason, shortened and without control characters, so that it is safe to print."""
         return "".join(c if c.isprintable() else " " for c in self.reason[:2000])
 
 
 @dataclass(frozen=True)
 class Part:
-    """A slice of a message too long to send at once."""
+    """A slice of a long encoded message. Either side sends parts to keep its frames small and under a cap."""
 
     data: bytes
     last: bool

@@ -1,4 +1,4 @@
-"""Bandwidth caps: how people write them, and when the next bytes may leave."""
+"""Bandwidth caps: parsing and formatting of rates, and the pacing of frames to keep under a cap."""
 
 import math
 import re
@@ -14,18 +14,19 @@ _RATE = re.compile(
 _PREFIXES = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "ki": 2**10, "mi": 2**20, "gi": 2**30}
 _EXAMPLES = "write it like 256kbit, 2 Mbit/s, 1.5Mbps or 32kB/s"
 
-# Any window holds at most its own share, one burst and two frames: 7.5% extra over ten seconds.
+# In any time window a sender can exceed its cap by at most one burst and two frames. That is 7.5% over ten
+# seconds.
 _BURST_S = 0.25
 _FRAME_S = 0.25
 _SEGMENT_BYTES = 1448
 _TCP_IP_HEADER_BYTES = 52
 _WEBSOCKET_HEADER_BYTES, _TLS_RECORD_BYTES = 8, 22
 _UPGRADE_BYTES, _TLS_HANDSHAKE_BYTES = 300, 1500
-"""About what either side's half takes."""
+"""Roughly how much each side sends in the WebSocket upgrade and in the TLS handshake."""
 
 
 def parse_rate(rate: object) -> int:
-    """Bits per second. A capital B means bytes, and a small b bits."""
+    """Parses a rate such as "256kbit" into bits per second. A capital B means bytes, and a small b bits."""
     text = str(rate).strip()
     match = _RATE.fullmatch(text)
     if match is None:
@@ -54,26 +55,30 @@ def format_rate(bps: float) -> str:
 
 
 class Pacer:
-    """Spaces frames out so that they, with their WebSocket, TLS and TCP/IP headers, keep under a cap."""
+    """A token bucket that delays frames to keep under a cap, counting WebSocket, TLS and TCP/IP headers.
+
+    The sending thread owns it: the network thread in a client, and the event loop in the server.
+    """
 
     def __init__(self, bps: int | None, *, secure: bool = False) -> None:
         self.bps = bps
-        """It may be changed at any time."""
+        """The cap in bits per second, or None for no cap. It may be changed between any two frames."""
         self.secure = secure
         self.handshake_bytes = _UPGRADE_BYTES + secure * _TLS_HANDSHAKE_BYTES
-        self._paid_until = -math.inf
+        self._reserved_until = -math.inf
+        """The time by which all reserved bytes will have been sent at the capped rate."""
 
     @property
     def _bytes_per_s(self) -> float:
         return math.inf if self.bps is None else self.bps / 8
 
     def frame_bytes(self) -> int:
-        """The longest frame that keeps the flow smooth at this rate."""
+        """Returns the largest frame size that keeps the traffic smooth at the current rate."""
         return int(min(max(self._bytes_per_s * _FRAME_S, 64), MAX_FRAME_BYTES))
 
     def reserve(self, size: int, now: float) -> float:
-        """Books a frame of `size` bytes, and returns the seconds to wait before sending it."""
+        """Reserves bandwidth for a frame of `size` bytes. Returns the seconds to wait before sending it."""
         size += _WEBSOCKET_HEADER_BYTES + self.secure * _TLS_RECORD_BYTES
         size += _TCP_IP_HEADER_BYTES * math.ceil(size / _SEGMENT_BYTES)
-        self._paid_until = max(self._paid_until, now - _BURST_S) + size / self._bytes_per_s
-        return max(0.0, self._paid_until - now)
+        self._reserved_until = max(self._reserved_until, now - _BURST_S) + size / self._bytes_per_s
+        return max(0.0, self._reserved_until - now)

@@ -1,4 +1,4 @@
-"""Consecutive steps of one episode, and their bytes: one column for each field, in its own dtype."""
+"""Fragments (consecutive steps of one episode) and their encoding, which has one column for each field."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -16,30 +16,34 @@ MAX_STEPS = 4096
 """The most steps in one upload."""
 _MAX_FLOAT32 = float(np.finfo(np.float32).max)
 MAX_SAMPLE = 1e6
-"""The largest Gaussian draw, or element of a memory, that is believed."""
-_LEAST_LOG_PROB, _MOST_LOG_DENSITY = -100.0, 10.0
-"""For each part of an action. No sample is that unlikely, and no model's Gaussian that narrow."""
+"""A Gaussian sample or an element of a memory is valid only if its magnitude is below this."""
+_MIN_LOG_PROB, _MAX_LOG_DENSITY = -100.0, 10.0
+"""Bounds for each branch or number of an action. No real sample is less likely, and no Gaussian narrower."""
 
 
 @dataclass(frozen=True, eq=False)
 class Fragment:
+    """Consecutive steps of one episode. It is not changed after construction, so any thread may read it."""
+
     episode: int
     start: int
     """The index of the first step within the episode."""
     version: int
-    """The version that chose every action here."""
+    """The version that chose the actions. In a joined fragment, it is the version of the first step."""
     terminated: bool
-    """Whether the last observation is terminal. After a time limit or a mere cut it is not."""
+    """Whether the last observation is terminal. It is False after a time limit, or if the episode goes on."""
     observations: Array
-    """[steps + 1] records: the last one is where the last action led."""
+    """[steps + 1] records: the observation before each action, then the one after the last action."""
     actions: Array
     """[steps, branches + numbers] float32 samples, before scaling and clipping."""
     rewards: Array
+    """[steps] float32."""
     log_probs: Array
+    """[steps] float32: the log-probability of each action under the replica that chose it."""
     masks: Array | None
     """[steps, choices], true where a choice was legal."""
     memory: Array
-    """What the model remembered before the first step. Empty if it has no memory."""
+    """[memory size]: the model's recurrent state before the first step. It is empty if the model has none."""
 
     @property
     def steps(self) -> int:
@@ -47,13 +51,17 @@ class Fragment:
 
 
 def joined_masks(fragments: Sequence[Fragment]) -> Array | None:
-    """The masks of all steps, with every action legal where a fragment has none. None if none has any."""
+    """Concatenates the fragments' masks to [steps, choices], or returns None if no fragment has masks.
+
+    Every choice is legal in the steps of a fragment that has no masks.
+    """
     choices = max((f.masks.shape[1] for f in fragments if f.masks is not None), default=0)
     masks = [np.ones((f.steps, choices), bool) if f.masks is None else f.masks for f in fragments]
     return np.concatenate(masks) if choices else None
 
 
 def encode(fragments: Sequence[Fragment], spaces: Spaces) -> bytes:
+    """Encodes fragments as the compressed data of one upload. docs/protocol.md gives the format."""
     if not fragments:
         return b""
     headers = [(f.episode, f.start, f.steps, f.version, f.terminated, f.masks is not None) for f in fragments]
@@ -75,6 +83,7 @@ def encode(fragments: Sequence[Fragment], spaces: Spaces) -> bytes:
 
 
 def decode(data: bytes, spaces: Spaces, memory_size: int) -> list[Fragment]:
+    """Decodes the data of one upload, or raises `ProtocolError`. `invalid_reason` checks the values."""
     if not data:
         return []
     reader = PlaneReader(decompress(data, MAX_BYTES))
@@ -84,23 +93,30 @@ def decode(data: bytes, spaces: Spaces, memory_size: int) -> list[Fragment]:
     steps = int(lengths.sum())
     if not 1 <= steps <= MAX_STEPS or not lengths.all():
         raise ProtocolError(f"an upload holds 1 to {MAX_STEPS} steps, and each fragment at least one")
-    seen, done = spaces.observations, spaces.actions
-    if (steps + count) * seen.dtype.itemsize > MAX_BYTES:
+    observation_layout, action_layout = spaces.observations, spaces.actions
+    if (steps + count) * observation_layout.dtype.itemsize > MAX_BYTES:
         raise ProtocolError(f"the observations of an upload may take {MAX_BYTES:,} bytes once unpacked")
-    if masked.any() and not done.choices:
+    if masked.any() and not action_layout.choices:
         raise ProtocolError("Box actions have no masks")
 
     def split(column: Array, rows: Array) -> list[Array]:
-        # Copies, or one short fragment that is kept would keep a whole upload in memory.
+        # The parts are copied, because a view of one short fragment would keep the whole upload in memory.
         return [part.copy() for part in np.split(column, np.cumsum(rows)[:-1])]
 
-    fields = [image_codec.unpack(reader, steps + count, leaf).view(np.uint8) for leaf in seen.leaves]
-    observations = split(np.hstack(fields).view(seen.dtype)[:, 0], lengths + 1)
-    samples = reader.take(np.int32, steps, done.branches), reader.take(np.float32, steps, done.numbers)
+    fields = [
+        image_codec.unpack(reader, steps + count, leaf).view(np.uint8) for leaf in observation_layout.leaves
+    ]
+    observations = split(np.hstack(fields).view(observation_layout.dtype)[:, 0], lengths + 1)
+    samples = (
+        reader.take(np.int32, steps, action_layout.branches),
+        reader.take(np.float32, steps, action_layout.numbers),
+    )
     actions = split(np.hstack(samples).astype(np.float32), lengths)
     rewards = split(reader.take(np.float32, steps), lengths)
     log_probs = split(reader.take(np.float32, steps), lengths)
-    masks = split(reader.take(np.uint8, int(lengths[masked].sum()), done.choices) != 0, lengths * masked)
+    masks = split(
+        reader.take(np.uint8, int(lengths[masked].sum()), action_layout.choices) != 0, lengths * masked
+    )
     memories = reader.take(np.float32, count, memory_size)
     reader.finish()
     return [
@@ -115,29 +131,37 @@ def decode(data: bytes, spaces: Spaces, memory_size: int) -> list[Fragment]:
 
 
 def invalid_reason(fragment: Fragment, spaces: Spaces) -> str | None:
-    """Why a well-formed fragment must not reach the learner, which would swallow a NaN in silence."""
-    seen, done = spaces.observations, spaces.actions
-    for leaf, name in zip(seen.leaves, seen.fields, strict=True):
+    """Returns why a decoded fragment's values must not be trained on, or None if they are valid.
+
+    The learner does not check them itself, and would train on a NaN without any error.
+    """
+    observation_layout, action_layout = spaces.observations, spaces.actions
+    for leaf, name in zip(observation_layout.leaves, observation_layout.fields, strict=True):
         values = fragment.observations[name]
         if not (representable(values) if leaf.is_box else (values >= 0) & (values < leaf.counts)).all():
             return f"{leaf.name} is {'not finite' if leaf.is_box else 'out of range'}"
     if not np.isfinite(fragment.rewards).all():
         return "a reward is not finite"
-    least, most = _LEAST_LOG_PROB * (done.branches + done.numbers), _MOST_LOG_DENSITY * done.numbers + 1e-3
-    if not ((fragment.log_probs >= least) & (fragment.log_probs <= most)).all():
+    lowest, highest = (
+        _MIN_LOG_PROB * (action_layout.branches + action_layout.numbers),
+        _MAX_LOG_DENSITY * action_layout.numbers + 1e-3,
+    )
+    if not ((fragment.log_probs >= lowest) & (fragment.log_probs <= highest)).all():
         return "a log-probability is not finite, or is not that of a sampled action"
     if not (np.abs(fragment.memory) < MAX_SAMPLE).all():
         return "the memory is out of range"
-    choices, numbers = np.hsplit(fragment.actions, [done.branches])
-    if not (((choices >= 0) & (choices < done.counts)).all() and (np.abs(numbers) < MAX_SAMPLE).all()):
+    choices, numbers = np.hsplit(fragment.actions, [action_layout.branches])
+    if not (
+        ((choices >= 0) & (choices < action_layout.counts)).all() and (np.abs(numbers) < MAX_SAMPLE).all()
+    ):
         return "an action is out of range"
-    chosen = choices.astype(np.int64) + done.offsets
+    chosen = choices.astype(np.int64) + action_layout.offsets
     if fragment.masks is not None and not np.take_along_axis(fragment.masks, chosen, axis=1).all():
         return "an action is forbidden by its own mask"
     return None
 
 
 def representable(values: Array) -> Array:
-    """True where a value is finite as the float32 that the model computes with."""
+    """Returns a mask that is true where a value is finite as a float32, which the model computes in."""
     within: Array = np.abs(values) <= _MAX_FLOAT32 if values.dtype == np.float64 else np.isfinite(values)
     return within

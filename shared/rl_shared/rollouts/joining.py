@@ -1,4 +1,4 @@
-"""Undoes the client's cuts, so that a slow game's one-step fragments still give long returns."""
+"""Joins consecutive fragments of an episode, so that advantages are estimated over more than one upload."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -9,28 +9,29 @@ from rl_shared.rollouts.fragment import Fragment, joined_masks
 
 
 def join_consecutive(fragments: Sequence[tuple[bytes, Fragment]]) -> list[Fragment]:
-    """Takes each fragment with its sender."""
-    chains: list[list[Fragment]] = []
+    """Joins each fragment to an earlier one that it continues. The input is (client id, fragment) pairs."""
+    groups: list[list[Fragment]] = []
     ending_at: dict[tuple[bytes, int, int, int], list[Fragment]] = {}
     for sender, fragment in fragments:
-        # A memory that one version wrote is not what the next would have, so there the client's own is kept.
+        # Fragments with a memory are joined only within one version. Another version would have computed a
+        # different memory, so the one that the client uploaded is kept at that boundary.
         episode = sender, fragment.episode, fragment.version if fragment.memory.size else 0
-        chain = ending_at.pop((*episode, fragment.start), [])
-        if not chain:
-            chains.append(chain)
-        chain.append(fragment)
+        group = ending_at.pop((*episode, fragment.start), [])
+        if not group:
+            groups.append(group)
+        group.append(fragment)
         if not fragment.terminated:
-            ending_at[(*episode, fragment.start + fragment.steps)] = chain
-    return [_joined(chain) if chain[1:] else chain[0] for chain in chains]
+            ending_at[(*episode, fragment.start + fragment.steps)] = group
+    return [_joined(group) if group[1:] else group[0] for group in groups]
 
 
-def _joined(chain: Sequence[Fragment]) -> Fragment:
+def _joined(group: Sequence[Fragment]) -> Fragment:
     return dataclasses.replace(
-        chain[0],
-        terminated=chain[-1].terminated,
-        observations=np.concatenate([*(f.observations[:-1] for f in chain), chain[-1].observations[-1:]]),
-        actions=np.concatenate([f.actions for f in chain]),
-        rewards=np.concatenate([f.rewards for f in chain]),
-        log_probs=np.concatenate([f.log_probs for f in chain]),
-        masks=joined_masks(chain),
+        group[0],
+        terminated=group[-1].terminated,
+        observations=np.concatenate([*(f.observations[:-1] for f in group), group[-1].observations[-1:]]),
+        actions=np.concatenate([f.actions for f in group]),
+        rewards=np.concatenate([f.rewards for f in group]),
+        log_probs=np.concatenate([f.log_probs for f in group]),
+        masks=joined_masks(group),
     )

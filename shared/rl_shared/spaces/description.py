@@ -1,4 +1,4 @@
-"""Gymnasium spaces as plain data, and the check that two sides mean the same ones."""
+"""Converts Gymnasium spaces to plain data and back, and finds where two spaces differ."""
 
 import math
 from collections.abc import Iterator
@@ -11,12 +11,13 @@ from rl_shared.errors import InputError, ProtocolError
 from rl_shared.packing import Array
 
 Description = dict[str, Any]
+"""A space as plain data, which msgpack and JSON can both hold. docs/protocol.md gives the fields."""
 Key = str | int
 
 MAX_ELEMENTS = 8_000_000
 MAX_DEPTH = 32
 MAX_PARTS = 4096
-"""Of one space, counting every Dict, Tuple and leaf."""
+"""The most parts in one space, counting every Dict, Tuple and leaf."""
 
 _INTEGERS = ("int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64")
 _DTYPES = ("bool", "float16", "float32", "float64", *_INTEGERS)
@@ -24,9 +25,9 @@ _SUPPORTED = "Box, Discrete, MultiDiscrete, MultiBinary, Dict and Tuple"
 
 
 def children(space: Space[Any], name: str) -> Iterator[tuple[Key, Space[Any], str]]:
-    """The key, space and name of each part of a Dict or Tuple.
+    """Yields the key, space and name of each part of a Dict or Tuple, and nothing for any other space.
 
-    A Dict's keys come sorted, numbers before text, so the order in which a game wrote them never matters.
+    A Dict's keys are sorted, integers before text, so the order in which a game declared them never matters.
     """
     parts: list[tuple[Any, Space[Any]]] = []
     if isinstance(space, Tuple):
@@ -40,10 +41,11 @@ def children(space: Space[Any], name: str) -> Iterator[tuple[Key, Space[Any], st
 
 
 def describe(space: object, name: str = "the space", depth: int = 0) -> Description:
+    """Converts a space to plain data. Raises `InputError`, which calls it `name`, if it is not supported."""
     if depth > MAX_DEPTH:
         raise InputError(f"a space may be nested at most {MAX_DEPTH} deep")
     if isinstance(space, Dict | Tuple):
-        parts = {key: describe(part, inner, depth + 1) for key, part, inner in children(space, name)}
+        parts = {key: describe(part, part_name, depth + 1) for key, part, part_name in children(space, name)}
         keys = {"kind": "dict", "keys": list(parts)} if isinstance(space, Dict) else {"kind": "tuple"}
         return {**keys, "spaces": list(parts.values())}
     if not isinstance(space, Box | Discrete | MultiDiscrete | MultiBinary):
@@ -59,11 +61,11 @@ def describe(space: object, name: str = "the space", depth: int = 0) -> Descript
     kind, fields = (
         ("box", ("low", "high")) if isinstance(space, Box) else ("multi_discrete", ("nvec", "start"))
     )
-    return {"kind": kind, "shape": shape, "dtype": dtype} | {f: _shortest(getattr(space, f)) for f in fields}
+    return {"kind": kind, "shape": shape, "dtype": dtype} | {f: _compact(getattr(space, f)) for f in fields}
 
 
 def build(description: Description) -> Space[Any]:
-    """The inverse of `describe`, for a description that came from elsewhere."""
+    """Builds the space for an untrusted description. Raises `ProtocolError` if the description is invalid."""
     try:
         return _Builder().build(description, depth=0)
     except (TypeError, ValueError, OverflowError) as error:
@@ -71,30 +73,31 @@ def build(description: Description) -> Space[Any]:
 
 
 def difference(name: str, one: Space[Any], other: Space[Any]) -> tuple[str, object, object] | None:
-    """The first field in which two spaces differ, and its value in each."""
-    ours, theirs = describe(one), describe(other)
-    for field, mine in ours.items():
-        if mine == theirs[field]:
+    """Returns the name of the first field in which two spaces differ and its value in each, or None."""
+    description, other_description = describe(one), describe(other)
+    for field, value in description.items():
+        if value == other_description[field]:
             continue
         if field == "spaces":
-            if len(mine) != len(theirs[field]):
-                return f"the length of {name}", len(mine), len(theirs[field])
+            if len(value) != len(other_description[field]):
+                return f"the length of {name}", len(value), len(other_description[field])
             pairs = zip(children(one, name), children(other, name), strict=True)
-            return next(filter(None, (difference(inner, a, b) for (_, a, inner), (_, b, _) in pairs)))
-        if field in ("low", "high", "nvec") or (field == "start" and isinstance(mine, list)):
+            return next(filter(None, (difference(part_name, a, b) for (_, a, part_name), (_, b, _) in pairs)))
+        if field in ("low", "high", "nvec") or (field == "start" and isinstance(value, list)):
             a, b = getattr(one, field), getattr(other, field)
             index = tuple(np.argwhere(a != b)[0])
             return f"{name}.{field}{subscript(index)}", a[index], b[index]
-        return f"{name}.{field}", mine, theirs[field]
+        return f"{name}.{field}", value, other_description[field]
     return None
 
 
 def subscript(index: tuple[int, ...]) -> str:
+    """Formats an array index for an error message, such as `[2][0]`."""
     return "".join(f"[{i}]" for i in index)
 
 
 class _Builder:
-    """Counts as it goes, so that a short description cannot ask for a huge space."""
+    """Builds a space and counts its parts and elements, so that a short description cannot exhaust memory."""
 
     def __init__(self) -> None:
         self._parts = self._elements = 0
@@ -107,7 +110,7 @@ class _Builder:
             case {"kind": "discrete", "n": int(n), "start": int(start), **rest} if n > 0:
                 dtype = _dtype(rest.get("dtype") or "int64", _INTEGERS)
                 space: Any = Discrete(n, start=start)
-                # Older releases of Gymnasium take no dtype here.
+                # Older releases of Gymnasium have no dtype argument for Discrete.
                 space.dtype, space.n, space.start = dtype, dtype.type(n), dtype.type(start)
                 built: Space[Any] = space
                 return built
@@ -116,7 +119,7 @@ class _Builder:
                 low = [-math.inf if bound is None else bound for bound in low]
                 high = [math.inf if bound is None else bound for bound in high]
                 lows, highs = _expand(low, shape, dtype), _expand(high, shape, dtype)
-                if not (lows <= highs).all():  # Older releases of Gymnasium let a NaN through.
+                if not (lows <= highs).all():  # Older releases of Gymnasium accept a NaN bound.
                     raise ValueError("each low must be a number, and no more than its high")
                 return Box(lows, highs, shape, dtype.type)
             case {
@@ -153,7 +156,7 @@ class _Builder:
 
 def _plain_key(key: object, name: str) -> Key:
     if isinstance(key, str):
-        return str.__str__(key)  # For a member of a string enum, its value and not its name.
+        return str.__str__(key)  # This gives a string enum member's value, where str() gives its name.
     if isinstance(key, int | np.integer):
         return int(key)
     raise InputError(f"{name} has the key {key!r:.40}, but a Dict's keys must be text or integers")
@@ -166,8 +169,8 @@ def _dtype(name: Any, allowed: tuple[str, ...]) -> np.dtype[Any]:
     return dtype
 
 
-def _shortest(values: Array) -> list[float | None]:
-    """One value where all are alike. None is no bound, since JSON has no infinity."""
+def _compact(values: Array) -> list[float | None]:
+    """Lists the values, or only one if all are equal. An infinity becomes None, because JSON has none."""
     flat = values.ravel()
     return [None if math.isinf(v) else v for v in (flat[:1] if (flat == flat[:1]).all() else flat).tolist()]
 

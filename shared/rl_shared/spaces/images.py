@@ -4,11 +4,14 @@ from rl_shared.spaces.layout import Leaf
 
 _SMALLEST_SIDE = 5
 _SMALLEST_GREY_SIDE = 16
-"""A smaller matrix is more often a table of features than a picture."""
+"""A 2D array with a shorter side than this is more often a table of features than an image."""
 
 
 def channels_last(leaf: Leaf, setting: str = "auto") -> bool | None:
-    """None for a leaf that is not an image."""
+    """Returns whether an image's channels are on its last axis, or None if the leaf is not an image.
+
+    `setting` is the value of the server's `model.images`. A 2D image has no channel axis, and gives False.
+    """
     shape = leaf.shape
     if (
         setting == "none"
@@ -22,6 +25,7 @@ def channels_last(leaf: Leaf, setting: str = "auto") -> bool | None:
     first, middle, last = shape[-3:]
     if setting != "auto":
         return setting == "channels_last"
-    # The two sides of a square are never its channels. Otherwise, the shorter end is.
+    # Two adjacent axes of equal length are the height and width. Otherwise the shorter of the first and last
+    # axes holds the channels.
     is_last = first == middle or (middle != last and last <= first)
     return is_last if min(middle, first if is_last else last) >= _SMALLEST_SIDE else None

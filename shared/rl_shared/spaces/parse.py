@@ -1,4 +1,4 @@
-"""Reads a space as Gymnasium prints it, or as Python code writes it. Nothing is evaluated."""
+"""Parses a space from text, as Gymnasium prints it or as Python code writes it. Nothing is evaluated."""
 
 import difflib
 import math
@@ -31,14 +31,14 @@ _CONSTANTS = {"inf": math.inf, "True": 1, "False": 0, "None": None, "bool": bool
 
 
 def parse_space(text: object) -> spaces.Space[Any]:
-    """Raises a `ValueError` that says what is wrong."""
+    """Returns the space that the text describes, or raises a `ValueError` that explains what is wrong."""
     if not isinstance(text, str):
         raise ValueError("should be text, such as 'Box(-1, 1, (4,), float32)'")
     try:
         # Gymnasium warns whenever it rounds float64 bounds to a Box's float32.
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
-            return build(describe(_Parser(text).whole(), "it"))
+            return build(describe(_Parser(text).parse(), "it"))
     except (AssertionError, OverflowError, TypeError, ProtocolError, error.Error) as cause:
         raise ValueError(str(cause) or "is not a space that Gymnasium allows") from cause
 
@@ -49,25 +49,29 @@ class _Token(NamedTuple):
 
 
 class _Items(NamedTuple):
-    """What stands between two brackets."""
+    """The items between a pair of brackets."""
 
     plain: list[Any]
     keyed: dict[Any, Any]
-    """`key: value`"""
+    """The items written as `key: value`."""
     named: dict[str, Any]
-    """`name=value`"""
+    """The items written as `name=value`."""
     commas: bool
 
 
 class _Parser:
-    """numpy prints arrays without commas, so `[1 -2]` is two numbers. `1-2` and `1 - 2` are one."""
+    """A recursive descent parser for the subset of Python expressions that spaces are written in.
+
+    numpy prints arrays without commas, so `[1 -2]` holds two numbers, while `1-2` and `1 - 2` are
+    subtractions.
+    """
 
     def __init__(self, text: str) -> None:
         found = (_Token(match.lastgroup, match[0]) for match in _TOKEN.finditer(text))
         self._tokens = deque([*(token for token in found if token.kind != "blank"), _Token("end", "")])
         self._depth = self._elements = 0
 
-    def whole(self) -> object:
+    def parse(self) -> object:
         value = self._sum()
         if self._tokens[0].kind != "end":
             raise self._unexpected(self._tokens[0])
@@ -85,7 +89,7 @@ class _Parser:
             factor = self._atom()
             for items, count in ((value, factor), (factor, value)):
                 if isinstance(items, list | tuple | str) and isinstance(count, int):
-                    self._spend(_size(items) * count)
+                    self._count_elements(_size(items) * count)
             value = value * factor
         return value
 
@@ -98,7 +102,7 @@ class _Parser:
         elif kind == "text":
             value = text[1:-1]
         elif kind == "name":
-            value = self._named(_MODULES.sub("", text))
+            value = self._constant_or_call(_MODULES.sub("", text))
         elif text in _CLOSERS:
             items, keyed, _, commas = self._items(_CLOSERS[text], keys=text == "{", keywords=False)
             grouped = items[0] if len(items) == 1 and not commas else tuple(items)
@@ -107,8 +111,8 @@ class _Parser:
             raise self._unexpected(token)
         return -value if negative else value
 
-    def _named(self, name: str) -> Any:
-        makers = {
+    def _constant_or_call(self, name: str) -> Any:
+        constructors = {
             "Box": self._box,
             "Discrete": spaces.Discrete,
             "MultiDiscrete": spaces.MultiDiscrete,
@@ -120,17 +124,19 @@ class _Parser:
         }
         if name in _CONSTANTS:
             return _CONSTANTS[name]
-        if name not in makers:
-            near = difflib.get_close_matches(name, [*makers, *_CONSTANTS], 1)
-            hint = f"did you mean {near[0]}?" if near else "write out its value, as print(space) shows it"
+        if name not in constructors:
+            similar = difflib.get_close_matches(name, [*constructors, *_CONSTANTS], 1)
+            hint = (
+                f"did you mean {similar[0]}?" if similar else "write out its value, as print(space) shows it"
+            )
             raise ValueError(f"the name {name} is not known here; {hint}")
         if not self._take("("):
             if name == "float":
                 return np.float64
             raise ValueError(f"{name} needs its arguments, in parentheses")
         items, keyed, keywords, _ = self._items(")", keys=name == "Dict", keywords=True)
-        maker: Any = makers[name]
-        return maker(*items, *([list(keyed.items())] if keyed else []), **keywords)
+        constructor: Any = constructors[name]
+        return constructor(*items, *([list(keyed.items())] if keyed else []), **keywords)
 
     def _items(self, closer: str, *, keys: bool, keywords: bool) -> _Items:
         self._depth += 1
@@ -165,18 +171,21 @@ class _Parser:
         if shape is not None:
             if not (isinstance(shape, list | tuple) and all(type(side) is int for side in shape)):
                 raise ValueError(f"a Box's shape should be like (4,) or (84, 84, 3), not {shape!r:.40}")
-            self._spend(math.prod(shape))
+            self._count_elements(math.prod(shape))
         low, high = (np.array(bound) if isinstance(bound, list | tuple) else bound for bound in (low, high))
-        if np.dtype(dtype).kind == "f":  # As printed, float32's largest value is a little too large for it.
+        # The printed form of float32's largest value is slightly out of range, so the bounds are cast first.
+        if np.dtype(dtype).kind == "f":
             low, high = (np.array(bound, dtype)[()] for bound in (low, high))
         return spaces.Box(low, high, shape, dtype)
 
-    def _spend(self, elements: int) -> None:
+    def _count_elements(self, elements: int) -> None:
+        """Limits the total size of what is built, so that a short text cannot exhaust memory."""
         self._elements += abs(elements)
         if self._elements > 4 * MAX_ELEMENTS:
             raise ValueError(f"a space may have at most {MAX_ELEMENTS:,} elements")
 
     def _take(self, mark: str, kind: str = "mark") -> bool:
+        """Consumes the next token if it is this one, and returns whether it was."""
         found = self._tokens[0] == (kind, mark)
         if found:
             self._tokens.popleft()
@@ -191,7 +200,7 @@ class _Parser:
 
 
 def _tuple(*parts: Any, **keywords: Any) -> spaces.Tuple:
-    """Printed, its parts follow one another. In Python, they are one sequence."""
+    """Builds a Tuple from separate parts (the printed form) or from one sequence (the Python form)."""
     if len(parts) == 1 and not isinstance(parts[0], spaces.Space):
         return spaces.Tuple(parts[0], **keywords)
     return spaces.Tuple(keywords.pop("spaces") if not parts and "spaces" in keywords else parts, **keywords)

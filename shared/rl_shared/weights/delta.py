@@ -1,4 +1,7 @@
-"""Edits to bytes and back: a string of bits, then one zstd frame if any edit is too bulky for that."""
+"""Converts edits to bytes and back: a bit string, then one zstd frame if there are large dense edits.
+
+docs/protocol.md gives the format, under "Edits".
+"""
 
 from collections.abc import Sequence
 
@@ -12,8 +15,8 @@ from rl_shared.weights.replica import TensorSpec, Words
 
 _END, _LOW_RANK, _DENSE, _BULK, _ROUND = range(5)
 _KIND_BITS, _RANK_BITS, _SHIFT_BITS = 3, 6, 5
-_BULK_FROM = 8192
-"""Elements. On many numbers that are not zero, zstd is as tight as the bit code and far faster."""
+_MIN_BULK_ELEMENTS = 8192
+"""Dense edits this large use zstd, which on many non-zero values is as compact and far faster."""
 _MAX_EDITS_PER_TENSOR = 4
 
 
@@ -33,25 +36,26 @@ def encode(edits: Sequence[Edit], specs: Sequence[TensorSpec]) -> bytes:
             writer.number(0 if edit.bias is None else edit.bias + 1, index_bits)
             writer.number(len(edit.multipliers) - 1, _RANK_BITS)
             writer.integers(edit.multipliers)
-            sizes = _sides(specs[edit.tensor], edit.bias is not None)
+            sizes = _matrix_shape(specs[edit.tensor], edit.bias is not None)
             for size, used, factors in zip(
                 sizes, (edit.rows, edit.columns), (edit.left, edit.right), strict=True
             ):
                 writer.subset(np.bincount(used, minlength=size) > 0)
                 writer.integers(factors)
-        elif edit.values.size < _BULK_FROM:
+        elif edit.values.size < _MIN_BULK_ELEMENTS:
             begin(_DENSE, edit.tensor)
             writer.integers(edit.values)
         else:
             begin(_BULK, edit.tensor)
             writer.number(shift := entropy_code.common_shift(edit.values), _SHIFT_BITS)
-            # Zigzag: small numbers of either sign leave the three high planes at zero.
+            # Zigzag encoding leaves the three high byte planes at zero for small numbers of either sign.
             bulk.append(((edit.values >> shift) << 1) ^ (edit.values >> 31))
     writer.number(_END, _KIND_BITS)
     return writer.finish() + (compress(to_planes(bulk)) if bulk else b"")
 
 
 def decode(data: bytes, specs: Sequence[TensorSpec]) -> list[Edit]:
+    """Decodes the edits of a delta, keyframe or detour. Raises `ProtocolError` if the data is malformed."""
     reader, index_bits = entropy_code.Reader(data), len(specs).bit_length()
     edits: list[Edit] = []
     bulk: list[tuple[Words, int]] = []
@@ -80,7 +84,8 @@ def decode(data: bytes, specs: Sequence[TensorSpec]) -> list[Edit]:
     return edits
 
 
-def _sides(spec: TensorSpec, has_bias: bool) -> tuple[int, int]:
+def _matrix_shape(spec: TensorSpec, has_bias: bool) -> tuple[int, int]:
+    """Returns the height and width of a tensor as a matrix, in which a bias is one more column."""
     return spec.rows, spec.size // spec.rows + has_bias
 
 
@@ -92,7 +97,7 @@ def _read_low_rank(
         raise ProtocolError("a low-rank edit needs a matrix, and a bias with one element for each row")
     rank = reader.number(_RANK_BITS) + 1
     multipliers, sides = reader.integers(rank), []
-    for size in _sides(spec, bias >= 0):
+    for size in _matrix_shape(spec, bias >= 0):
         used = reader.subset(size)
         sides.append((used, reader.integers(rank * len(used)).reshape(rank, len(used))))
     return LowRank(tensor, bias if bias >= 0 else None, multipliers, *sides[0], *sides[1])

@@ -1,7 +1,7 @@
-"""The three ways in which a replica changes.
+"""The three kinds of edit that change a replica. Edits are immutable, so any thread may read them.
 
-All arithmetic is on 32-bit integers and wraps. That makes it exact on any platform, and keeps it out of BLAS,
-whose threads would compete with the game.
+All arithmetic is on 32-bit integers and wraps. That makes it exact on any platform, and avoids BLAS, whose
+threads would compete with the game.
 """
 
 from collections.abc import Iterable
@@ -25,8 +25,8 @@ class Dense:
 class LowRank:
     """Adds the sum over k of `multipliers[k] * outer(left[k], right[k])` to some rows and columns of a layer.
 
-    multipliers is [rank], left [rank, len(rows)] and right [rank, len(columns)]. The indices rise. Where the
-    layer has a `bias` tensor, that counts as one more column.
+    multipliers is [rank], left [rank, len(rows)] and right [rank, len(columns)]. `rows` and `columns` are
+    ascending indices. If the layer has a `bias` tensor, the bias counts as one more column.
     """
 
     tensor: int
@@ -50,15 +50,16 @@ Edit = Dense | LowRank | Round
 
 
 def apply(replica: Replica, edits: Iterable[Edit]) -> Replica:
+    """Returns a new replica with the edits applied in order. It shares unedited tensors with the old one."""
     words = list(replica.words)
 
-    def own(tensor: int) -> Words:
+    def writable(tensor: int) -> Words:
         if words[tensor] is replica.words[tensor]:
             words[tensor] = words[tensor].copy()
         return words[tensor]
 
     for edit in edits:
-        values = own(edit.tensor)
+        values = writable(edit.tensor)
         if isinstance(edit, Dense):
             values += edit.values
         elif isinstance(edit, Round):
@@ -68,14 +69,14 @@ def apply(replica: Replica, edits: Iterable[Edit]) -> Replica:
             matrix, columns = values.reshape(replica.specs[edit.tensor].rows, -1), edit.columns
             change = np.einsum("kr,kc->rc", edit.left * edit.multipliers[:, None], edit.right)
             if edit.bias is not None and matrix.shape[1] in columns[-1:]:
-                own(edit.bias)[edit.rows] += change[:, -1]
+                writable(edit.bias)[edit.rows] += change[:, -1]
                 change, columns = change[:, :-1], columns[:-1]
             matrix[np.ix_(edit.rows, columns)] += change
     return Replica(replica.specs, tuple(words))
 
 
 def between(old: Replica, new: Replica) -> list[Edit]:
-    """The dense edits that turn `old` into exactly `new`."""
+    """Returns the dense edits that turn `old` into exactly `new`."""
     pairs = enumerate(zip(old.words, new.words, strict=True))
     changes = ((tensor, after - before) for tensor, (before, after) in pairs if after is not before)
     return [Dense(tensor, change) for tensor, change in changes if change.any()]

@@ -1,4 +1,4 @@
-"""What a standalone ONNX policy says about itself, as JSON in its metadata. docs/export.md describes it."""
+"""The JSON metadata of an exported ONNX policy. docs/export.md describes it."""
 
 import json
 from collections.abc import Mapping
@@ -14,16 +14,18 @@ FORMAT = 1
 
 @dataclass(frozen=True)
 class Manifest:
+    """The spaces, version and origin of an exported policy. It is immutable, so any thread may read it."""
+
     format: int
     policy: str
     observation_space: Description
     action_space: Description
     memory: int
     tensors: tuple[str, ...]
-    """The names of the initializers that are weights, and not constants of the graph."""
+    """The names of the ONNX initializers that are weights. The others are constants of the graph."""
     version: int
     steps: int
-    """Trained on so far, over all starts of the server."""
+    """How many steps the policy had been trained on, over all starts of the server."""
     evaluation_return: float | None = None
 
     def dumps(self) -> str:
@@ -31,6 +33,7 @@ class Manifest:
 
     @classmethod
     def find(cls, metadata: Mapping[str, str]) -> "Manifest":
+        """Reads the manifest from an ONNX model's metadata. Raises if it is missing or has another format."""
         if KEY not in metadata:
             raise InputError("it was not written by rl-server")
         raw = json.loads(metadata[KEY])

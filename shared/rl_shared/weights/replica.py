@@ -1,7 +1,8 @@
-"""The actor's weights as a client holds them.
+"""The replica: the actor's weights as a client holds them.
 
-A replica is 32-bit integers and changes only by integer arithmetic, so the server and every client, on any
-platform, hold the same bits. Replicas are immutable: a change makes a new one, and readers swap a reference.
+A replica has one 32-bit integer (a word) for each weight, and changes only by integer arithmetic. So the
+server and every client hold the same bits, on any platform. Everything here is immutable, and any thread may
+read it: an edit makes a new replica, which is published by swapping a reference.
 """
 
 import hashlib
@@ -22,14 +23,16 @@ Floats = NDArray[np.float32]
 
 @dataclass(frozen=True)
 class TensorSpec:
+    """The name, shape, fixed-point scale and initial values of one tensor of a replica."""
+
     name: str
     shape: tuple[int, ...]
     exponent: int
-    """The unit of this tensor is 2 ** -exponent."""
+    """The fixed-point scale: one unit of a word is worth 2 ** -exponent."""
     spread: int
-    """Version 0 is this many units times a seeded odd number in [-255, 255]."""
+    """Each weight of version 0 is this many units times a seeded odd number in [-255, 255]."""
     exact: bool
-    """Whether a word holds a float32's bits, and not a count of units."""
+    """Whether each word holds the bits of a float32 instead of a fixed-point number."""
 
     @property
     def size(self) -> int:
@@ -37,7 +40,7 @@ class TensorSpec:
 
     @property
     def rows(self) -> int:
-        """Of the matrix that low-rank edits take this tensor for."""
+        """The number of rows when a low-rank edit treats this tensor as a matrix."""
         return self.shape[0] if len(self.shape) > 1 else 1
 
     @property
@@ -45,18 +48,21 @@ class TensorSpec:
         return 2.0**-self.exponent
 
     def floats(self, words: Words) -> Floats:
+        """Converts this tensor's words [size] to float32 weights in its own shape."""
         return (words.view(np.float32) if self.exact else _scaled(words, self)).reshape(self.shape)
 
 
 @dataclass(frozen=True, eq=False)
 class Replica:
+    """One version of the actor's weights, as words."""
+
     specs: tuple[TensorSpec, ...]
     words: tuple[Words, ...]
-    """One flat array for each spec."""
+    """One flat array [spec.size] for each spec."""
 
     @classmethod
     def seeded(cls, specs: tuple[TensorSpec, ...], seed: bytes) -> "Replica":
-        """Version 0, which costs the link a seed and not a model."""
+        """Generates the initial replica from a seed, so that a client does not have to download it."""
         if not 0 < sum(spec.size for spec in specs) <= MAX_WEIGHTS:
             raise ProtocolError(f"a model must have 1 to {MAX_WEIGHTS:,} weights")
         return cls(specs, tuple(_seeded_words(spec, seed) for spec in specs))
@@ -67,13 +73,14 @@ class Replica:
 
     @cached_property
     def checksum(self) -> bytes:
+        """The first 8 bytes of the SHA-256 of all words."""
         digest = hashlib.sha256()
         for words in self.words:
             digest.update(words.astype("<i4", copy=False).data)
         return digest.digest()[:8]
 
     def floats(self) -> dict[str, Floats]:
-        """The weights by name, in their own shapes."""
+        """Returns the float32 weights by name, each in its own shape."""
         return {spec.name: spec.floats(words) for spec, words in zip(self.specs, self.words, strict=True)}
 
 

@@ -31,7 +31,7 @@ def test_a_bad_link_is_refused_without_repeating_its_token(text):
     assert "hush" not in str(error.value)
 
 
-def test_a_pin_is_read_in_any_case_and_one_that_was_cut_short_is_named():
+def test_a_pin_is_case_insensitive_and_is_refused_if_truncated_or_without_tls():
     pin = "0123456789abcdef" * 2
     for token in ("abc", None):
         link = Link("wss://host:1", token, pin)
@@ -43,6 +43,6 @@ def test_a_pin_is_read_in_any_case_and_one_that_was_cut_short_is_named():
 
 
 @given(st.text(min_size=1))
-def test_any_token_survives_its_link(token):
+def test_any_token_survives_a_round_trip_through_a_link(token):
     link = Link.to("::1", 80, token)
     assert Link.parse(link.with_secret()) == link

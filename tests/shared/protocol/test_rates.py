@@ -30,7 +30,7 @@ def test_rates_are_read_as_people_write_them(text, bps):
 
 
 @pytest.mark.parametrize(
-    ("text", "complaint"),
+    ("text", "message"),
     [
         ("256", "needs a unit"),
         (256, "needs a unit"),
@@ -42,8 +42,8 @@ def test_rates_are_read_as_people_write_them(text, bps):
         ("0kbit", "leave it out for no cap"),
     ],
 )
-def test_an_unclear_rate_is_refused_with_the_cause(text, complaint):
-    with pytest.raises(InputError, match=complaint):
+def test_an_unclear_rate_is_refused_with_the_cause(text, message):
+    with pytest.raises(InputError, match=message):
         parse_rate(text)
 
 
@@ -57,7 +57,7 @@ def send(pacer, plan):
 
 
 @given(st.integers(2000, 500_000), st.lists(st.tuples(st.sampled_from([0, 0, 0.1, 60]), st.floats(0, 1))))
-def test_no_ten_seconds_exceed_the_cap_whatever_was_saved_up(bps, plan):
+def test_no_ten_second_window_exceeds_the_cap_even_after_a_pause(bps, plan):
     pacer = Pacer(bps)
     frames = [(pause_s, int(share * pacer.frame_bytes())) for pause_s, share in plan]
     assert busiest(send(pacer, frames + [(0, pacer.frame_bytes())] * 100)) <= 1.1 * bps

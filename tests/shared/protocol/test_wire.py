@@ -92,7 +92,7 @@ def test_damage_raises_only_our_own_errors(message, data, value, noise):
 
 
 @pytest.mark.parametrize(
-    ("raw", "complaint"),
+    ("raw", "expected_error"),
     [
         ([1, 2], "must be a map"),
         ({"type": "gossip"}, "unknown message type 'gossip'"),
@@ -105,8 +105,8 @@ def test_damage_raises_only_our_own_errors(message, data, value, noise):
         ),
     ],
 )
-def test_an_error_names_the_field(raw, complaint):
-    with pytest.raises(ProtocolError, match=complaint):
+def test_an_error_names_the_field(raw, expected_error):
+    with pytest.raises(ProtocolError, match=expected_error):
         wire.decode(msgpack.packb(raw))
 
 

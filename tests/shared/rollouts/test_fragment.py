@@ -53,7 +53,7 @@ def test_an_upload_past_the_limit_is_refused():
 
 
 @pytest.mark.parametrize(
-    ("spaces", "fields", "complaint"),
+    ("spaces", "fields", "reason"),
     [
         (DISCRETE, {"rewards": np.array([np.nan])}, "reward"),
         (DISCRETE, {"log_probs": np.array([-np.inf])}, "log-probability"),
@@ -73,6 +73,6 @@ def test_an_upload_past_the_limit_is_refused():
         (CONTINUOUS, {"actions": np.array([[0, np.nan]])}, "out of range"),
     ],
 )
-def test_values_that_would_poison_the_learner_are_named(spaces, fields, complaint):
+def test_a_fragment_with_invalid_values_is_refused_with_the_reason(spaces, fields, reason):
     assert invalid_reason(fragment(1, spaces), spaces) is None
-    assert complaint in invalid_reason(fragment(1, spaces, **fields), spaces)
+    assert reason in invalid_reason(fragment(1, spaces, **fields), spaces)

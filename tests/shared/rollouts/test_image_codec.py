@@ -15,7 +15,7 @@ FRAME = 16 * 16
 
 
 def stacked(steps=20, axis=0, new=1, newest_first=False):
-    """Noise, which nothing but its repeats can make smaller."""
+    """Returns stacks of four random frames. Only the frames that repeat between stacks are compressible."""
     frames = np.random.default_rng(0).integers(256, size=(new * (steps + 3), 16, 16), dtype=np.uint8)
     stacks = np.stack([frames[new * step : new * (step + 4)] for step in range(steps)])
     return np.moveaxis(stacks[:, ::-1] if newest_first else stacks, 1, axis + 1 if axis >= 0 else axis)

@@ -45,12 +45,12 @@ def test_a_space_survives_the_wire_in_few_bytes(space):
 def test_any_space_survives_strict_json(space):
     rebuilt = build(json.loads(json.dumps(describe(space), allow_nan=False)))
     assert describe(rebuilt) == describe(space)
-    # Not by ==, under which Gymnasium tells MultiBinary(3) from MultiBinary([3]).
+    # This avoids ==, because Gymnasium treats MultiBinary(3) and MultiBinary([3]) as unequal.
     space.seed(0)
     assert all(space.sample() in rebuilt for _ in range(5))
 
 
-def test_the_order_of_a_dicts_keys_means_nothing():
+def test_the_order_of_a_dicts_keys_does_not_change_its_description():
     assert describe(Dict(list(EVERYTHING.spaces.items())[::-1])) == describe(EVERYTHING)
 
 
@@ -103,7 +103,7 @@ def test_a_bad_description_is_refused(description):
 
 
 @pytest.mark.parametrize(
-    ("observation", "action", "complaint"),
+    ("observation", "action", "message"),
     [
         (Box(0, 1), Text(3), "action_space is a Text"),
         (
@@ -123,7 +123,7 @@ def test_a_bad_description_is_refused(description):
         ),
     ],
 )
-def test_an_unsupported_space_is_refused_by_name(observation, action, complaint):
+def test_an_unsupported_space_is_refused_by_name(observation, action, message):
     with pytest.raises(InputError) as error:
         Spaces(observation, action)
-    assert complaint in str(error.value)
+    assert message in str(error.value)

@@ -24,49 +24,51 @@ seeds = st.integers(0, 2**32)
 sizes = st.sampled_from([1, 300, 2**31 - 1])
 
 
-def slowly(replica, edits):
-    """The formulas, in Python's unbounded integers."""
+def reference_apply(replica, edits):
+    """Applies edits element by element in Python's unbounded integers, and wraps to 32 bits at the end."""
     words = [tensor.tolist() for tensor in replica.words]
     for edit in edits:
-        own = words[edit.tensor]
+        edited = words[edit.tensor]
         if isinstance(edit, Dense):
-            own[:] = [a + b for a, b in zip(own, edit.values.tolist(), strict=True)]
+            edited[:] = [a + b for a, b in zip(edited, edit.values.tolist(), strict=True)]
         elif isinstance(edit, Round):
-            own[:] = [(word + 2**edit.shift // 2) // 2**edit.shift * 2**edit.shift for word in own]
+            edited[:] = [(word + 2**edit.shift // 2) // 2**edit.shift * 2**edit.shift for word in edited]
         else:
-            columns = len(own) // SPECS[edit.tensor].rows
+            columns = len(edited) // SPECS[edit.tensor].rows
             for k, i, j in np.ndindex(*edit.left.shape, len(edit.columns)):
                 term = int(edit.multipliers[k]) * int(edit.left[k, i]) * int(edit.right[k, j])
                 row, column = edit.rows[i], edit.columns[j]
                 tensor, place = (
-                    (words[edit.bias], row) if column == columns else (own, row * columns + column)
+                    (words[edit.bias], row) if column == columns else (edited, row * columns + column)
                 )
                 tensor[place] += term
     return [[(word + 2**31) % 2**32 - 2**31 for word in tensor] for tensor in words]
 
 
-def sent(edits):
+def round_trip(edits):
     return delta.decode(delta.encode(edits, SPECS), SPECS)
 
 
 @given(seeds, sizes)
 def test_decoded_edits_give_exactly_the_formula_even_past_overflow(seed, largest):
     edits = random_edits(SPECS, seed, largest)
-    assert [tensor.tolist() for tensor in apply(ORIGIN, sent(edits)).words] == slowly(ORIGIN, edits)
+    assert [tensor.tolist() for tensor in apply(ORIGIN, round_trip(edits)).words] == reference_apply(
+        ORIGIN, edits
+    )
     assert ORIGIN.checksum == Replica(SPECS, ORIGIN.words).checksum
 
 
 @given(seeds, sizes)
 def test_dense_edits_reach_any_replica(seed, largest):
     target = apply(ORIGIN, random_edits(SPECS, seed, largest))
-    assert apply(ORIGIN, sent(between(ORIGIN, target))).checksum == target.checksum
+    assert apply(ORIGIN, round_trip(between(ORIGIN, target))).checksum == target.checksum
 
 
 @pytest.mark.parametrize("tensor", [2, 3])
 @pytest.mark.parametrize("pair", [(-(2**31), 0), (-(2**31), 2**31 - 1), (-4, 8), (0, 0)])
 def test_the_extremes_of_a_word_survive(tensor, pair):
     values = np.resize(np.array(pair, np.int32), SPECS[tensor].size)
-    assert sent([Dense(tensor, values)])[0].values.tolist() == values.tolist()
+    assert round_trip([Dense(tensor, values)])[0].values.tolist() == values.tolist()
 
 
 @pytest.mark.parametrize("share", [0.002, 0.05, 0.3, 0.98])
@@ -107,7 +109,7 @@ def test_a_delta_that_would_unpack_far_beyond_the_model_is_refused():
     with pytest.raises(ProtocolError, match="at most"):
         delta.decode(delta.encode([], SPECS) + zstandard.compress(bytes(1 << 20)), SPECS)
     with pytest.raises(ProtocolError, match="at most"):
-        sent([Dense(3, np.zeros(8192, np.int32))] * 5)
+        round_trip([Dense(3, np.zeros(8192, np.int32))] * 5)
 
 
 def test_a_model_past_the_limit_is_refused_before_it_is_expanded():
