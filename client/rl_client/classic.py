@@ -1,4 +1,4 @@
-"""RLlib's classic `PolicyClient`, for the bots that were written on it. docs/migrating.md is the guide."""
+"""A replacement for RLlib's classic `PolicyClient`, for bots written against it. See docs/migrating.md."""
 
 import inspect
 import logging
@@ -16,14 +16,14 @@ from rl_shared.errors import InputError
 
 _log = logging.getLogger(__name__)
 
-_REMEMBERED_IDS = 100_000
+_MAX_USED_IDS = 100_000
 
 
 class PolicyClient:
-    """No call waits for the network, except the constructor.
+    """A client with the interface of RLlib's classic `PolicyClient`. New code should use `Client`.
 
-    `session` is accepted and not used. The keyword-only arguments are additions: `policies` and
-    `policy_mapping_fn` stand for the settings of those names on RLlib's server, and `options` go to `Client`.
+    Actions are computed locally, so only the constructor and `close` wait for the network. Any thread may use
+    it, but each episode must be used from one thread at a time.
     """
 
     def __init__(
@@ -37,6 +37,21 @@ class PolicyClient:
         policy_mapping_fn: Callable[..., str] | None = None,
         **options: Any,
     ) -> None:
+        """Connects to the server, and returns once every policy is ready to act.
+
+        - `address`: the join link that the server printed.
+        - `inference_mode`: "local" or "remote". Both run locally, and "remote" logs a warning.
+        - `update_interval`: with any number but 0, each new version is used as it arrives. With None or 0 in
+          local mode, the weights change only at `update_policy_weights()`.
+        - `session`: accepted for compatibility, and not used.
+
+        RLlib's client does not have the keyword-only arguments. The first two replace settings of its server.
+
+        - `policies`: the policies' names, or a dict from each name to None or
+          `(observation_space, action_space)`.
+        - `policy_mapping_fn`: returns the policy's name for an agent id. It is required for several policies.
+        - `options`: further arguments for `Client`, such as `max_upload`.
+        """
         if inference_mode not in ("local", "remote"):
             raise InputError(f"inference_mode is {inference_mode!r}, but must be 'local' or 'remote'")
         if inference_mode == "remote":
@@ -51,49 +66,59 @@ class PolicyClient:
             raise InputError("name one policy, or several with a policy_mapping_fn from agent to policy")
         self.address, self.update_interval = address, update_interval
         spaces = {name: _spaces(name, spec) for name, spec in policies.items()}
-        self._mapping = None if policy_mapping_fn is None else _of_agent_alone(policy_mapping_fn)
-        self._matches: dict[Hashable, MultiAgentEpisode] = {}
-        self._used: OrderedDict[Hashable, None] = OrderedDict()
-        self._starting = threading.Lock()
+        self._mapping = None if policy_mapping_fn is None else _with_agent_only(policy_mapping_fn)
+        self._episodes: dict[Hashable, MultiAgentEpisode] = {}
+        self._used_ids: OrderedDict[Hashable, None] = OrderedDict()
+        self._start_lock = threading.Lock()
         self._players: dict[str, AgentClient] = {}
-        # The classic client has no close(), so what is queued must also leave when the program just ends.
+        # RLlib's client has no close(), so queued steps must also be uploaded when the program exits.
         self._finalizer = weakref.finalize(self, _close_all, self._players)
-        # RLlib's remote mode always acted with the server's own weights.
-        holds = inference_mode == "local" and not update_interval
+        # RLlib's remote mode always acts with the newest weights, so it ignores update_interval.
+        manual_updates = inference_mode == "local" and not update_interval
         try:
             for name, given in spaces.items():
-                self._players[name] = AgentClient(address, holds=holds, policy=name, **options | given)
+                self._players[name] = AgentClient(
+                    address, manual_updates=manual_updates, policy=name, **options | given
+                )
         except BaseException:
             self.close()
             raise
 
     def start_episode(self, episode_id: str | None = None, training_enabled: bool = True) -> str:
+        """Starts an episode and returns its id. The id must be new, and is generated if none is given.
+
+        `training_enabled=False` makes the episode an evaluation, which reports only its return.
+        """
         episode_id = uuid.uuid4().hex if episode_id is None else episode_id
-        with self._starting:
-            if episode_id in self._used or episode_id in self._matches:
+        with self._start_lock:
+            if episode_id in self._used_ids or episode_id in self._episodes:
                 raise InputError(f"the episode id {episode_id!r} has been used; each episode needs its own")
-            self._used[episode_id] = None
-            if len(self._used) > _REMEMBERED_IDS:
-                self._used.popitem(last=False)
-            self._matches[episode_id] = MultiAgentEpisode(
+            self._used_ids[episode_id] = None
+            if len(self._used_ids) > _MAX_USED_IDS:
+                self._used_ids.popitem(last=False)
+            self._episodes[episode_id] = MultiAgentEpisode(
                 self._players, self._mapping, training=bool(training_enabled)
             )
         return episode_id
 
     def get_action(self, episode_id: str | list[str] | tuple[str, ...], observation: Any) -> Any:
-        """With a list of ids, `observation` and the result are dicts by id."""
+        """Returns the policy's action for an observation.
+
+        In a multi-agent episode, the observation and the action are dicts by agent. If `episode_id` is a list
+        of ids, `observation` and the result are dicts by episode id.
+        """
         if not isinstance(episode_id, list | tuple):
-            return self._match(episode_id).act(observation)
-        matches = {each: self._match(each) for each in episode_id}
-        for each, match in matches.items():
+            return self._episode(episode_id).act(observation)
+        episodes = {each: self._episode(each) for each in episode_id}
+        for each, episode in episodes.items():
             if not (isinstance(observation, Mapping) and each in observation):
                 raise InputError(f"with a list of ids, observation must be a dict with the key {each!r}")
-            match.check(observation[each])
-        return {each: match.act(observation[each]) for each, match in matches.items()}
+            episode.check(observation[each])
+        return {each: episode.act(observation[each]) for each, episode in episodes.items()}
 
     def log_action(self, episode_id: str, observation: Any, action: Any) -> None:
-        """Records a demonstration."""
-        self._match(episode_id).record(observation, action)
+        """Records an action that a person or a script chose, as a demonstration for the policy to imitate."""
+        self._episode(episode_id).record(observation, action)
 
     def log_returns(
         self,
@@ -102,46 +127,57 @@ class PolicyClient:
         info: object = None,
         multiagent_done_dict: Mapping[Any, bool] | None = None,
     ) -> None:
-        """Adds to the last action's reward. `info` stays on this machine."""
-        match = self._match(episode_id)
+        """Adds to the reward for the last action. `info` is accepted for compatibility, and not used.
+
+        In a multi-agent episode, `reward` is a dict by agent. An agent that `multiagent_done_dict` marks as
+        done gets no action from the next `get_action`.
+        """
+        episode = self._episode(episode_id)
         if multiagent_done_dict is not None and not isinstance(multiagent_done_dict, Mapping):
             raise InputError("multiagent_done_dict must be a dict from agent to True or False")
         if isinstance(reward, Mapping):
             amounts = {agent: inputs.number(f"reward[{agent!r}]", each) for agent, each in reward.items()}
-            match.reward_agents(amounts, multiagent_done_dict or {})
+            episode.reward_agents(amounts, multiagent_done_dict or {})
         elif multiagent_done_dict is not None:
             raise InputError("with a multiagent_done_dict, reward must be a dict by agent")
         else:
-            match.reward(inputs.number("reward", reward))
+            episode.reward(inputs.number("reward", reward))
 
     def end_episode(self, episode_id: str, observation: Any) -> None:
-        """Always a termination, so nothing is learned from `observation`."""
-        self._match(episode_id).end()
-        del self._matches[episode_id]
+        """Ends the episode. The last state always counts as terminal, so `observation` is not used."""
+        self._episode(episode_id).end()
+        del self._episodes[episode_id]
 
     def update_policy_weights(self) -> None:
-        """Takes up the newest weights that have arrived."""
-        for player in self._players.values():
-            player.update()
+        """Switches to the newest weights that have arrived, without waiting for the network.
+
+        This is needed only when `update_interval` is None or 0.
+        """
+        for client in self._players.values():
+            client.update()
 
     def status(self, policy: str | None = None) -> Status:
-        """An addition. Without a name, of the first policy."""
+        """Returns the status of the named policy, or of the first. RLlib's client has no such method."""
         if policy is not None and policy not in self._players:
             raise InputError(f"{policy!r} is not one of the policies {list(self._players)}")
         return self._players[next(iter(self._players)) if policy is None else policy].status()
 
     def close(self) -> None:
-        """An addition. It also happens when this object is dropped, and when the program ends."""
+        """Closes every connection, as `Client.close` does. RLlib's client does not have this method.
+
+        It is also called when this object is garbage collected, and when the program exits.
+        """
         self._finalizer()
 
-    def _match(self, episode_id: Any) -> MultiAgentEpisode:
-        if not (isinstance(episode_id, Hashable) and episode_id in self._matches):
-            ended = isinstance(episode_id, Hashable) and episode_id in self._used
+    def _episode(self, episode_id: Any) -> MultiAgentEpisode:
+        if not (isinstance(episode_id, Hashable) and episode_id in self._episodes):
+            ended = isinstance(episode_id, Hashable) and episode_id in self._used_ids
             raise InputError(f"episode {episode_id!r} {'has ended' if ended else 'was never started'}")
-        return self._matches[episode_id]
+        return self._episodes[episode_id]
 
 
 def _spaces(name: str, spec: object) -> dict[str, object]:
+    """Returns `Client`'s space arguments for one entry of `policies`: None, a pair or RLlib's 4-tuple."""
     match spec:
         case None:
             return {}
@@ -150,8 +186,8 @@ def _spaces(name: str, spec: object) -> dict[str, object]:
     raise InputError(f"policies[{name!r}] must be None or (observation_space, action_space)")
 
 
-def _of_agent_alone(mapping: Callable[..., str]) -> Callable[[Any], str]:
-    """RLlib also passed its episode and worker, which are None here."""
+def _with_agent_only(mapping: Callable[..., str]) -> Callable[[Any], str]:
+    """Wraps a policy mapping to take only an agent id. RLlib's episode and worker arguments get None."""
     required = [
         each
         for each in inspect.signature(mapping).parameters.values()

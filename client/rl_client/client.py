@@ -1,4 +1,4 @@
-"""What a game holds: it joins the link thread, the outbox and the episodes."""
+"""`Client`, which connects a game to a server. It ties together the episodes, outbox and network thread."""
 
 import itertools
 import logging
@@ -18,10 +18,10 @@ from gymnasium import Space
 
 from rl_client.acting.policy import Policy
 from rl_client.buffer.outbox import Outbox
-from rl_client.episode import Episode, EpisodeContext, generator
+from rl_client.episode import Episode, EpisodeContext, make_rng
 from rl_client.errors import ClosedError, UnreachableError
 from rl_client.sync.cache import Cache
-from rl_client.sync.network_thread import Connection
+from rl_client.sync.network_thread import NetworkThread
 from rl_client.sync.session import Session
 from rl_shared.errors import InputError
 from rl_shared.protocol.link import Link
@@ -32,38 +32,51 @@ from rl_shared.spaces.layout import Spaces
 
 _log = logging.getLogger(__name__)
 
-_CACHE_AFTER_S = 3.0
-_TELL_EVERY_S = 0.1
+_CACHE_FALLBACK_S = 3.0
+_PROGRESS_INTERVAL_S = 0.1
 MAX_OPEN_EPISODES = 65_536
 
 
 @dataclass(frozen=True)
 class Status:
-    """Every action of a training episode is sent, queued or dropped, once its outcome is known."""
+    """A snapshot of a client's connection and counters. It is immutable, so any thread may read it.
+
+    Each step of a training episode counts as sent, queued or dropped from the time that its next observation
+    is known. Steps from `Episode.record` are counted separately, as demonstrations.
+    """
 
     connected: bool
+    """Whether the client is connected to the server and has been accepted."""
     version: int | None
-    """The version that the game acts with; None until there is one."""
+    """The version of the policy that the game acts with, or None until there is one."""
     bytes_sent: int
     bytes_received: int
     steps_sent: int
+    """Steps that have been uploaded."""
     steps_queued: int
+    """Steps that are waiting to be uploaded."""
     steps_dropped: int
+    """Steps that will never be uploaded. This is normal when a game is faster than the learner."""
     drop_reasons: dict[str, int]
+    """`steps_dropped` by reason: "stale", "outbox_full", "no_policy", "unfinished" or "closed"."""
     demonstrations_stored: int
+    """Recorded steps that the server has acknowledged, and so has on disk."""
     demonstrations_queued: int
+    """Recorded steps that the server has not acknowledged yet."""
     demonstrations_dropped: int
+    """Recorded steps that did not fit in the queue, or were still unacknowledged at `close()`."""
     finished: bool
-    """Whether the server has met its stop condition."""
+    """Whether the server has met its stop condition and finished training."""
     error: str | None
-    """Why there is no connection."""
+    """Why the last connection failed or ended, or None once a connection has succeeded."""
 
 
 class Client:
-    """A game's connection to a learner. docs/client.md describes the arguments.
+    """A game's connection to a training server. Start episodes with `episode()`, and `close()` it at the end.
 
-    The constructor waits up to `timeout` seconds for a policy, and nothing waits after that. With `timeout=0`
-    it does not wait either, and the game acts at random until the policy arrives.
+    The constructor waits for a policy to act with. After that, acting never waits for the network: a
+    background thread uploads steps, downloads new versions and reconnects. Any thread may use a client, and a
+    `with` block closes it.
     """
 
     def __init__(
@@ -82,6 +95,25 @@ class Client:
         timeout: float | None = 120.0,
         on_progress: Callable[[int, int], object] | None = None,
     ) -> None:
+        """Connects to the server, and returns once there is a policy to act with.
+
+        - `link`: the join link that the server printed.
+        - `token`: the access token. The default is the one in `link`, then the `RL_TOKEN` variable.
+        - `observation_space`, `action_space`: the game's Gymnasium spaces. The first client of a policy sets
+          them, and later ones must match. The default is the server's.
+        - `policy`: the name of the policy to train. Each name is a separate model.
+        - `name`: how the server lists this client. The default is the host name and process id.
+        - `max_upload`, `max_download`: bandwidth caps, such as "256kbit". The default is no cap.
+        - `cache_dir`: where weights are kept, so that a restart downloads only what it missed and can start
+          while the server is down. The default is the user's cache folder.
+        - `seed`: seeds the sampling of actions.
+        - `timeout`: seconds to wait for the first policy, or None for no limit. With 0 there is no wait: pass
+          both spaces, and the game acts at random until the policy arrives.
+        - `on_progress`: called with the bytes received and the total, while waiting for a download.
+
+        Raises `InputError` for a bad argument, `RefusedError` for a wrong token, certificate, protocol
+        version or spaces, and `UnreachableError` if no policy arrives within `timeout`.
+        """
         server = Link.parse(link)
         token = find_token(server, token)
         declared = None
@@ -99,21 +131,21 @@ class Client:
             if observation_space is None
             else describe(observation_space, "observation_space"),
             action_space=None if action_space is None else describe(action_space, "action_space"),
-            max_download_bps=_cap("max_download", max_download),
+            max_download_bps=_parse_cap("max_download", max_download),
         )
         folder = platformdirs.user_cache_dir("rl-client", appauthor=False) if cache_dir is None else cache_dir
 
-        rng, upload_bps = generator(seed), _cap("max_upload", max_upload)
-        patience_s = _CACHE_AFTER_S if timeout is None else min(_CACHE_AFTER_S, timeout / 2)
+        rng, upload_bps = make_rng(seed), _parse_cap("max_upload", max_upload)
+        cache_fallback_s = _CACHE_FALLBACK_S if timeout is None else min(_CACHE_FALLBACK_S, timeout / 2)
 
-        self._numbers = itertools.count()
+        self._episode_numbers = itertools.count()
         self._episodes: weakref.WeakValueDictionary[int, Episode] = weakref.WeakValueDictionary()
         self._closed = False
         self._outbox = Outbox()
         self._session = session = Session(hello, self._outbox, upload_bps)
-        self._newest: Callable[[], Policy | None] = lambda: session.policy
+        self._get_policy: Callable[[], Policy | None] = lambda: session.policy
         cache = Cache(Path(folder).expanduser(), server.url, hello.policy)
-        self._connection = Connection(server, self._session, cache, patience_s)
+        self._network = NetworkThread(server, self._session, cache, cache_fallback_s)
         if timeout != 0:
             self._wait_for_policy(server.url, timeout, on_progress or (lambda *_: None))
         spaces = declared or self._session.spaces
@@ -122,27 +154,31 @@ class Client:
 
     @property
     def observation_space(self) -> Space[Any]:
+        """The observation space that was passed to the constructor, or else the server's."""
         return self._context.spaces.observation
 
     @property
     def action_space(self) -> Space[Any]:
+        """The action space that was passed to the constructor, or else the server's."""
         return self._context.spaces.action
 
     def episode(self, training: bool = True, explore: bool = True) -> Episode:
-        """Starts an episode. Many may be open at once.
+        """Starts an episode for one agent. Many episodes may be open at once, on any threads.
 
-        With `training=False` it is an evaluation: it keeps the version that it starts with, and only its
-        outcome is reported. `explore=False` takes the likeliest action each time, and is an evaluation too,
-        since PPO can learn only from sampled actions.
+        Self-play is two episodes of one client, one for each side.
+
+        `training=False` makes the episode an evaluation, which keeps the version that it starts with and
+        reports only its return and metrics. `explore=False` takes the likeliest action at each step. That is
+        also an evaluation, because PPO can learn only from sampled actions.
         """
         self._require_open()
         if len(self._episodes) >= MAX_OPEN_EPISODES:
-            self._make_room()
-        number = next(self._numbers) % 2**32
+            self._forget_closed_episodes()
+        number = next(self._episode_numbers) % 2**32
         episode = self._episodes[number] = Episode(
             number,
             self._context,
-            self._newest,
+            self._get_policy,
             self._outbox,
             training=training and explore,
             explore=explore,
@@ -150,53 +186,61 @@ class Client:
         return episode
 
     def wait_for_learner(self, timeout: float | None = None) -> bool:
-        """Blocks while the server wants no more steps; False after `timeout` seconds, or if training is over.
+        """Blocks until the server wants more steps, and then returns True.
 
-        For simulators that can pause. A real-time game never calls it.
+        This is for simulators that can pause, so that they do not compute steps that would be dropped. A
+        real-time game never needs to call it.
+
+        Returns False after `timeout` seconds, or at once if training has finished. Raises `RefusedError` if
+        the server has refused this client.
         """
         self._require_open()
         session = self._session
         if session.wants_steps:
             return True
-        answered = self._connection.wait_until(lambda: session.wants_steps or session.finished, timeout)
+        satisfied = self._network.wait_until(lambda: session.wants_steps or session.finished, timeout)
         self._require_open()
-        return answered and not session.finished
+        return satisfied and not session.finished
 
     def set_max_upload(self, rate: str | None) -> None:
-        """Changes the cap on what this client sends. None lifts it."""
-        self._session.uploader.max_bps = _cap("max_upload", rate)
+        """Changes the cap on what this client sends, to a rate such as "256kbit". None lifts the cap."""
+        self._session.uploader.max_bps = _parse_cap("max_upload", rate)
 
     def set_max_download(self, rate: str | None) -> None:
-        """Changes the cap on what the server sends to this client. None lifts it."""
-        self._session.max_download_bps = _cap("max_download", rate)
+        """Changes the cap on what this client receives, to a rate such as "256kbit". None lifts the cap."""
+        self._session.max_download_bps = _parse_cap("max_download", rate)
 
     def status(self) -> Status:
+        """Returns the current state of the connection and the counts of bytes and steps. It does no I/O."""
         policy, uploader, dropped = self._session.policy, self._session.uploader, self._outbox.dropped()
         return Status(
             connected=self._session.connected,
             version=None if policy is None else policy.version,
-            bytes_sent=self._connection.bytes_sent,
-            bytes_received=self._connection.bytes_received,
+            bytes_sent=self._network.bytes_sent,
+            bytes_received=self._network.bytes_received,
             steps_sent=uploader.steps_sent,
-            steps_queued=len(self._outbox) + uploader.steps_leaving,
+            steps_queued=len(self._outbox) + uploader.steps_unsent,
             steps_dropped=sum(dropped.values()),
             drop_reasons=dropped,
             demonstrations_stored=uploader.demonstrations_stored,
-            demonstrations_queued=self._outbox.demonstrations + uploader.demonstrations_leaving,
+            demonstrations_queued=self._outbox.demonstrations + uploader.demonstrations_unacknowledged,
             demonstrations_dropped=self._outbox.demonstrations_dropped,
             finished=self._session.finished,
-            error=self._connection.problem,
+            error=self._network.problem,
         )
 
     def close(self, timeout: float = 2.0) -> None:
-        """Abandons open episodes, gives what is queued `timeout` seconds to leave, and ends the thread."""
+        """Abandons open episodes, waits up to `timeout` seconds for queued steps to upload, and disconnects.
+
+        Calling it again does nothing.
+        """
         if self._closed:
             return
         self._closed = True
-        # valuerefs() copies in one step, so another thread may be starting an episode meanwhile.
+        # valuerefs() copies atomically, so this is safe while another thread starts an episode.
         for episode in filter(None, (reference() for reference in self._episodes.valuerefs())):
             episode.abandon()
-        self._connection.close(timeout)
+        self._network.close(timeout)
         self._session.uploader.close()
         if lost := self._outbox.demonstrations_dropped:
             _log.warning(
@@ -213,27 +257,30 @@ class Client:
         if self._closed:
             raise ClosedError("this client is closed")
 
-    def _make_room(self) -> None:
+    def _forget_closed_episodes(self) -> None:
+        """Stops tracking episodes that are over. Raises `InputError` if too many are still open."""
         for episode in filter(None, (reference() for reference in self._episodes.valuerefs())):
-            if episode._over:
+            if episode._closed_reason:
                 self._episodes.pop(episode._number, None)
         if len(self._episodes) >= MAX_OPEN_EPISODES:
             raise InputError(
                 f"{MAX_OPEN_EPISODES:,} episodes are open, which is the limit; end or abandon some"
             )
 
-    def _wait_for_policy(self, url: str, timeout_s: float | None, tell: Callable[[int, int], object]) -> None:
+    def _wait_for_policy(
+        self, url: str, timeout_s: float | None, on_progress: Callable[[int, int], object]
+    ) -> None:
         session, deadline = self._session, time.monotonic() + (math.inf if timeout_s is None else timeout_s)
         try:
-            while not self._connection.wait_until(lambda: session.policy is not None, _TELL_EVERY_S):
+            while not self._network.wait_until(lambda: session.policy is not None, _PROGRESS_INTERVAL_S):
                 cause = "the server or the link is slow; try a longer timeout"
-                if download := self._connection.download:
-                    tell(*download)
+                if download := self._network.download:
+                    on_progress(*download)
                     cause = "{:,} of its {:,} bytes have come, and the next try goes on there".format(
                         *download
                     )
-                if time.monotonic() >= deadline or self._connection.has_ended:
-                    cause = self._connection.problem or cause
+                if time.monotonic() >= deadline or self._network.has_ended:
+                    cause = self._network.problem or cause
                     raise UnreachableError(f"no policy from {url} within {timeout_s} s: {cause}")
         except BaseException:
             self.close()
@@ -241,12 +288,13 @@ class Client:
 
 
 def find_token(link: Link, given: str | None) -> str:
+    """Returns the token to use: the given one, else the join link's, else the `RL_TOKEN` variable."""
     if token := (given or link.token or os.environ.get("RL_TOKEN") or "").strip():
         return token
     raise InputError("no token: use the link that the server printed, pass a token, or set RL_TOKEN")
 
 
-def _cap(name: str, rate: str | None) -> int | None:
+def _parse_cap(name: str, rate: str | None) -> int | None:
     try:
         return None if rate is None else parse_rate(rate)
     except InputError as error:

@@ -1,4 +1,4 @@
-"""The calls that a game makes on every tick. None of them touches a socket or a file, or waits for one."""
+"""`Episode`, whose methods a game calls on every tick. None of them uses or waits for a socket or a file."""
 
 from collections.abc import Callable, Mapping
 from numbers import Integral
@@ -22,7 +22,10 @@ _NO_MEMORY = np.zeros(0, np.float32)
 
 
 class EpisodeContext:
-    """What all episodes of one game share: how to read its inputs, and how to draw its actions."""
+    """The input checks, action distribution and random generator that all episodes of one client share.
+
+    Any of the game's threads may use it.
+    """
 
     def __init__(self, spaces: Spaces, rng: np.random.Generator) -> None:
         self.spaces = spaces
@@ -32,137 +35,167 @@ class EpisodeContext:
         self.rng = rng
 
 
-def generator(seed: int | None) -> np.random.Generator:
+def make_rng(seed: int | None) -> np.random.Generator:
+    """Returns a random generator for sampling actions. Raises `InputError` for an invalid seed."""
     if seed is not None and not (isinstance(seed, Integral) and seed >= 0):
         raise InputError(f"seed is {seed!r}, but must be a whole number of 0 or more")
     return np.random.default_rng(seed)
 
 
 class Episode:
-    """One agent's game from start to end. `Client.episode()` makes it; use it from one thread at a time."""
+    """One agent's play from the start of a game to its end, with its own rewards and model memory.
+
+    Get one from `Client.episode()` or `ExportedPolicy.episode()`. Call `act` at each step, `reward` after it,
+    and `end` when the game is over. Use an episode from one thread at a time.
+
+    No call waits for the network. A bad argument raises `InputError` and leaves the episode usable. After
+    `end` or `abandon`, further play raises `ClosedError`.
+    """
 
     def __init__(
         self,
         number: int,
-        rules: EpisodeContext,
-        newest: Callable[[], Policy | None],
+        context: EpisodeContext,
+        get_policy: Callable[[], Policy | None],
         outbox: Outbox | None,
         *,
         training: bool,
         explore: bool,
     ) -> None:
         self._number = number
-        self._context = rules
-        self._newest = newest
+        self._context = context
+        self._get_policy = get_policy
         self._outbox = outbox
-        self._rng = rules.rng if explore else None
+        self._rng = context.rng if explore else None
         self._training = training
         self._kind = TRAINING if training else EVALUATION
-        self._policy = newest()
+        self._policy = get_policy()
         self._memory: Array = _NO_MEMORY
-        self._open: PendingStep | None = None
+        self._pending: PendingStep | None = None
+        """The last action, which collects rewards until the next observation completes its step."""
         self._steps = 0
-        self._guessed = False
-        """Whether some action was chosen at random, before there was a policy."""
-        self._over: str | None = None
+        self._acted_at_random = False
+        """Whether any action was chosen at random because no policy had arrived."""
+        self._closed_reason: str | None = None
         self.total_reward = 0.0
+        """The sum of all rewards so far."""
 
     @property
     def steps(self) -> int:
-        """Actions so far, recorded ones included."""
+        """The number of actions so far, from both `act` and `record`."""
         return self._steps
 
     def act(self, observation: object, mask: object = None) -> Any:
-        """An action from the action space. `mask` has a 1 for each legal choice."""
-        seen, legal = self._read(observation, mask)
-        outputs, memory = self._think(seen)
+        """Returns the policy's action for this observation, as a member of the action space.
+
+        `mask` has a 1 for each legal choice and a 0 for each illegal one. An `action_mask` entry in a Dict
+        observation is applied too. The arguments are copied, so the game may reuse its buffers.
+        """
+        encoded, legal = self._validate(observation, mask)
+        outputs, memory = self._run_model(encoded)
         sample, log_prob = self._context.distribution.choose(outputs, legal, self._rng)
         run, version = (None, 0) if self._policy is None else (self._policy.run, self._policy.version)
-        self._guessed |= self._policy is None
-        self._begin(PendingStep(run, version, seen, memory, legal, sample, log_prob))
+        self._acted_at_random |= self._policy is None
+        self._begin_step(PendingStep(run, version, encoded, memory, legal, sample, log_prob))
         return self._context.distribution.to_action(sample)
 
     def record(self, observation: object, action: object, mask: object = None) -> None:
-        """Takes the place of `act` for an action chosen elsewhere. The server keeps it, to imitate."""
-        seen, legal = self._read(observation, mask)
+        """Records an action that a person or a script chose. Call it instead of `act` for that step.
+
+        The server stores the step as a demonstration, and trains the policy to imitate it. The episode's
+        return is then reported separately from those of training and evaluation.
+        """
+        encoded, legal = self._validate(observation, mask)
         sample = self._context.distribution.to_sample(self._context.inputs.action(action), legal)
-        # The model watches too, so that its memory is right if it takes over.
-        self._think(seen)
+        # The model runs on recorded steps too, so that its memory is up to date if `act` is called next.
+        self._run_model(encoded)
         self._kind = DEMONSTRATION
-        self._begin(PendingStep(None, 0, seen, _NO_MEMORY, legal, sample, 0.0, demonstrated=True))
+        self._begin_step(PendingStep(None, 0, encoded, _NO_MEMORY, legal, sample, 0.0, demonstrated=True))
 
     def reward(self, value: object) -> None:
-        """Adds to the last action's reward. Before the first action, it counts only towards the return."""
+        """Adds `value` to the reward for the last action. Call it any number of times between actions.
+
+        A reward before the first action counts only towards `total_reward`.
+        """
         self._require_running()
         amount = inputs.number("reward", value)
         self.total_reward += amount
-        if self._open is not None:
-            self._open.reward += amount
+        if self._pending is not None:
+            self._pending.reward += amount
 
     def end(
         self, observation: object = None, truncated: bool = False, metrics: Mapping[str, object] | None = None
     ) -> None:
-        """Pass `truncated=True` for a time limit, so that the learner does not take it for a defeat.
+        """Ends the episode, and reports its return to the server.
 
-        The last observation matters only then. `metrics` are the game's own numbers for this episode.
+        Pass `truncated=True` when a time limit stopped the game. The learner then estimates the rewards that
+        would have followed, instead of treating the state as terminal. The last `observation` is needed only
+        in that case.
+
+        `metrics` holds up to 64 of the game's own numbers, such as a score, for the server's status.
         """
         self._require_running()
-        named = {} if metrics is None else inputs.metrics(metrics)
+        checked_metrics = {} if metrics is None else inputs.metrics(metrics)
         if observation is None and truncated:
             raise InputError("a truncated episode needs its last observation, to estimate what would follow")
         if observation is not None:
-            self._complete(self._context.inputs.observation(observation), terminated=not truncated)
-        elif self._open is not None:
-            self._complete(self._open.observation, terminated=True)
+            self._complete_step(self._context.inputs.observation(observation), terminated=not truncated)
+        elif self._pending is not None:
+            self._complete_step(self._pending.observation, terminated=True)
         policy, self._policy = self._policy, None
         if self._outbox is not None and (policy is not None or self._kind == DEMONSTRATION):
-            judged = self._kind == EVALUATION and not self._guessed
-            version = policy.version if judged and policy and policy.shared else None
-            outcome = Outcome(self.total_reward, self._steps, self._kind, version, named)
+            is_scored = self._kind == EVALUATION and not self._acted_at_random
+            version = policy.version if is_scored and policy and policy.shared else None
+            outcome = Outcome(self.total_reward, self._steps, self._kind, version, checked_metrics)
             self._outbox.put_outcome(policy.run if policy and self._kind != DEMONSTRATION else None, outcome)
-        self._over = "this episode has ended; start another with episode()"
+        self._closed_reason = "this episode has ended; start another with episode()"
 
     def abandon(self) -> None:
-        """Leaves the episode as if it were cut short: its finished steps are trained on, with no return."""
-        self._over = self._over or "this episode was abandoned, or its client closed"
-        choice = self._open
-        if choice is not None and choice.demonstrated:  # To be imitated, an action needs no outcome.
-            self._complete(choice.observation, terminated=False)
-        elif choice is not None and self._outbox is not None:
+        """Leaves the episode without reporting a return. Its completed steps are still trained on.
+
+        Dropping the last reference to an episode, or closing its client, does the same.
+        """
+        self._closed_reason = self._closed_reason or "this episode was abandoned, or its client closed"
+        pending = self._pending
+        if pending is not None and pending.demonstrated:  # Imitation does not need the next observation.
+            self._complete_step(pending.observation, terminated=False)
+        elif pending is not None and self._outbox is not None:
             self._outbox.count_dropped("unfinished")
-        self._open = None
+        self._pending = None
 
     def __del__(self) -> None:
         self.abandon()
 
     def _require_running(self) -> None:
-        if self._over:
-            raise ClosedError(self._over)
+        if self._closed_reason:
+            raise ClosedError(self._closed_reason)
 
-    def _read(self, observation: object, mask: object) -> tuple[bytes, Array | None]:
+    def _validate(self, observation: object, mask: object) -> tuple[bytes, Array | None]:
         self._require_running()
         return self._context.inputs.observation(observation), self._context.masks.legal(observation, mask)
 
-    def _think(self, seen: bytes) -> tuple[Array, Array]:
-        """Runs the model. Returns its output, and what it remembered before."""
+    def _run_model(self, observation: bytes) -> tuple[Array, Array]:
+        """Runs the model on one observation. Returns its output, and its memory from before this step."""
         # An evaluation keeps its version, so that its return is that version's score.
         if self._training or self._policy is None:
-            self._policy = self._newest()
+            self._policy = self._get_policy()
         policy, layout = self._policy, self._context.spaces.observations
         if policy is None:
             return self._context.distribution.uninformed, _NO_MEMORY
-        before = (
+        memory = (
             self._memory if len(self._memory) == policy.memory_size else np.zeros(policy.memory_size, "f4")
         )
-        outputs, self._memory = policy(layout.flatten(np.frombuffer(seen, layout.dtype)), before)
-        return outputs, before
+        outputs, self._memory = policy(layout.flatten(np.frombuffer(observation, layout.dtype)), memory)
+        return outputs, memory
 
-    def _begin(self, choice: PendingStep) -> None:
-        self._complete(choice.observation, terminated=False)
-        self._open = choice if self._training or choice.demonstrated else None
+    def _begin_step(self, pending: PendingStep) -> None:
+        """Completes the previous step with the new observation, and makes the new action the pending one."""
+        self._complete_step(pending.observation, terminated=False)
+        self._pending = pending if self._training or pending.demonstrated else None
         self._steps += 1
 
-    def _complete(self, observation: bytes, *, terminated: bool) -> None:
-        choice, self._open = self._open, None
-        if choice is not None and self._outbox is not None:
-            self._outbox.put(Step(self._number, self._steps - 1, choice, observation, terminated))
+    def _complete_step(self, observation: bytes, *, terminated: bool) -> None:
+        """Puts the pending step in the outbox, with the observation that followed its action."""
+        pending, self._pending = self._pending, None
+        if pending is not None and self._outbox is not None:
+            self._outbox.put(Step(self._number, self._steps - 1, pending, observation, terminated))

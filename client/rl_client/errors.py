@@ -8,4 +8,4 @@ class UnreachableError(Error, TimeoutError):
 
 
 class ClosedError(Error):
-    """The episode has ended, or the client is closed."""
+    """The episode has ended or was abandoned, or the client is closed."""

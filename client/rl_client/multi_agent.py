@@ -1,4 +1,4 @@
-"""What RLlib calls an episode: one agent's game, or that of several agents whose values come in dicts."""
+"""The episodes behind `PolicyClient`. As in RLlib, an episode has one agent, or several in dicts."""
 
 import contextlib
 import dataclasses
@@ -13,160 +13,180 @@ from rl_shared.errors import InputError
 
 _log = logging.getLogger(__name__)
 
-_ALONE = object()
-"""The agent of a match whose values do not come in dicts."""
+_SINGLE_AGENT = object()
+"""The agent id that is used internally when an episode's values are not dicts by agent."""
 
 
 class AgentClient(Client):
-    """A client that can hold new weights back, and check a move before anything is changed."""
+    """The `Client` for one policy of a `PolicyClient`. Any thread may use it.
 
-    def __init__(self, link: str, *, holds: bool, **options: Any) -> None:
+    It can validate a step without playing it. With `manual_updates`, it keeps its version until `update()`.
+    """
+
+    def __init__(self, link: str, *, manual_updates: bool, **options: Any) -> None:
         super().__init__(link, **options)
         self.depth = _depth(self.observation_space)
-        self._held, self._warned = self._session.policy, False
-        if holds:
-            self._newest = self._held_policy
+        """How deeply dicts are nested in one agent's observation."""
+        self._pinned, self._warned = self._session.policy, False
+        if manual_updates:
+            self._get_policy = self._pinned_policy
 
     def update(self) -> None:
-        self._held = self._session.policy
+        """Switches to the newest version that has arrived."""
+        self._pinned = self._session.policy
 
     def check(self, observation: object, *action: object) -> None:
+        """Raises `InputError` if the observation or the optional action is invalid. Changes nothing."""
         self._context.inputs.observation(observation)
         legal = self._context.masks.legal(observation, None)
         for each in action:
             self._context.distribution.to_sample(self._context.inputs.action(each), legal)
 
     def status(self) -> Status:
-        policy = self._newest()
+        policy = self._get_policy()
         return dataclasses.replace(super().status(), version=None if policy is None else policy.version)
 
-    def _held_policy(self) -> Policy | None:
-        held, grant = self._held or self._session.policy, self._session.uploader.grant
-        if held and grant and held.version < grant.min_version and not (grant.finished or self._warned):
+    def _pinned_policy(self) -> Policy | None:
+        pinned, grant = self._pinned or self._session.policy, self._session.uploader.grant
+        if pinned and grant and pinned.version < grant.min_version and not (grant.finished or self._warned):
             self._warned = True
             _log.warning(
                 "The held weights are too old to learn from, so steps are skipped until "
                 "update_policy_weights(). Call it more often, or raise the server's train.max_lag."
             )
-        return held
+        return pinned
 
 
 class MultiAgentEpisode:
-    """A call that raises has changed nothing, for any agent."""
+    """An RLlib episode, which holds one `Episode` for each agent. Use it from one thread at a time.
+
+    A call validates the values of all agents first, so a call that raises has changed nothing for any agent.
+    """
 
     def __init__(
-        self, players: Mapping[str, AgentClient], mapping: Callable[[Any], str] | None, *, training: bool
+        self, clients: Mapping[str, AgentClient], mapping: Callable[[Any], str] | None, *, training: bool
     ) -> None:
-        self._players, self._mapping, self._training = players, mapping, training
-        self._several: bool | None = True if mapping else None
-        self._seats: dict[object, AgentClient] = {}
-        """Kept, since a mapping may draw its answer at random."""
+        self._clients, self._mapping, self._training = clients, mapping, training
+        self._is_multi_agent: bool | None = True if mapping else None
+        """Whether values come in dicts by agent. It is None until the first call shows that."""
+        self._agent_clients: dict[object, AgentClient] = {}
+        """The client of each agent. It is cached because the policy mapping may be random."""
         self._episodes: dict[object, Episode] = {}
         self._done: set[object] = set()
-        """Reported done since the last move. They can be rewarded until the next, and do not take it."""
-        self._left: set[object] = set()
+        """Agents marked done since the last step. They can be rewarded until the next, and skip it."""
+        self._ended: set[object] = set()
+        """Agents whose episodes have ended. Their rewards are ignored unless they act again."""
 
     def check(self, observation: Any) -> None:
-        for agent, seen in self._movers(observation).items():
-            with _naming(agent):
-                self._seat(agent).check(seen)
+        """Raises `InputError` if the observation of any acting agent is invalid."""
+        for agent, agent_observation in self._acting_agents(observation).items():
+            with _agent_in_errors(agent):
+                self._client_for(agent).check(agent_observation)
 
     def act(self, observation: Any) -> Any:
-        movers = self._movers(observation)
-        if _ALONE in movers:
-            action = self._episode(_ALONE).act(observation)
-            self._several = False
+        acting = self._acting_agents(observation)
+        if _SINGLE_AGENT in acting:
+            action = self._episode(_SINGLE_AGENT).act(observation)
+            self._is_multi_agent = False
             return action
         self.check(observation)
-        self._dismiss()
-        return {agent: self._episode(agent).act(seen) for agent, seen in movers.items()}
+        self._end_done_agents()
+        return {
+            agent: self._episode(agent).act(agent_observation) for agent, agent_observation in acting.items()
+        }
 
     def record(self, observation: Any, action: Any) -> None:
-        movers = self._movers(observation)
-        if _ALONE in movers:
-            self._episode(_ALONE).record(observation, action)
-            self._several = False
+        acting = self._acting_agents(observation)
+        if _SINGLE_AGENT in acting:
+            self._episode(_SINGLE_AGENT).record(observation, action)
+            self._is_multi_agent = False
             return
-        for agent, seen in movers.items():
+        for agent, agent_observation in acting.items():
             if not (isinstance(action, Mapping) and agent in action):
                 raise InputError(f"action must be a dict by agent, with the key {agent!r}")
-            with _naming(agent):
-                self._seat(agent).check(seen, action[agent])
-        self._dismiss()
-        for agent, seen in movers.items():
-            self._episode(agent).record(seen, action[agent])
+            with _agent_in_errors(agent):
+                self._client_for(agent).check(agent_observation, action[agent])
+        self._end_done_agents()
+        for agent, agent_observation in acting.items():
+            self._episode(agent).record(agent_observation, action[agent])
 
     def reward(self, amount: float) -> None:
-        if self._several:
+        if self._is_multi_agent:
             raise InputError("this episode has several agents, so reward must be a dict by agent")
-        self._episode(_ALONE).reward(amount)
-        self._several = False
+        self._episode(_SINGLE_AGENT).reward(amount)
+        self._is_multi_agent = False
 
     def reward_agents(self, amounts: Mapping[object, float], done: Mapping[object, bool]) -> None:
-        if self._several is False:
+        """Adds each agent's reward, and notes which agents are done. The key `__all__` marks every agent."""
+        if self._is_multi_agent is False:
             raise InputError("this episode has one agent, so reward must be a number")
-        paid = [agent for agent in amounts if agent not in self._left]
-        for agent in paid:
-            self._seat(agent)
-        for agent in paid:
+        rewarded = [agent for agent in amounts if agent not in self._ended]
+        for agent in rewarded:
+            self._client_for(agent)
+        for agent in rewarded:
             self._episode(agent).reward(amounts[agent])
-        self._several = True
-        self._done -= {agent for agent, over in done.items() if not over}
-        self._done |= {agent for agent, over in done.items() if over}
+        self._is_multi_agent = True
+        self._done -= {agent for agent, is_done in done.items() if not is_done}
+        self._done |= {agent for agent, is_done in done.items() if is_done}
         if done.get("__all__"):
-            self._done |= {*self._episodes, *self._left}
+            self._done |= {*self._episodes, *self._ended}
 
     def end(self) -> None:
         while self._episodes:
-            _finish(self._episodes.popitem()[1])
+            _end_if_played(self._episodes.popitem()[1])
 
-    def _movers(self, observation: Any) -> Mapping[object, object]:
-        """The observation of each agent that is to move."""
-        several = self._several
-        if several is None:  # A dict by agent is one level deeper than the space.
-            several = _depth(observation) > next(iter(self._players.values())).depth
-        if not several:
-            return {_ALONE: observation}
+    def _acting_agents(self, observation: Any) -> Mapping[object, object]:
+        """Returns the observation of each agent that acts in this step."""
+        is_multi_agent = self._is_multi_agent
+        if is_multi_agent is None:  # A dict by agent is nested one level deeper than the observation space.
+            is_multi_agent = _depth(observation) > next(iter(self._clients.values())).depth
+        if not is_multi_agent:
+            return {_SINGLE_AGENT: observation}
         if not isinstance(observation, Mapping):
             raise InputError("this episode has several agents, so observation must be a dict by agent")
-        return {agent: seen for agent, seen in observation.items() if agent not in self._done}
+        return {
+            agent: agent_observation
+            for agent, agent_observation in observation.items()
+            if agent not in self._done
+        }
 
-    def _dismiss(self) -> None:
+    def _end_done_agents(self) -> None:
         for agent in self._done & self._episodes.keys():
-            _finish(self._episodes.pop(agent))
-        self._left |= self._done
-        self._several, self._done = True, set()
+            _end_if_played(self._episodes.pop(agent))
+        self._ended |= self._done
+        self._is_multi_agent, self._done = True, set()
 
-    def _seat(self, agent: object) -> AgentClient:
-        if agent not in self._seats:
-            name = next(iter(self._players)) if self._mapping is None else self._mapping(agent)
-            if name not in self._players:
-                raise InputError(f"policy_mapping_fn gave {name!r}, which is not in {list(self._players)}")
-            self._seats[agent] = self._players[name]
-        return self._seats[agent]
+    def _client_for(self, agent: object) -> AgentClient:
+        if agent not in self._agent_clients:
+            name = next(iter(self._clients)) if self._mapping is None else self._mapping(agent)
+            if name not in self._clients:
+                raise InputError(f"policy_mapping_fn gave {name!r}, which is not in {list(self._clients)}")
+            self._agent_clients[agent] = self._clients[name]
+        return self._agent_clients[agent]
 
     def _episode(self, agent: object) -> Episode:
-        """An agent that has left and moves again begins a new episode."""
+        """Returns the agent's episode. A new agent, or one whose episode has ended, starts a new one."""
         if agent not in self._episodes:
-            self._episodes[agent] = self._seat(agent).episode(training=self._training)
-            self._left.discard(agent)
+            self._episodes[agent] = self._client_for(agent).episode(training=self._training)
+            self._ended.discard(agent)
         return self._episodes[agent]
 
 
-def _finish(episode: Episode) -> None:
-    """An agent that was only ever named in rewards has no return to report."""
+def _end_if_played(episode: Episode) -> None:
+    """Ends an episode unless it has no steps. An agent that only received rewards has no return to report."""
     if episode.steps:
         episode.end()
 
 
 def _depth(value: object) -> int:
-    """How many dicts deep a value, or a space, goes."""
+    """Returns how deeply dicts are nested in a value or a space."""
     return 1 + max(map(_depth, value.values()), default=0) if isinstance(value, Mapping) else 0
 
 
 @contextlib.contextmanager
-def _naming(agent: object) -> Iterator[None]:
+def _agent_in_errors(agent: object) -> Iterator[None]:
+    """Adds the agent's id to the message of any `InputError` that the block raises."""
     try:
         yield
     except InputError as error:
-        raise (error if agent is _ALONE else InputError(f"agent {agent!r}: {error}")) from None
+        raise (error if agent is _SINGLE_AGENT else InputError(f"agent {agent!r}: {error}")) from None

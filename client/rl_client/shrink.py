@@ -1,4 +1,4 @@
-"""Smaller, coarser images, for games whose frames are too noisy to compress."""
+"""Reduces the resolution and bit depth of images, for games whose frames are too noisy to compress."""
 
 from numbers import Integral
 from typing import Any
@@ -16,45 +16,56 @@ from rl_shared.spaces.layout import Leaf, Path, assemble, leaves
 
 
 class Shrink:
-    """Declare `shrink.space` to the client, and hand it `shrink(observation)`.
+    """Makes the images in an observation smaller and coarser, so that they cost less to upload.
 
-    The loss thus comes before the game acts, and the learner sees just what the actor saw.
+    Pass `shrink.space` to the client as its observation space, and `shrink(observation)` to the episode.
+    Detail is lost before the policy acts, so the learner trains on exactly what the policy saw. A shipped
+    game must shrink with the same settings as in training. It is immutable, so any thread may use it.
     """
 
     def __init__(self, space: Space[Any], *, downscale: int = 1, bits: int = 8) -> None:
-        """Each `downscale` x `downscale` block becomes its mean, as one of `2 ** bits` levels in a uint8."""
+        """Prepares to shrink every image in the observation space `space`.
+
+        Each block of `downscale` x `downscale` pixels becomes its mean, quantised to `2 ** bits` levels and
+        stored as a uint8. Raises `InputError` if the space has no image, or if an image lacks finite bounds
+        or would become too small.
+        """
         if not (isinstance(bits, Integral) and 1 <= bits <= 8):
             raise InputError(f"bits is {bits!r}, but must be a whole number from 1 to 8")
         if not (isinstance(downscale, Integral) and downscale >= 1):
             raise InputError(f"downscale is {downscale!r}, but must be a whole number of 1 or more")
         self._original: Space[Any] = space
-        self._images: dict[Path, _Image] = {
-            leaf.path: _Image(leaf, downscale, bits)
+        self._images: dict[Path, _ImageShrinker] = {
+            leaf.path: _ImageShrinker(leaf, downscale, bits)
             for leaf in leaves(space, "observation")
             if leaf.is_box and channels_last(leaf) is not None
         }
         if not self._images:
             raise InputError(f"there is no image to shrink in {space!s:.200}")
-        self.space: Space[Any] = self._replaced(space, ())
+        self.space: Space[Any] = self._shrunk_space(space, ())
+        """The space of the shrunk observations."""
 
     def __call__(self, observation: object) -> Any:
+        """Returns the observation with its images shrunk. Its other parts are unchanged."""
         paths = (leaf.path for leaf in leaves(self._original, "observation"))
         values = dict(zip(paths, split(self._original, observation, "observation"), strict=True))
         values |= {path: image(values[path]) for path, image in self._images.items()}
         return assemble(self._original, values.__getitem__)
 
-    def _replaced(self, space: Space[Any], path: Path) -> Space[Any]:
+    def _shrunk_space(self, space: Space[Any], path: Path) -> Space[Any]:
         parts: dict[Any, Space[Any]] = {
-            key: self._replaced(part, (*path, key)) for key, part, _ in children(space, "")
+            key: self._shrunk_space(part, (*path, key)) for key, part, _ in children(space, "")
         }
         if isinstance(space, Dict | Tuple):
             return Dict(parts) if isinstance(space, Dict) else Tuple(parts.values())
         return self._images[path].space if path in self._images else space
 
 
-class _Image:
+class _ImageShrinker:
+    """Downscales and quantises one image of an observation."""
+
     def __init__(self, leaf: Leaf, downscale: int, bits: int) -> None:
-        self._leaf, self._downscale, self._levels = leaf, downscale, 2**bits - 1
+        self._leaf, self._downscale, self._max_level = leaf, downscale, 2**bits - 1
         self._low, self._high = float(leaf.space.low.min()), float(leaf.space.high.max())
         if not 0 < self._high - self._low < 1e9:
             raise InputError(f"{leaf.name} needs finite bounds to be shrunk, but is {leaf.space!s:.200}")
@@ -63,7 +74,7 @@ class _Image:
         shape[self._axis : self._axis + 2] = (
             side // downscale for side in shape[self._axis : self._axis + 2]
         )
-        self.space = Box(0, self._levels, tuple(shape), np.uint8)
+        self.space = Box(0, self._max_level, tuple(shape), np.uint8)
         if channels_last(Leaf(self.space, (), "")) != channels_last(leaf):
             raise InputError(
                 f"downscale {downscale} leaves {leaf.name} as {tuple(shape)}, too small for an image"
@@ -77,5 +88,5 @@ class _Image:
             pixels = sum(
                 (pixels[(*before, slice(at, end, step))] for at in range(step)), np.zeros(1, np.float32)
             )
-        level = (pixels / step**2 - self._low) * (self._levels / (self._high - self._low))
-        return np.asarray(np.rint(level).clip(0, self._levels), np.uint8)
+        level = (pixels / step**2 - self._low) * (self._max_level / (self._high - self._low))
+        return np.asarray(np.rint(level).clip(0, self._max_level), np.uint8)

@@ -16,7 +16,7 @@ PICTURE = Box(0, 255, (21, 40, 3), np.uint8)
         ((4, 20, 30, 3), (4, 10, 15, 3)),
     ],
 )
-def test_only_the_sides_shrink(shape, smaller):
+def test_only_the_height_and_width_shrink(shape, smaller):
     shrink = Shrink(space := Box(-1, 1, shape), downscale=2, bits=4)
     assert shrink.space == Box(0, 15, smaller, np.uint8)
     assert shrink(space.sample()) in shrink.space
@@ -26,13 +26,13 @@ def test_a_pixel_is_the_mean_of_its_block_and_the_rest_passes_through():
     shrink = Shrink(Tuple([Dict(screen=PICTURE, lives=Discrete(3)), Box(0, 9, (2,))]), downscale=2, bits=2)
     screen = np.zeros(PICTURE.shape, np.uint8)
     screen[:2, :2, 0], screen[2, 2, 1] = 255, 255
-    seen, vector = shrink([{"screen": screen.tolist(), "lives": 2}, [4, 5]])
-    assert (seen["lives"], vector) == (2, [4, 5])
-    assert (seen["screen"][0, 0, 0], seen["screen"][1, 1, 1], seen["screen"].sum()) == (3, 1, 4)
+    shrunk, vector = shrink([{"screen": screen.tolist(), "lives": 2}, [4, 5]])
+    assert (shrunk["lives"], vector) == (2, [4, 5])
+    assert (shrunk["screen"][0, 0, 0], shrunk["screen"][1, 1, 1], shrunk["screen"].sum()) == (3, 1, 4)
 
 
 @pytest.mark.parametrize(
-    ("attempt", "complaint"),
+    ("attempt", "message"),
     [
         (lambda: Shrink(PICTURE, bits=9), "bits is 9"),
         (lambda: Shrink(PICTURE, downscale=0.5), "downscale is 0.5"),
@@ -44,6 +44,6 @@ def test_a_pixel_is_the_mean_of_its_block_and_the_rest_passes_through():
         (lambda: Shrink(PICTURE, bits=4)(np.full(PICTURE.shape, np.nan)), "is nan"),
     ],
 )
-def test_a_mistake_is_named(attempt, complaint):
-    with pytest.raises(InputError, match=complaint):
+def test_the_error_for_a_bad_argument_names_the_cause(attempt, message):
+    with pytest.raises(InputError, match=message):
         attempt()

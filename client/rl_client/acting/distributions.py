@@ -1,4 +1,4 @@
-"""From the model's output to an action, in numpy. The learner's torch distribution must agree with this."""
+"""Samples actions from the model's output, in numpy. The learner's torch distribution must agree with it."""
 
 import math
 from collections.abc import Sequence
@@ -18,31 +18,38 @@ _HALF_LOG_TAU = 0.5 * math.log(math.tau)
 
 
 class Distribution:
-    """A categorical for each branch and a Gaussian for each number, all independent."""
+    """The action distribution: an independent categorical for each branch and Gaussian for each number.
+
+    It does not change after construction, so any thread may use it.
+    """
 
     def __init__(self, spaces: Spaces) -> None:
         self._space, self._layout = spaces.action, spaces.actions
         self._grid = self._layout.grid()
         self.uninformed = np.zeros(self._layout.outputs, np.float32)
-        """The output of a model that knows nothing."""
-        self._parts: dict[tuple[Any, ...], tuple[_Choices | _Numbers, slice]] = {}
+        """[outputs]: the parameters to use without a policy. They give uniform choices and unit Gaussians."""
+        self._parts: dict[tuple[Any, ...], tuple[_DiscreteLeaf | _BoxLeaf, slice]] = {}
         start = 0
         for leaf in sorted(self._layout.leaves, key=lambda leaf: leaf.is_box):
             self._parts[leaf.path] = (
-                (_Numbers if leaf.is_box else _Choices)(leaf),
+                (_BoxLeaf if leaf.is_box else _DiscreteLeaf)(leaf),
                 slice(start, start + leaf.size),
             )
             start += leaf.size
 
     def choose(self, outputs: Array, mask: Array | None, rng: Generator | None) -> tuple[Array, float]:
-        """The sample that the learner sees, and its log-probability; without `rng`, the likeliest."""
+        """Returns a sample [branches + numbers] and its log-probability.
+
+        `outputs` is [choices + 2 * numbers] and `mask` is [choices]. If `rng` is None, the sample is the
+        likeliest one.
+        """
         layout, log_prob = self._layout, 0.0
         sample = np.empty(layout.branches + layout.numbers, np.float32)
         if layout.branches:
-            flat = outputs[: layout.choices].astype(np.float64)
+            logits = outputs[: layout.choices].astype(np.float64)
             if mask is not None:
-                flat[~mask] = -np.inf
-            sample[: layout.branches], log_prob = self._draw(flat, rng)
+                logits[~mask] = -np.inf
+            sample[: layout.branches], log_prob = self._sample_branches(logits, rng)
         if layout.numbers:
             mean, log_std = outputs[layout.choices :].reshape(2, -1)
             noise = np.zeros_like(mean) if rng is None else rng.standard_normal(len(mean), np.float32)
@@ -50,33 +57,35 @@ class Distribution:
             log_prob -= (0.5 * noise**2 + log_std + _HALF_LOG_TAU).sum()
         return sample, float(log_prob)
 
-    def _draw(self, flat: Array, rng: Generator | None) -> tuple[Any, float]:
-        """The largest of logits plus Gumbel noise is a sample from their softmax."""
-        noisy = flat if rng is None else flat + rng.gumbel(size=len(flat))
-        if self._layout.branches == 1:  # The usual case, in half the calls to numpy.
+    def _sample_branches(self, logits: Array, rng: Generator | None) -> tuple[Any, float]:
+        """Samples each branch by the Gumbel-max trick. Returns the indices and their log-probability."""
+        noisy = logits if rng is None else logits + rng.gumbel(size=len(logits))
+        if self._layout.branches == 1:  # This is the usual case, and it needs half as many numpy calls.
             index = noisy.argmax()
-            return index, flat[index] - np.logaddexp.reduce(flat)
+            return index, logits[index] - np.logaddexp.reduce(logits)
         indices, offsets = np.append(noisy, -np.inf)[self._grid].argmax(axis=1), self._layout.offsets
-        return indices, (flat[offsets + indices] - np.logaddexp.reduceat(flat, offsets)).sum()
+        return indices, (logits[offsets + indices] - np.logaddexp.reduceat(logits, offsets)).sum()
 
     def to_action(self, sample: Array) -> Any:
-        """The member of the action space that the game gets."""
+        """Converts a sample [branches + numbers] to a member of the action space."""
         values = {path: part.to_action(sample[span]) for path, (part, span) in self._parts.items()}
         return assemble(self._space, values.__getitem__)
 
     def to_sample(self, leaves: Sequence[Array], mask: Array | None) -> Array:
-        """The inverse of `to_action`, from the leaves of an action that was chosen elsewhere."""
+        """Converts the leaves of a demonstrated action to a sample. This is the inverse of `to_action`."""
         layout = self._layout
         sample = np.empty(layout.branches + layout.numbers, np.float32)
         for leaf, values in zip(layout.leaves, leaves, strict=True):
             part, span = self._parts[leaf.path]
-            sample[span] = part.to_sample(values) if isinstance(part, _Numbers) else values
+            sample[span] = part.to_sample(values) if isinstance(part, _BoxLeaf) else values
         if mask is not None and not mask[layout.offsets + sample[: layout.branches].astype(int)].all():
             raise InputError("the action is forbidden by the mask")
         return sample
 
 
-class _Choices:
+class _DiscreteLeaf:
+    """Converts indices to the values of a Discrete, MultiDiscrete or MultiBinary."""
+
     def __init__(self, leaf: Leaf) -> None:
         self._leaf = leaf
         self._start = np.asarray(getattr(leaf.space, "start", 0), leaf.space.dtype)
@@ -88,8 +97,11 @@ class _Choices:
         return np.asarray(indices.astype(self._start.dtype).reshape(self._leaf.shape) + self._start)
 
 
-class _Numbers:
-    """Samples live on a scale where the space's bounds are -1 and 1, so every game starts out exploring."""
+class _BoxLeaf:
+    """Converts between samples and the values of a Box.
+
+    Samples of -1 and 1 map to the Box's bounds, so a new policy explores the whole range whatever its scale.
+    """
 
     def __init__(self, leaf: Leaf) -> None:
         self._leaf = leaf

@@ -1,4 +1,4 @@
-"""What a game hands in, checked and copied into the form that the model and the wire use."""
+"""Validates a game's observations, actions, rewards and metrics, and copies them into the wire's form."""
 
 import logging
 from collections.abc import Iterator, Mapping
@@ -18,35 +18,47 @@ _log = logging.getLogger(__name__)
 _MAX_NUMBER = 1e30
 
 
-class _Plain:
-    """The usual observation, an array just as its Box declares it, in a quarter of the calls to numpy."""
+class _BoxFastPath:
+    """A fast check for the usual observation, which is an array with the shape and dtype of its Box.
+
+    It makes a quarter as many numpy calls as the full check.
+    """
 
     def __init__(self, space: Box) -> None:
-        self._form = space.shape, space.dtype
+        self._shape_and_dtype = space.shape, space.dtype
         self._low, self._high = space.low, space.high
         if self._low.dtype.kind == "f":
-            most = min(np.finfo(self._low.dtype).max, np.finfo(np.float32).max)
+            largest = min(np.finfo(self._low.dtype).max, np.finfo(np.float32).max)
             self._low, self._high = (
-                each.clip(-most, most).astype(each.dtype) for each in (space.low, space.high)
+                each.clip(-largest, largest).astype(each.dtype) for each in (space.low, space.high)
             )
 
     def record(self, value: object) -> bytes | None:
-        """None for anything that needs a closer look. `fmax` replaces NaN, so that differs too."""
-        if type(value) is not np.ndarray or (value.shape, value.dtype) != self._form:
+        """Returns the array's bytes, or None if it needs the full check.
+
+        An array passes if clipping it to the bounds changes nothing. `fmax` replaces a NaN, so a NaN fails
+        too.
+        """
+        if type(value) is not np.ndarray or (value.shape, value.dtype) != self._shape_and_dtype:
             return None
         record = value.tobytes()
         return record if np.fmin(np.fmax(value, self._low), self._high).tobytes() == record else None
 
 
 class Inputs:
+    """Validates observations and actions against their spaces. Any of the game's threads may use it.
+
+    An invalid value raises `InputError`. A value outside a Box's bounds is kept, and the first one is logged.
+    """
+
     def __init__(self, spaces: Spaces) -> None:
         self._spaces = spaces
         self._warned = False
-        self._plain = _Plain(spaces.observation) if isinstance(spaces.observation, Box) else None
+        self._fast_path = _BoxFastPath(spaces.observation) if isinstance(spaces.observation, Box) else None
 
     def observation(self, value: object) -> bytes:
-        """One record. It is a copy, since games reuse their buffers."""
-        if self._plain is not None and (record := self._plain.record(value)) is not None:
+        """Returns the observation as the bytes of one record. They are a copy, since games reuse buffers."""
+        if self._fast_path is not None and (record := self._fast_path.record(value)) is not None:
             return record
         parts = zip(
             self._spaces.observations.leaves,
@@ -58,7 +70,7 @@ class Inputs:
         )
 
     def action(self, value: object) -> list[Array]:
-        """Each leaf, flat: a Box's numbers, or indices from 0."""
+        """Returns one flat array for each leaf of the action: a Box's values, or else indices from 0."""
         parts = zip(self._spaces.actions.leaves, split(self._spaces.action, value, "action"), strict=True)
         return [
             (self._box(leaf, part) if leaf.is_box else _indices(leaf, part)).ravel() for leaf, part in parts
@@ -80,6 +92,7 @@ class Inputs:
 
 
 def number(name: str, value: object) -> float:
+    """Converts a value to one finite float, or raises an `InputError` that calls the value `name`."""
     if not isinstance(value, float):
         given = numbers(name, value)
         if given.size != 1:
@@ -91,6 +104,7 @@ def number(name: str, value: object) -> float:
 
 
 def metrics(given: object) -> dict[str, float]:
+    """Validates an episode's metrics, and returns them as plain strings and floats."""
     if not isinstance(given, Mapping) or len(given) > MAX_METRICS:
         raise InputError(f"metrics must be a dict of at most {MAX_METRICS} numbers")
     for name in given:
@@ -102,6 +116,7 @@ def metrics(given: object) -> dict[str, float]:
 
 
 def numbers(name: str, value: object) -> Array:
+    """Converts a value to a numeric array of any shape, or raises `InputError`."""
     try:
         array = np.asarray(value)
     except (TypeError, ValueError) as error:
@@ -111,9 +126,10 @@ def numbers(name: str, value: object) -> Array:
     return array
 
 
-def require(holds: Array, name: str, values: Array, complaint: str) -> None:
-    if not _all(holds):
-        raise InputError(f"{_first_failure(holds, name, values)}, {complaint}")
+def require(valid: Array, name: str, values: Array, problem: str) -> None:
+    """Raises `InputError` unless `valid` is true everywhere. The message names the first invalid element."""
+    if not _all(valid):
+        raise InputError(f"{_first_failure(valid, name, values)}, {problem}")
 
 
 def is_sequence(value: object) -> bool:
@@ -121,7 +137,7 @@ def is_sequence(value: object) -> bool:
 
 
 def split(space: Space[Any], value: Any, name: str) -> Iterator[object]:
-    """The value of each leaf, in order."""
+    """Yields the value of each leaf in order. Raises `InputError` if `value` is not nested like `space`."""
     if isinstance(space, Dict):
         if not isinstance(value, Mapping):
             raise InputError(f"{name} is a {type(value).__name__}, but its space is a Dict")
@@ -136,11 +152,12 @@ def split(space: Space[Any], value: Any, name: str) -> Iterator[object]:
     else:
         yield value
         return
-    for key, part, inner in children(space, name):
-        yield from split(part, value[key], inner)
+    for key, part, part_name in children(space, name):
+        yield from split(part, value[key], part_name)
 
 
 def shaped(leaf: Leaf, value: object) -> Array:
+    """Converts a value to an array with the leaf's shape. A one-element leaf accepts a scalar."""
     given = numbers(leaf.name, value)
     if given.shape != leaf.shape and not given.size == leaf.size <= 1:
         raise InputError(f"{leaf.name} has shape {given.shape}, but its space has {leaf.shape}")
@@ -148,21 +165,22 @@ def shaped(leaf: Leaf, value: object) -> Array:
 
 
 def _indices(leaf: Leaf, value: object) -> Array:
+    """Validates the value of a discrete leaf, and converts it to indices from 0."""
     given = shaped(leaf, value)
     with np.errstate(all="ignore"):
-        whole = given.astype(np.int64)
-        index = whole - np.asarray(getattr(leaf.space, "start", 0)).astype(np.int64)
-    valid = (whole == given) & (index >= 0) & (index < leaf.counts.reshape(leaf.shape))
+        integers = given.astype(np.int64)
+        index = integers - np.asarray(getattr(leaf.space, "start", 0)).astype(np.int64)
+    valid = (integers == given) & (index >= 0) & (index < leaf.counts.reshape(leaf.shape))
     if not _all(valid):
         raise InputError(f"{_first_failure(valid, leaf.name, given)}, but its space is {leaf.space!s:.200}")
     return np.asarray(index, leaf.dtype)
 
 
-def _all(holds: Array) -> bool:
-    """On small arrays, in a third of the time of `holds.all()`."""
-    return bool(np.count_nonzero(holds) == holds.size)
+def _all(valid: Array) -> bool:
+    """Computes `valid.all()`, in a third of the time on small arrays."""
+    return bool(np.count_nonzero(valid) == valid.size)
 
 
-def _first_failure(holds: Array, name: str, values: Array) -> str:
-    index = tuple(np.argwhere(~holds)[0])
+def _first_failure(valid: Array, name: str, values: Array) -> str:
+    index = tuple(np.argwhere(~valid)[0])
     return f"{name}{subscript(index)} is {values[index]!s}"

@@ -1,4 +1,4 @@
-"""Which choices are legal, from any of the ways in which games write that."""
+"""Converts action masks, in any of the forms that games use, to one flat boolean array."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -14,14 +14,19 @@ from rl_shared.spaces.layout import MASK_KEY, ActionLayout, Spaces
 
 
 class Masks:
+    """Validates and combines action masks. It is immutable, so any thread may use it."""
+
     def __init__(self, spaces: Spaces) -> None:
         self._spaces = spaces
         self._layout = layout = spaces.actions
-        # A MultiBinary's bits are branches too, but no mask has entries for them.
+        # A MultiBinary's bits are branches too, but a game's mask has no entries for them.
         self._maskable = np.concatenate([np.full(x.counts.sum(), not x.is_binary) for x in layout.leaves])
 
     def legal(self, observation: Any, mask: object) -> Array | None:
-        """[choices], true where both `mask` and the observation's own entry allow. None without either."""
+        """Returns [choices], true where both `mask` and the observation's `action_mask` entry allow a choice.
+
+        Returns None if there is neither. Raises `InputError` if a branch is left with no legal choice.
+        """
         given = {} if mask is None else {"mask": mask}
         if self._spaces.has_mask_entry:
             given[f"observation[{MASK_KEY!r}]"] = observation[MASK_KEY]
@@ -32,9 +37,9 @@ class Masks:
         legal = np.ones(self._layout.choices, bool)
         for name, value in given.items():
             legal[self._maskable] &= _flat(self._spaces.action, value, name)
-        possible = np.logical_or.reduceat(legal, self._layout.offsets)
-        if not possible.all():
-            branch = _branch_name(self._layout, int(possible.argmin()))
+        has_legal_choice = np.logical_or.reduceat(legal, self._layout.offsets)
+        if not has_legal_choice.all():
+            branch = _branch_name(self._layout, int(has_legal_choice.argmin()))
             raise InputError(
                 f"{' with '.join(given)} is all zeros for {branch}, but one choice must be legal"
             )
@@ -42,10 +47,10 @@ class Masks:
 
 
 def _flat(space: Space[Any], value: Any, name: str) -> Array:
-    """`value` is flat, or nested like the space, with None for a part that is free."""
+    """Flattens a mask that is flat or nested like the space. None allows every choice of its part."""
     if (parts := _parts(space, value, name)) is not None:
         return np.concatenate(
-            [np.ones(0, bool), *(_flat(part, value, inner) for part, value, inner in parts)]
+            [np.ones(0, bool), *(_flat(part, value, part_name) for part, value, part_name in parts)]
         )
     size = _size(space)
     if value is None:
@@ -58,11 +63,11 @@ def _flat(space: Space[Any], value: Any, name: str) -> Array:
 
 
 def _parts(space: Space[Any], value: Any, name: str) -> list[tuple[Space[Any], Any, str]] | None:
-    """The space, mask and name of each part of a nested mask. None for a flat one."""
+    """Returns the space, mask and name of each part of a nested mask, or None if the mask is flat."""
     if isinstance(space, Dict) and isinstance(value, Mapping):
         if unknown := [key for key in value if key not in space.spaces]:
             raise InputError(f"{name} has the key {unknown[0]!r}, which is not in the action space")
-        return [(part, value.get(key), inner) for key, part, inner in children(space, name)]
+        return [(part, value.get(key), part_name) for key, part, part_name in children(space, name)]
     if not (is_sequence(value) and any(x is None or is_sequence(x) or isinstance(x, Mapping) for x in value)):
         return None
     if isinstance(space, MultiDiscrete) and space.nvec.ndim:
@@ -73,7 +78,7 @@ def _parts(space: Space[Any], value: Any, name: str) -> list[tuple[Space[Any], A
         return None
     if len(value) != len(space):
         raise InputError(f"{name} has {len(value)} parts, but that part of the action has {len(space)}")
-    return [(part, value[index], inner) for index, part, inner in children(space, name)]
+    return [(part, value[index], part_name) for index, part, part_name in children(space, name)]
 
 
 def _size(space: Space[Any]) -> int:

@@ -1,7 +1,7 @@
-"""One version of the actor, ready to run.
+"""Runs one version of the actor with onnxruntime.
 
 The weights are inputs of the ONNX graph, not constants in it. So the runtime is built once, a new version is
-only a new `Policy` object, and a game in the middle of a call keeps the one it started with.
+only a new `Policy` object, and a call in progress keeps the version that it started with.
 """
 
 import os
@@ -16,30 +16,38 @@ from rl_shared.spaces.layout import Spaces
 from rl_shared.weights.replica import Floats
 
 _EXTERNAL_DATA = re.compile(rb"(?:\x08|\x88[\x80-\xff]{0,8}[\x00-\x7f])location")
-"""The protobuf string "location", however its length is written. By that key a tensor names a file, and some
-releases of onnxruntime then read any file on this PC."""
+"""Matches the protobuf string "location", with any encoding of its length.
+
+A tensor uses that key to name an external data file, and some releases of onnxruntime will then read any file
+on the machine.
+"""
 
 
 @dataclass(frozen=True, eq=False)
 class Policy:
+    """One version's weights, with the runtime that runs them. It is immutable, so any thread may call it."""
+
     run: bytes
     version: int
     runtime: Any
     weights: dict[str, Floats]
     memory_size: int
     shared: bool = True
-    """False for a detour's stand-in, whose score says little about the version."""
+    """Whether the weights are from the shared stream. A detour's weights only approximate the version."""
 
     def __call__(self, observation: Floats, memory: Floats) -> tuple[Floats, Floats]:
-        """observation [1, width], memory [size] -> the action distribution's parameters, the next memory"""
+        """Runs the model on an observation [1, width] and a memory [memory_size].
+
+        Returns the action distribution's parameters [outputs] and the next memory [memory_size].
+        """
         feed = {**self.weights, "observation": observation}
         if not self.memory_size:
             return self.runtime.run(None, feed)[0][0], memory
-        outputs, remembered = self.runtime.run(None, feed | {"memory": memory[None]})
-        return outputs[0], remembered[0]
+        outputs, next_memory = self.runtime.run(None, feed | {"memory": memory[None]})
+        return outputs[0], next_memory[0]
 
-    def try_out(self, spaces: Spaces) -> None:
-        """So that a graph which does not fit its spaces fails here, and not in a game's call."""
+    def validate(self, spaces: Spaces) -> None:
+        """Runs the model once, so that a graph that does not fit its spaces fails before the game acts."""
         try:
             results = self(np.zeros((1, spaces.observations.width), "f4"), np.zeros(self.memory_size, "f4"))
             found = [(each.shape, each.dtype) for each in results]
@@ -50,15 +58,16 @@ class Policy:
 
 
 def load_runtime(model: bytes) -> Any:
+    """Builds a single-threaded onnxruntime session for an untrusted model, or raises `ProtocolError`."""
     if _EXTERNAL_DATA.search(model):
         raise ProtocolError("the model names a file to read, and must hold all its data itself")
-    # onnxruntime's wheels send telemetry unless this is set before the import, which is why that waits.
+    # onnxruntime's wheels send telemetry unless this is set before the import, so the import is deferred.
     os.environ["ORT_DISABLE_TELEMETRY"] = "1"
     import onnxruntime
 
     onnxruntime.disable_telemetry_events()
     options = onnxruntime.SessionOptions()
-    # No thread pool: its spinning would take cores from the game.
+    # A thread pool would spin while it waits, and take cores from the game.
     options.intra_op_num_threads = options.inter_op_num_threads = 1
     options.log_severity_level = 3
     options.add_session_config_entry("session.load_model_format", "ONNX")

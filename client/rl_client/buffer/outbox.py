@@ -1,10 +1,8 @@
-"""The one thing that the game's threads and the link thread both write to.
+"""The queue of steps that the game has played and the network thread has not uploaded yet.
 
-Steps leave in the order they were made, and are skipped by age and version alone. What the learner gets is
-thus a stretch of time, which favours neither short episodes nor long ones. Demonstrations wait apart, since
-they never go stale.
-
-The lock guards only these few containers. It is never held across I/O, encoding or inference.
+Steps are uploaded in the order they were played, and are dropped only for their age or version. So the
+learner gets a continuous stretch of play, which favours neither short episodes nor long ones. Demonstrations
+have their own queue, because they never go stale.
 """
 
 import threading
@@ -18,13 +16,21 @@ MAX_BYTES = 64 << 20
 MAX_OUTCOMES = 1024
 MAX_DEMONSTRATION_BYTES = 256 << 20
 _STEP_OBJECT_BYTES = 500
+"""An estimate of the memory that one step takes besides its observation."""
 
 _REASONS = ("stale", "outbox_full", "no_policy", "unfinished", "closed")
 
 
 class Outbox:
+    """Bounded queues of steps, demonstrations and episode outcomes.
+
+    The game's threads put items in, and the network thread takes them out. The lock guards only these
+    containers, and is never held across I/O, encoding or inference.
+    """
+
     def __init__(self) -> None:
-        # Reentrant, because an abandoned episode may be collected, and count its last step, at any moment.
+        # The lock is reentrant because the garbage collector may finalise an episode at any moment, and that
+        # counts the episode's last step here.
         self._lock = threading.RLock()
         self._steps: deque[Step] = deque()
         self._demonstrations: deque[Step] = deque()
@@ -40,6 +46,7 @@ class Outbox:
 
     @property
     def demonstrations(self) -> int:
+        """The number of queued demonstration steps."""
         return len(self._demonstrations)
 
     @property
@@ -47,15 +54,19 @@ class Outbox:
         return bool(self._outcomes)
 
     def put(self, step: Step) -> None:
+        """Queues a step, or counts it as dropped if the learner cannot use it.
+
+        A full queue of steps drops its oldest one. A full queue of demonstrations drops the new one.
+        """
         with self._lock:
-            if step.choice.demonstrated:
-                held = self.demonstrations * (len(step.next_observation) + _STEP_OBJECT_BYTES)
-                if held < MAX_DEMONSTRATION_BYTES:
+            if step.decision.demonstrated:
+                queued_bytes = self.demonstrations * (len(step.next_observation) + _STEP_OBJECT_BYTES)
+                if queued_bytes < MAX_DEMONSTRATION_BYTES:
                     self._demonstrations.append(step)
                 else:
                     self.demonstrations_dropped += 1
             elif not self._usable(step):
-                self._dropped["stale" if step.choice.run else "no_policy"] += 1
+                self._dropped["stale" if step.decision.run else "no_policy"] += 1
             else:
                 self._steps.append(step)
                 if len(self._steps) > self.capacity:
@@ -63,18 +74,19 @@ class Outbox:
                     self._dropped["outbox_full"] += 1
 
     def put_outcome(self, run: bytes | None, outcome: Outcome) -> None:
-        """`run` is None for an outcome that is no policy's doing."""
+        """Queues an episode's outcome. `run` is None for a demonstration, which belongs to no run."""
         self._outcomes.append((run, outcome))
 
     def count_dropped(self, reason: str, steps: int = 1) -> None:
         with self._lock:
             self._dropped[reason] += steps
 
-    def fit(self, step_bytes: int) -> None:
+    def set_step_size(self, step_bytes: int) -> None:
+        """Sets the capacity so that steps of this size take at most `MAX_BYTES`."""
         self.capacity = min(MAX_STEPS, MAX_BYTES // step_bytes)
 
     def want(self, run: bytes, min_version: int) -> None:
-        """Drops the steps that the learner can no longer use, now and as they come."""
+        """Drops all queued and future steps, except those of `run` with `min_version` or newer."""
         with self._lock:
             if (run, min_version) != (self._run, self._min_version):
                 self._run, self._min_version = run, min_version
@@ -83,16 +95,18 @@ class Outbox:
                 self._steps = usable
 
     def take(self, count: int, *, demonstrations: bool = False) -> list[Step]:
+        """Removes and returns up to `count` of the oldest steps, or of the oldest demonstrations."""
         with self._lock:
             queue = self._demonstrations if demonstrations else self._steps
             return [queue.popleft() for _ in range(min(count, len(queue)))]
 
     def take_outcomes(self, count: int) -> list[Outcome]:
-        """Without those of another run, which say nothing about this one."""
+        """Removes up to `count` outcomes and returns them, except those that belong to another run."""
         taken = [self._outcomes.popleft() for _ in range(min(count, len(self._outcomes)))]
         return [outcome for run, outcome in taken if run in (None, self._run)]
 
     def close(self, unacknowledged_demonstrations: int = 0) -> None:
+        """Counts all queued steps and demonstrations as dropped, and discards them."""
         with self._lock:
             self._dropped["closed"] += len(self._steps)
             self.demonstrations_dropped += len(self._demonstrations) + unacknowledged_demonstrations
@@ -100,9 +114,10 @@ class Outbox:
             self._demonstrations.clear()
 
     def dropped(self) -> dict[str, int]:
+        """Returns the number of dropped steps for each reason that has occurred."""
         with self._lock:
             return dict(+self._dropped)
 
     def _usable(self, step: Step) -> bool:
-        run = step.choice.run
-        return run is not None and run == self._run and step.choice.version >= self._min_version
+        run = step.decision.run
+        return run is not None and run == self._run and step.decision.version >= self._min_version

@@ -1,4 +1,4 @@
-"""The steps that a game has made, and the fragments that they form."""
+"""The steps that a game has played, and their grouping into fragments."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -13,62 +13,79 @@ from rl_shared.spaces.layout import Spaces
 
 @dataclass(slots=True)
 class PendingStep:
-    """An action whose outcome is still open."""
+    """An action whose next observation is not known yet, with the inputs that it was chosen from.
+
+    The game's thread owns it and adds rewards to it. It does not change after it becomes part of a `Step`.
+    """
 
     run: bytes | None
-    """None for an action chosen at random before any policy had arrived, or chosen elsewhere."""
+    """The run whose policy chose the action. It is None for a random action or a demonstration."""
     version: int
     observation: bytes
+    """The bytes of one observation record."""
     memory: Array
+    """[memory size]: the model's recurrent state before this step."""
     mask: Array | None
+    """[choices], true where a choice was legal."""
     sample: Array
+    """[branches + numbers]: the action as it was sampled, before scaling and clipping."""
     log_prob: float
     reward: float = 0.0
     demonstrated: bool = False
 
 
 class Step(NamedTuple):
-    """A choice and where it led. A step is whole in itself, so any of them can be skipped."""
+    """An action and the observation that followed it. It is immutable, so any thread may read it.
+
+    A step does not depend on its neighbours, so any step can be dropped.
+    """
 
     episode: int
     position: int
-    choice: PendingStep
+    """The index of the step within its episode."""
+    decision: PendingStep
     next_observation: bytes
     terminated: bool
 
 
 def to_fragments(steps: Iterable[Step], spaces: Spaces, memory_grid: float = 0.0) -> list[Fragment]:
-    """Sorts interleaved steps into unbroken runs of one episode and one version."""
-    runs: list[list[Step]] = []
+    """Groups interleaved steps into fragments: consecutive steps of one episode and one version.
+
+    If `memory_grid` is not 0, memories are rounded to multiples of it so that they compress better.
+    """
+    groups: list[list[Step]] = []
     latest: dict[int, list[Step]] = {}
     for step in steps:
-        run = latest.get(step.episode)
-        if not run or (run[-1].position + 1, run[-1].choice.version) != (step.position, step.choice.version):
-            run = latest[step.episode] = []
-            runs.append(run)
-        run.append(step)
-    return [_fragment(run, spaces, memory_grid) for run in runs]
+        group = latest.get(step.episode)
+        if not group or (group[-1].position + 1, group[-1].decision.version) != (
+            step.position,
+            step.decision.version,
+        ):
+            group = latest[step.episode] = []
+            groups.append(group)
+        group.append(step)
+    return [_fragment(group, spaces, memory_grid) for group in groups]
 
 
 def _fragment(steps: list[Step], spaces: Spaces, memory_grid: float) -> Fragment:
-    choices = [step.choice for step in steps]
+    decisions = [step.decision for step in steps]
     masks = None
-    if any(choice.mask is not None for choice in choices):
-        free = np.ones(spaces.actions.choices, bool)
-        masks = np.array([free if c.mask is None else c.mask for c in choices])
-    memory = choices[0].memory
+    if any(decision.mask is not None for decision in decisions):
+        all_legal = np.ones(spaces.actions.choices, bool)
+        masks = np.array([all_legal if d.mask is None else d.mask for d in decisions])
+    memory = decisions[0].memory
     if memory_grid:  # Adding zero turns -0.0 into 0.0, which compresses better.
         memory = np.rint(memory / memory_grid) * np.float32(memory_grid) + np.float32(0)
-    records = b"".join([*(c.observation for c in choices), steps[-1].next_observation])
+    records = b"".join([*(d.observation for d in decisions), steps[-1].next_observation])
     return Fragment(
         episode=steps[0].episode,
         start=steps[0].position,
-        version=choices[0].version,
+        version=decisions[0].version,
         terminated=steps[-1].terminated,
         observations=np.frombuffer(records, spaces.observations.dtype),
-        actions=np.array([c.sample for c in choices]),
-        rewards=np.array([c.reward for c in choices], np.float32),
-        log_probs=np.array([c.log_prob for c in choices], np.float32),
+        actions=np.array([d.sample for d in decisions]),
+        rewards=np.array([d.reward for d in decisions], np.float32),
+        log_probs=np.array([d.log_prob for d in decisions], np.float32),
         masks=masks,
         memory=memory,
     )

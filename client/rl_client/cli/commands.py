@@ -1,4 +1,4 @@
-"""The `rl-client` command."""
+"""The arguments and subcommands of `rl-client`."""
 
 import argparse
 import asyncio
@@ -31,6 +31,7 @@ _WAIT_SLICE_S = 0.5
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    """Runs the command, and returns its exit status."""
     console.escape_unprintable_output()
     options = _parser().parse_args(argv)
     progress = ProgressLine()
@@ -39,13 +40,13 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         if options.command == "doctor":
             return _doctor(options)
-        with contextlib.suppress(KeyboardInterrupt), contextlib.closing(_games(options)) as games:
-            (_play_online if options.file is None else _play_offline)(games, options, progress)
+        with contextlib.suppress(KeyboardInterrupt), contextlib.closing(_make_envs(options)) as envs:
+            (_play_online if options.file is None else _play_offline)(envs, options, progress)
     except Error as error:
-        progress.keep()
+        progress.end_line()
         print(f"rl-client: {error}", file=sys.stderr)
         return 1
-    progress.keep()
+    progress.end_line()
     return 0
 
 
@@ -57,7 +58,7 @@ def _doctor(options: argparse.Namespace) -> int:
     return 1
 
 
-def _games(options: argparse.Namespace) -> SingleEnv | EnvPool:
+def _make_envs(options: argparse.Namespace) -> SingleEnv | EnvPool:
     spec = EnvSpec(options.env, (), options.downscale, options.bits)
     if options.targets is not None:
         specs = {f"target {t}": spec._replace(arguments=(t,)) for t in read_targets(options.targets)}
@@ -68,64 +69,70 @@ def _games(options: argparse.Namespace) -> SingleEnv | EnvPool:
     return EnvPool(specs, start_s=options.timeout, hang_s=options.hang_timeout)
 
 
-def _join(games: SingleEnv | EnvPool, options: argparse.Namespace, progress: ProgressLine) -> Client:
-    """A first download may take far longer than the timeout, as long as it moves."""
-    seen: set[int] = set()
+def _join(envs: SingleEnv | EnvPool, options: argparse.Namespace, progress: ProgressLine) -> Client:
+    """Connects a client. After a timeout it tries again, as long as the first download is making progress."""
+    progress_seen: set[int] = set()
 
-    def show(done: int, size: int) -> None:
-        seen.add(done)
-        progress.show(f"Downloading the policy: {done / size:.0%} of {size / 1000:,.0f} kB")
+    def show(received: int, total: int) -> None:
+        progress_seen.add(received)
+        progress.show(f"Downloading the policy: {received / total:.0%} of {total / 1000:,.0f} kB")
 
     names = "token", "policy", "name", "max_upload", "max_download", "cache_dir", "seed", "timeout"
     given = {name: getattr(options, name) for name in names}
-    given |= {"observation_space": games.observation_space, "action_space": games.action_space}
-    if progress.is_live:
+    given |= {"observation_space": envs.observation_space, "action_space": envs.action_space}
+    if progress.is_terminal:
         progress.show("Joining. A new policy takes some seconds to build.")
     while True:
-        seen.clear()
+        progress_seen.clear()
         try:
             return Client(options.server, on_progress=show, **given)
         except UnreachableError:
-            if len(seen) < 2:
+            if len(progress_seen) < 2:
                 raise
 
 
-def _play_online(games: SingleEnv | EnvPool, options: argparse.Namespace, progress: ProgressLine) -> None:
-    with _join(games, options, progress) as client:
+def _play_online(envs: SingleEnv | EnvPool, options: argparse.Namespace, progress: ProgressLine) -> None:
+    with _join(envs, options, progress) as client:
 
-        def pace() -> Callable[[], bool]:
-            flat_out = not (options.fps or options.evaluate)
-            return partial(client.wait_for_learner, _WAIT_SLICE_S) if flat_out else FrameLimiter(options.fps)
+        def make_ready() -> Callable[[], bool]:
+            paced_by_learner = not (options.fps or options.evaluate)
+            return (
+                partial(client.wait_for_learner, _WAIT_SLICE_S)
+                if paced_by_learner
+                else FrameLimiter(options.fps)
+            )
 
         start = partial(client.episode, explore=not options.evaluate)
-        with contextlib.closing(games.play(start, pace, options.seed, options.episodes)) as steps:
-            for last, returns in _follow(steps, options.episodes):
+        with contextlib.closing(envs.play(start, make_ready, options.seed, options.episodes)) as steps:
+            for last, returns in _track_returns(steps, options.episodes):
                 status = client.status()
-                over = status.finished and not options.evaluate
-                if progress.is_due or last or over:
-                    progress.show(_line(status, returns), last=last or over)
-                if over:
+                finished = status.finished and not options.evaluate
+                if progress.is_due or last or finished:
+                    progress.show(_status_line(status, returns), last=last or finished)
+                if finished:
                     print("The server has finished training.")
                     return
 
 
-def _play_offline(games: SingleEnv | EnvPool, options: argparse.Namespace, progress: ProgressLine) -> None:
+def _play_offline(envs: SingleEnv | EnvPool, options: argparse.Namespace, progress: ProgressLine) -> None:
     policy = ExportedPolicy(options.file, seed=options.seed)
     trained_for = Spaces(policy.observation_space, policy.action_space)
-    if found := trained_for.difference(games.observation_space, games.action_space):
+    if found := trained_for.difference(envs.observation_space, envs.action_space):
         raise InputError("{} is {!s} in this game, but {!s} in {}".format(*found, options.file))
     with contextlib.closing(
-        games.play(policy.episode, partial(FrameLimiter, options.fps), options.seed, options.episodes)
+        envs.play(policy.episode, partial(FrameLimiter, options.fps), options.seed, options.episodes)
     ) as steps:
-        for last, returns in _follow(steps, options.episodes):
+        for last, returns in _track_returns(steps, options.episodes):
             if returns and (progress.is_due or last):
                 progress.show(
                     f"return {statistics.fmean(returns):.1f} over {len(returns)} episodes", last=last
                 )
 
 
-def _follow(steps: Iterator[float | None], episodes: int | None) -> Iterator[tuple[bool, Sequence[float]]]:
-    """After each step, until `episodes` have ended: whether it was the last, and the latest returns."""
+def _track_returns(
+    steps: Iterator[float | None], episodes: int | None
+) -> Iterator[tuple[bool, Sequence[float]]]:
+    """Yields after each step whether `episodes` episodes have ended, and the last 100 returns."""
     returns: deque[float] = deque(maxlen=100)
     ended = 0
     for total in steps:
@@ -137,7 +144,7 @@ def _follow(steps: Iterator[float | None], episodes: int | None) -> Iterator[tup
             return
 
 
-def _line(status: Status, returns: Sequence[float]) -> str:
+def _status_line(status: Status, returns: Sequence[float]) -> str:
     return "  ".join(
         (
             "connected" if status.connected else "offline",

@@ -1,4 +1,4 @@
-"""Checks a join link step by step, and measures the connection. It joins no policy."""
+"""`rl-client doctor`, which checks a join link and measures the connection without joining a policy."""
 
 import asyncio
 import math
@@ -22,66 +22,75 @@ from rl_shared.protocol.rates import MAX_FRAME_BYTES, MIN_BPS, format_rate
 
 _ROUND_TRIPS = 5
 _FIRST_PROBE_BYTES, _LONG_ENOUGH_S = 256, 1.5
-_ANSWER_S = 30.0
+_REPLY_TIMEOUT_S = 30.0
 _USABLE_SHARE = 0.75
-"""A link that is filled to the brim delays everything else in the house."""
-_AT_THE_CAP = 0.87
-"""Caps count headers, and this measurement does not."""
+"""The share of the measured rate to suggest as a cap. A saturated link delays all other traffic on it."""
+_AT_CAP_SHARE = 0.87
+"""A measured rate above this share of a cap has reached it. Caps count headers, but measurements do not."""
 _AMPLE_BPS = 20e6
-_FAULTS = OSError, WebSocketException, asyncio.TimeoutError, Error
+_FAILURES = OSError, WebSocketException, asyncio.TimeoutError, Error
 
 
 class Doctor:
-    def __init__(self, link: Link, token: str, tell: Callable[[Finding], object]) -> None:
-        self._link, self._token, self._tell = link, token, tell
+    """Checks the server, certificate, token and bandwidth, and reports a `Finding` for each.
+
+    The command's main thread owns it.
+    """
+
+    def __init__(self, link: Link, token: str, report: Callable[[Finding], object]) -> None:
+        self._link, self._token, self._report = link, token, report
         self._reader = wire.Reader(2 * MAX_PROBE_BYTES)
         self._subject = "Server"
-        """What a fault is blamed on."""
+        """The subject of the check in progress, under which a failure is reported."""
 
     async def examine(self) -> bool:
-        """Stops at the first fault, since each step needs the one before. Returns whether all is well."""
+        """Runs the checks, and returns whether all passed. It stops at the first failure.
+
+        Each check depends on the one before it.
+        """
         try:
             await self._connect()
             async with self._socket:
-                await self._measure(await self._greet())
-        except _FAULTS as error:
-            text = describe_error(error) if str(error) else f"no answer within {_ANSWER_S:.0f} s"
-            self._tell(Finding(self._subject, text, _advice(self._subject, error), failed=True))
+                await self._measure(await self._authenticate())
+        except _FAILURES as error:
+            text = describe_error(error) if str(error) else f"no answer within {_REPLY_TIMEOUT_S:.0f} s"
+            self._report(Finding(self._subject, text, _advice(self._subject, error), failed=True))
             return False
         return True
 
     async def _connect(self) -> None:
         link = self._link
-        ear = await open_tcp(*link.address)
-        self._tell(Finding("Server", "{} answers on port {}".format(*ear.getpeername()[:2])))
+        tcp = await open_tcp(*link.address)
+        self._report(Finding("Server", "{} answers on port {}".format(*tcp.getpeername()[:2])))
         self._subject = "Certificate" if link.secure else "Server"
-        self._socket: ClientConnection = (await open_websocket(link, ear)).socket
-        known = "it has the link's pin" if link.pin else "an authority vouches for it"
-        self._tell(Finding("Certificate", known if link.secure else "none: ws:// is not encrypted"))
+        self._socket: ClientConnection = (await open_websocket(link, tcp)).websocket
+        trust = "it has the link's pin" if link.pin else "an authority vouches for it"
+        self._report(Finding("Certificate", trust if link.secure else "none: ws:// is not encrypted"))
 
-    async def _greet(self) -> int | None:
-        """Returns the server's cap for one client."""
+    async def _authenticate(self) -> int | None:
+        """Sends the token, and returns the server's cap on what it sends to this client."""
         self._subject = "Token"
         await self._send(Hello(PROTOCOL, self._token, secrets.token_bytes(16), platform.node(), probing=True))
         cap_bps = (await self._receive()).cap_bps
-        self._tell(Finding("Token", "accepted"))
+        self._report(Finding("Token", "accepted"))
         return cap_bps
 
     async def _measure(self, cap_bps: int | None) -> None:
         self._subject = "Link"
-        round_trip_s = min([await self._time(Probe()) for _ in range(_ROUND_TRIPS)])
-        self._tell(Finding("Round trip", f"{1000 * round_trip_s:.1f} ms"))
-        down = await _rate(lambda size: self._time(Probe(wanted=size)), round_trip_s)
-        if cap_bps and down > _AT_THE_CAP * cap_bps:
+        round_trip_s = min([await self._time_probe(Probe()) for _ in range(_ROUND_TRIPS)])
+        self._report(Finding("Round trip", f"{1000 * round_trip_s:.1f} ms"))
+        down = await _measure_bps(lambda size: self._time_probe(Probe(wanted=size)), round_trip_s)
+        if cap_bps and down > _AT_CAP_SHARE * cap_bps:
             advice = f"That is the server's own cap of {format_rate(cap_bps)}. The link may take more"
         else:
-            present = f"The server's own cap is {format_rate(cap_bps)}. " if cap_bps else ""
-            advice = present + _suggestion(down, "rl-server serve")
-        self._tell(Finding("Download", format_rate(down), advice))
-        up = await _rate(lambda size: self._time(Probe(padding=os.urandom(size))), round_trip_s)
-        self._tell(Finding("Upload", format_rate(up), _suggestion(up, "rl-client play")))
+            cap_note = f"The server's own cap is {format_rate(cap_bps)}. " if cap_bps else ""
+            advice = cap_note + _suggestion(down, "rl-server serve")
+        self._report(Finding("Download", format_rate(down), advice))
+        up = await _measure_bps(lambda size: self._time_probe(Probe(padding=os.urandom(size))), round_trip_s)
+        self._report(Finding("Upload", format_rate(up), _suggestion(up, "rl-client play")))
 
-    async def _time(self, probe: Probe) -> float:
+    async def _time_probe(self, probe: Probe) -> float:
+        """Returns the seconds from sending a probe to receiving its answer."""
         started = time.perf_counter()
         await self._send(probe)
         await self._receive()
@@ -89,10 +98,12 @@ class Doctor:
 
     async def _send(self, message: Message) -> None:
         for frame in wire.frames(wire.encode(message), lambda: MAX_FRAME_BYTES):
-            await asyncio.wait_for(self._socket.send(frame), _ANSWER_S)
+            await asyncio.wait_for(self._socket.send(frame), _REPLY_TIMEOUT_S)
 
     async def _receive(self) -> Probe:
-        while (message := self._reader.read(await asyncio.wait_for(self._socket.recv(), _ANSWER_S))) is None:
+        while (
+            message := self._reader.read(await asyncio.wait_for(self._socket.recv(), _REPLY_TIMEOUT_S))
+        ) is None:
             pass
         if isinstance(message, Refusal):
             raise RefusedError(message.code, message.printable)
@@ -101,8 +112,12 @@ class Doctor:
         return message
 
 
-async def _rate(transfer: Callable[[int], Awaitable[float]], round_trip_s: float) -> float:
-    """Bits per second. Small transfers open TCP's window and use up any burst. The last one counts."""
+async def _measure_bps(transfer: Callable[[int], Awaitable[float]], round_trip_s: float) -> float:
+    """Measures a rate by doubling the size of a transfer until it takes long enough to time.
+
+    Only the last transfer counts. The earlier ones grow TCP's congestion window and use up any burst
+    allowance.
+    """
     size = _FIRST_PROBE_BYTES
     while (seconds := await transfer(size) - round_trip_s) < _LONG_ENOUGH_S and size < MAX_PROBE_BYTES:
         size *= 2

@@ -6,42 +6,46 @@ import shutil
 import sys
 import time
 
-_LIVE_EVERY_S, _PLAIN_EVERY_S = 0.25, 5.0
+_TERMINAL_INTERVAL_S, _PLAIN_INTERVAL_S = 0.25, 5.0
 
 
 class ProgressLine(logging.StreamHandler):  # type: ignore[type-arg]
-    """Shows progress: on a terminal in one line that is written over, and otherwise in a line now and then.
+    """Shows progress in one line that is overwritten on a terminal, or else in a new line every few seconds.
 
-    It also prints the log, so that the two do not run into each other.
+    It is also the log handler, so that it can erase the progress line before a log record is printed. The
+    main thread shows progress, and any thread may log.
     """
 
     def __init__(self) -> None:
         super().__init__()
-        self.is_live = sys.stdout is not None and sys.stdout.isatty()
+        self.is_terminal = sys.stdout is not None and sys.stdout.isatty()
         self._width, self._due_at = 0, 0.0
 
     @property
     def is_due(self) -> bool:
+        """Whether enough time has passed to show another line."""
         return time.monotonic() >= self._due_at
 
     def show(self, line: str, *, last: bool = False) -> None:
+        """Shows a line if one is due. A `last` line is always shown, and is not overwritten."""
         if not (last or self.is_due):
             return
-        self._due_at = time.monotonic() + (_LIVE_EVERY_S if self.is_live else _PLAIN_EVERY_S)
+        self._due_at = time.monotonic() + (_TERMINAL_INTERVAL_S if self.is_terminal else _PLAIN_INTERVAL_S)
         self.erase()
-        if self.is_live and not last:
-            # Old Windows consoles know no escape codes, and a line that wraps cannot be written over.
+        if self.is_terminal and not last:
+            # Old Windows consoles have no escape codes, and a line that wraps cannot be overwritten.
             line = line[: shutil.get_terminal_size().columns - 1]
             self._width = len(line)
         print(line, end="" if self._width else "\n", flush=True)
 
     def erase(self) -> None:
         if self._width:
-            with contextlib.suppress(OSError):  # The log's own thread must outlive a closed terminal.
+            with contextlib.suppress(OSError):  # A closed terminal must not kill the thread that is logging.
                 print(f"\r{' ' * self._width}\r", end="", flush=True)
         self._width = 0
 
-    def keep(self) -> None:
+    def end_line(self) -> None:
+        """Moves to a new line, so that the current progress stays on the screen."""
         if self._width:
             print()
         self._width = 0

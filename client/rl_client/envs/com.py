@@ -1,4 +1,7 @@
-"""What Windows asks of a thread that calls COM objects. On other systems, nothing."""
+"""The COM apartment and message pump that Windows requires of a thread that calls COM objects.
+
+On other systems these functions do nothing.
+"""
 
 import sys
 
@@ -7,24 +10,24 @@ if sys.platform == "win32":
     import time
     from ctypes import wintypes
 
-    # Handles of our own, since those in ctypes.windll share their argument types with the game.
+    # These are private handles, because those in ctypes.windll share their argument types with the game.
     _ole32, _user32 = ctypes.WinDLL("ole32"), ctypes.WinDLL("user32")
     _SINGLE_THREADED_APARTMENT = 2
-    _ALREADY_IN_ANOTHER_KIND = -0x7FFEFEFA
+    _RPC_E_CHANGED_MODE = -0x7FFEFEFA
     _REMOVE_MESSAGE = 1
-    _PUMP_S = 0.05
-    """Messages may come faster than they are handled, and the game must still get its turn."""
+    _MAX_PUMP_S = 0.05
+    """The time limit of one `pump`. Messages may arrive faster than they are handled, and starve the game."""
 
     def initialise() -> None:
         """Puts this thread in a single-threaded apartment, unless it is in an apartment already."""
         result = _ole32.CoInitializeEx(None, _SINGLE_THREADED_APARTMENT)
-        if result < 0 and result != _ALREADY_IN_ANOTHER_KIND:
+        if result < 0 and result != _RPC_E_CHANGED_MODE:
             raise ctypes.WinError(result)
 
     def pump() -> None:
-        """Handles this thread's window messages. A program that sends it an event is blocked until then."""
+        """Handles this thread's window messages. A program that sends a COM event blocks until then."""
         message = ctypes.byref(wintypes.MSG())
-        deadline = time.perf_counter() + _PUMP_S
+        deadline = time.perf_counter() + _MAX_PUMP_S
         while time.perf_counter() < deadline and _user32.PeekMessageW(message, None, 0, 0, _REMOVE_MESSAGE):
             _user32.TranslateMessage(message)
             _user32.DispatchMessageW(message)

@@ -1,10 +1,10 @@
-"""What a process that runs games needs in order to work in any console, or in none."""
+"""Signal and output settings that let a process run in any console, or without one."""
 
 import io
 import signal
 import sys
 
-# How a process is asked to stop, besides Ctrl+C.
+# This signal asks a process to stop, as Ctrl+C does.
 if sys.platform == "win32":
     STOP_SIGNAL = signal.SIGBREAK
 else:
@@ -12,6 +12,6 @@ else:
 
 
 def escape_unprintable_output() -> None:
-    """Text that the console's code page lacks is escaped. Python's default is to raise."""
-    if isinstance(sys.stdout, io.TextIOWrapper):  # Under pythonw it is None.
+    """Makes stdout escape characters that the console's code page lacks. Python's default is to raise."""
+    if isinstance(sys.stdout, io.TextIOWrapper):  # Under pythonw, sys.stdout is None.
         sys.stdout.reconfigure(errors="backslashreplace")

@@ -16,21 +16,25 @@ Env = gymnasium.Env[Any, Any]
 
 
 class EnvSpec(NamedTuple):
-    """All that another process needs to make a game. The game itself never leaves its process."""
+    """The recipe for an environment. It is immutable, so any thread may read it.
+
+    A worker is sent this recipe, because an environment itself never leaves the process that made it.
+    """
 
     name: str
     """A Gymnasium id, `module:id` for an id that the module registers, or `module:factory`."""
     arguments: tuple[int | str, ...] = ()
+    """The arguments for the factory."""
     downscale: int = 1
     bits: int = 8
 
     def make(self) -> Env:
-        """Call the result only from this thread."""
+        """Makes the environment, or raises `InputError`. Only the calling thread may use the result."""
         env = _make(self.name, self.arguments)
         if (self.downscale, self.bits) == (1, 8):
             return env
         try:
-            return _Shrunk(env, Shrink(env.observation_space, downscale=self.downscale, bits=self.bits))
+            return _ShrunkEnv(env, Shrink(env.observation_space, downscale=self.downscale, bits=self.bits))
         except InputError:
             env.close()
             raise
@@ -43,10 +47,10 @@ def _make(name: str, arguments: tuple[int | str, ...]) -> Env:
     try:
         module = None
         if module_name:
-            # A console script does not look in the working folder, where a user's own game is.
+            # A console script does not import from the working folder, which is where a user's own game is.
             sys.path.insert(0, str(Path.cwd()))
             module = importlib.import_module(module_name)
-        com.initialise()  # After the import, in which a module may choose its own kind of apartment.
+        com.initialise()  # This follows the import, during which a module may choose its own COM apartment.
         if module and attribute.isidentifier() and attribute not in gymnasium.registry:
             return _from_factory(name, getattr(module, attribute, None), arguments)
         if arguments:
@@ -76,8 +80,11 @@ def _from_factory(name: str, factory: object, arguments: tuple[int | str, ...]) 
     return env
 
 
-class _Shrunk(Env):
-    """Not one of Gymnasium's wrappers, which would refuse a game that only looks like an environment."""
+class _ShrunkEnv(Env):
+    """Applies `Shrink` to each observation.
+
+    It is not a Gymnasium wrapper, because those reject an environment that does not subclass `gymnasium.Env`.
+    """
 
     def __init__(self, env: Env, shrink: Shrink) -> None:
         self._env, self._shrink = env, shrink

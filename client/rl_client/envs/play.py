@@ -1,4 +1,4 @@
-"""Drives a Gymnasium environment with a client."""
+"""The loop that plays a Gymnasium environment with a client's episodes."""
 
 import time
 from collections.abc import Callable, Generator, Mapping
@@ -7,14 +7,16 @@ from rl_client.envs.loading import Env, EnvSpec
 from rl_client.episode import Episode
 
 Steps = Generator[float | None, None, None]
-Pace = Callable[[], Callable[[], bool]]
-"""Makes each game's own `ready`."""
+"""A generator that plays as it is iterated. It yields the return when an episode ends, and otherwise None."""
+ReadyFactory = Callable[[], Callable[[], bool]]
+"""Makes one environment's `ready` function, which may wait and then returns whether to take a step."""
 
 
 def play(env: Env, start: Callable[[], Episode], ready: Callable[[], bool], seed: int | None) -> Steps:
-    """Plays for ever, a step whenever `ready()` holds. Yields a return as an episode ends, else None.
+    """Plays episodes without end, and takes a step whenever `ready()` returns True.
 
-    If the game raises, its episode is cut short.
+    It yields the return when an episode ends, and otherwise None. If the environment raises, the episode is
+    abandoned.
     """
     observation, _ = env.reset(seed=seed)
     episode = start()
@@ -38,29 +40,34 @@ def play(env: Env, start: Callable[[], Episode], ready: Callable[[], bool], seed
 
 
 class SingleEnv:
-    """One game, in this process. `EnvPool` is its like for several."""
+    """One environment in this process, with the same interface as `EnvPool`. The creating thread owns it."""
 
     def __init__(self, spec: EnvSpec) -> None:
         self._env = spec.make()
         self.observation_space, self.action_space = self._env.observation_space, self._env.action_space
 
-    def play(self, start: Callable[[], Episode], pace: Pace, seed: int | None, episodes: int | None) -> Steps:
-        """Episodes follow one another here, so the caller can simply stop after `episodes`."""
-        return play(self._env, start, pace(), seed)
+    def play(
+        self, start: Callable[[], Episode], make_ready: ReadyFactory, seed: int | None, episodes: int | None
+    ) -> Steps:
+        """Plays without end. Episodes here never overlap, so the caller can simply stop after `episodes`."""
+        return play(self._env, start, make_ready(), seed)
 
     def close(self) -> None:
         self._env.close()
 
 
 class FrameLimiter:
-    """Keeps a game's own pace, as a real one does. Without `fps` it never waits."""
+    """A `ready` function that sleeps to hold a frame rate. If `fps` is None, it never sleeps.
+
+    The thread that plays the environment owns it.
+    """
 
     def __init__(self, fps: float | None) -> None:
-        self._tick_s = 1 / fps if fps else 0.0
-        self._next = time.perf_counter()
+        self._frame_s = 1 / fps if fps else 0.0
+        self._next_frame_at = time.perf_counter()
 
     def __call__(self) -> bool:
-        self._next = max(self._next + self._tick_s, time.perf_counter())
-        if (wait_s := self._next - time.perf_counter()) > 0:
+        self._next_frame_at = max(self._next_frame_at + self._frame_s, time.perf_counter())
+        if (wait_s := self._next_frame_at - time.perf_counter()) > 0:
             time.sleep(wait_s)
         return True

@@ -1,8 +1,8 @@
 """The weight stream on disk, so that a restarted game, or another on this PC, downloads only what it lacks.
 
-It is an SQLite file of protocol messages, written as they arrive: a `welcome`, a keyframe, the deltas since,
-and the chunks of a keyframe that is still on its way. It is only ever a saving: a missing, damaged or
-unwritable one costs a download and nothing else.
+The cache is an SQLite file of protocol messages, written as they arrive: a `welcome`, a keyframe, the deltas
+since, and the chunks of a keyframe that is still downloading. It is only an optimisation: a missing, damaged
+or unwritable cache costs a download and nothing else.
 """
 
 import contextlib
@@ -20,7 +20,7 @@ from rl_shared.protocol.messages import PROTOCOL, Delta, Keyframe, Message, Welc
 _log = logging.getLogger(__name__)
 
 _MAX_DELTAS = 256
-"""Past this, or past twice the size of the weights, one keyframe takes their place."""
+"""One keyframe replaces the stored stream past this many deltas, or past twice the size of the weights."""
 _SCHEMA = """
     PRAGMA auto_vacuum = FULL;
     PRAGMA synchronous = OFF;
@@ -31,40 +31,51 @@ _SCHEMA = """
 
 
 class Cache:
+    """The cache file for one policy of one server. The network thread owns it.
+
+    Other processes may use the same file at the same time. A storage error is logged and not raised.
+    """
+
     def __init__(self, folder: Path, url: str, policy: str) -> None:
         key = hashlib.sha256(f"{url} {policy}".encode()).hexdigest()[:24]
         self.path = folder / f"{key}.v1.sqlite"
         self._seen_run: bytes | None = None
-        self._complaint: str | None = None
+        self._last_error: str | None = None
 
-    def load(self, held: WeightReceiver | None = None) -> WeightReceiver | None:
-        """What is stored, if it is further on than `held`. Otherwise `held`."""
-        with self._forgiving():
+    def load(self, current: WeightReceiver | None = None) -> WeightReceiver | None:
+        """Returns a receiver with the stored weights if they are ahead of `current`, and otherwise `current`.
+
+        Weights of another run count as ahead if that run was stored since this object last used the file.
+        """
+        with self._ignoring_errors():
             with self._transaction() as db:
-                run = _run(db)
-                is_news, self._seen_run = run != self._seen_run, run
-                if held and not (_progress(db) > _progress_of(held) if run == held.run else is_news):
-                    return held
+                run = _stored_run(db)
+                is_new_run, self._seen_run = run != self._seen_run, run
+                if current and not (
+                    _stored_progress(db) > _receiver_progress(current) if run == current.run else is_new_run
+                ):
+                    return current
                 tables = [_messages(db, table) for table in ("model", "stream", "begun")]
-            # This may take seconds, for which other games must not be locked out.
-            return _follower(*tables) or held
-        return held
+            # Rebuilding may take seconds, so it happens outside the transaction, which would block other
+            # games.
+            return _rebuild_receiver(*tables) or current
+        return current
 
     def store(self, receiver: WeightReceiver, message: Weights) -> None:
-        """`follower` has applied `message`. Another game may have stored it already."""
-        with self._forgiving(), self._transaction() as db:
-            if _run(db) != receiver.run:
+        """Stores a message that `receiver` has just applied, unless another game has stored it already."""
+        with self._ignoring_errors(), self._transaction() as db:
+            if _stored_run(db) != receiver.run:
                 _clear(db, "model", "stream", "begun")
                 welcome = Welcome(PROTOCOL, receiver.run, 0, 0, 0, receiver.model)
                 db.execute("INSERT INTO model VALUES (?, ?)", (receiver.run, wire.encode(welcome)))
             self._seen_run = receiver.run
             if isinstance(message, Keyframe):
                 _store_chunk(db, message)
-            if receiver.shared is not None and receiver.shared.version > _progress(db)[0]:
-                _advance(db, receiver, message)
+            if receiver.shared is not None and receiver.shared.version > _stored_progress(db)[0]:
+                _store_version(db, receiver, message)
 
     def clear(self) -> None:
-        with self._forgiving(), self._transaction() as db:
+        with self._ignoring_errors(), self._transaction() as db:
             _clear(db, "model", "stream", "begun")
 
     @contextlib.contextmanager
@@ -75,36 +86,38 @@ class Cache:
             yield db
 
     @contextlib.contextmanager
-    def _forgiving(self) -> Iterator[None]:
+    def _ignoring_errors(self) -> Iterator[None]:
+        """Logs and suppresses storage errors, and deletes the file if it is damaged."""
         try:
             yield
         except (OSError, TypeError, sqlite3.Error, Error) as error:
-            if self._complaint != str(error):
+            if self._last_error != str(error):
                 _log.warning("Doing without the cache in %s: %s", self.path, error)
-            self._complaint = str(error)
+            self._last_error = str(error)
             only_busy_or_full = isinstance(error, OSError | sqlite3.OperationalError)
             if not only_busy_or_full:
                 with contextlib.suppress(OSError):
                     self.path.unlink()
 
 
-def _run(db: sqlite3.Connection) -> bytes | None:
+def _stored_run(db: sqlite3.Connection) -> bytes | None:
     run: bytes | None = db.execute("SELECT max(run) FROM model").fetchone()[0]
     return run
 
 
-def _progress(db: sqlite3.Connection) -> tuple[int, int]:
-    """The newest version, and the bytes of a keyframe that is on its way."""
+def _stored_progress(db: sqlite3.Connection) -> tuple[int, int]:
+    """Returns the newest stored version (-1 if none), and the stored bytes of a partial keyframe."""
     (version,) = db.execute("SELECT coalesce(max(version), -1) FROM stream").fetchone()
-    return version, _reach(db)[1]
+    return version, _partial_keyframe(db)[1]
 
 
-def _progress_of(receiver: WeightReceiver) -> tuple[int, int]:
+def _receiver_progress(receiver: WeightReceiver) -> tuple[int, int]:
     begun = receiver.holding.begun
     return -1 if receiver.shared is None else receiver.shared.version, 0 if begun is None else begun.received
 
 
-def _reach(db: sqlite3.Connection) -> tuple[int | None, int]:
+def _partial_keyframe(db: sqlite3.Connection) -> tuple[int | None, int]:
+    """Returns the version of the partly downloaded keyframe, and how many of its bytes are stored."""
     return db.execute("SELECT version, reach FROM begun ORDER BY rowid DESC LIMIT 1").fetchone() or (None, 0)
 
 
@@ -114,21 +127,23 @@ def _clear(db: sqlite3.Connection, *tables: str) -> None:
 
 
 def _store_chunk(db: sqlite3.Connection, chunk: Keyframe) -> None:
-    if chunk.version <= _progress(db)[0]:
+    """Stores a chunk if it starts or continues the partial keyframe. A complete one replaces the stream."""
+    if chunk.version <= _stored_progress(db)[0]:
         return
-    if not chunk.offset and _reach(db)[0] != chunk.version:
+    if not chunk.offset and _partial_keyframe(db)[0] != chunk.version:
         _clear(db, "begun")
-    elif _reach(db) != (chunk.version, chunk.offset):
+    elif _partial_keyframe(db) != (chunk.version, chunk.offset):
         return
-    reach = chunk.offset + len(chunk.data)
-    db.execute("INSERT INTO begun VALUES (?, ?, ?)", (chunk.version, reach, wire.encode(chunk)))
-    if reach == chunk.size:
+    end = chunk.offset + len(chunk.data)
+    db.execute("INSERT INTO begun VALUES (?, ?, ?)", (chunk.version, end, wire.encode(chunk)))
+    if end == chunk.size:
         _clear(db, "stream")
         db.execute("INSERT INTO stream SELECT version, message FROM begun ORDER BY rowid")
         _clear(db, "begun")
 
 
-def _advance(db: sqlite3.Connection, receiver: WeightReceiver, message: Weights) -> None:
+def _store_version(db: sqlite3.Connection, receiver: WeightReceiver, message: Weights) -> None:
+    """Appends a delta to the stream. A stream with a gap, or a long one, is replaced by a keyframe."""
     assert receiver.shared is not None
     version, replica = receiver.shared
     totals = "SELECT min(version), max(version), total(length(message)) FROM stream"
@@ -145,7 +160,9 @@ def _messages(db: sqlite3.Connection, table: str) -> list[Message]:
     return [wire.decode(message) for (message,) in db.execute(f"SELECT message FROM {table} ORDER BY rowid")]
 
 
-def _follower(model: list[Message], stream: list[Message], begun: list[Message]) -> WeightReceiver | None:
+def _rebuild_receiver(
+    model: list[Message], stream: list[Message], begun: list[Message]
+) -> WeightReceiver | None:
     if not (model and isinstance(welcome := model[0], Welcome) and welcome.model):
         return None
     receiver = WeightReceiver(welcome.run, welcome.model)

@@ -1,4 +1,4 @@
-"""Games on one PC join one at a time, so the first downloads the weights and the rest find them on disk."""
+"""Makes games on one PC join one at a time, so that the first downloads the weights for all of them."""
 
 import asyncio
 import contextlib
@@ -9,27 +9,33 @@ from filelock import FileLock, Timeout
 
 _POLL_S = 0.05
 _PATIENCE_S = 20.0
-"""For a game that has the turn and gets nowhere, such as one stopped in a debugger."""
+"""How long to wait for a lock holder that makes no progress, such as a game stopped in a debugger."""
 
 
 class DownloadLock:
+    """A file lock that a game holds until it has downloaded the weights. The network thread owns it.
+
+    The holder writes its progress to a file, which the waiting games read.
+    """
+
     def __init__(self, cache: Path, max_download_bps: int | None) -> None:
-        # The system frees the lock if its game dies. A game does not wait for one with another cap.
+        # The operating system releases the lock if its holder dies. Each download cap has its own lock, so a
+        # game never waits for one with a different cap.
         self._lock = FileLock(cache.with_suffix(f".{max_download_bps or 0}.lock"))
-        self._pulse = cache.with_suffix(f".{max_download_bps or 0}.pulse")
-        self.awaited: tuple[int, int] | None = None
-        """Bytes so far and in all of another game's download, while this one waits for it."""
+        self._progress_file = cache.with_suffix(f".{max_download_bps or 0}.pulse")
+        self.other_download: tuple[int, int] | None = None
+        """The received and total bytes of another game's download, while this game waits for it."""
 
     async def take(self) -> None:
-        """Returns with the turn, or without it if waiting is no use."""
+        """Waits for the lock. Returns without it if the holder stalls or the folder cannot be locked."""
         try:
             await self._wait()
         finally:
-            self.awaited = None
+            self.other_download = None
 
     async def _wait(self) -> None:
-        pulse, since = None, time.monotonic()
-        while time.monotonic() - since < _PATIENCE_S:
+        modified_ns, last_progress_at = None, time.monotonic()
+        while time.monotonic() - last_progress_at < _PATIENCE_S:
             try:
                 self._lock.acquire(blocking=False)
                 return
@@ -38,16 +44,18 @@ class DownloadLock:
             except (OSError, NotImplementedError):  # The folder is not writable, or cannot hold locks.
                 return
             with contextlib.suppress(OSError, ValueError):
-                if (newer := self._pulse.stat().st_mtime_ns) != pulse:
-                    pulse, since = newer, time.monotonic()
-                done, size = map(int, self._pulse.read_text().split())
-                self.awaited = (done, size) if done < size else None
+                if (latest_ns := self._progress_file.stat().st_mtime_ns) != modified_ns:
+                    modified_ns, last_progress_at = latest_ns, time.monotonic()
+                done, size = map(int, self._progress_file.read_text().split())
+                self.other_download = (done, size) if done < size else None
 
     def show_progress(self, download: tuple[int, int] | None = None) -> None:
+        """Writes the received and total bytes for the waiting games to read, if this game holds the lock."""
         if self._lock.is_locked:
             with contextlib.suppress(OSError):
-                self._pulse.write_text("{} {}".format(*download or (0, 0)))
+                self._progress_file.write_text("{} {}".format(*download or (0, 0)))
 
     def give_up(self) -> None:
+        """Releases the lock, if this game holds it."""
         with contextlib.suppress(OSError):
             self._lock.release()

@@ -1,6 +1,7 @@
-"""Decides what to upload and when. It has no socket and no clock, and only the link thread changes it.
+"""Decides what to upload and when, with no socket and no clock.
 
-Every upload is kept until the server acknowledges it, and sent again after a reconnect if it never arrived.
+Every upload is kept until the server acknowledges it, and is sent again after a reconnect if it never
+arrived.
 """
 
 import dataclasses
@@ -15,14 +16,16 @@ from rl_shared.spaces.layout import Spaces
 
 _MAX_UNACKNOWLEDGED = 64
 _MAX_OUTCOMES_PER_UPLOAD = 256
-_UPLOAD_BYTES = 8 << 20
+_MAX_UPLOAD_BYTES = 8 << 20
 _UPLOAD_S = 0.25
-"""Under a cap an upload holds about this much of the link. In a longer one, steps would go stale."""
+"""Under a cap, an upload is sized to take about this long. Steps would go stale during a longer one."""
 _MIN_UPLOAD_BYTES = 256
 
 
 @dataclasses.dataclass
-class _Pending:
+class _PendingUpload:
+    """An upload that the server has not acknowledged yet."""
+
     upload: Upload
     steps: int
     demonstrations: int
@@ -30,26 +33,32 @@ class _Pending:
 
 
 class Uploader:
+    """Builds uploads from the outbox, within the server's grant. The network thread owns it.
+
+    The game's threads read its counters, and call `close` after stopping the network thread.
+    """
+
     def __init__(self, outbox: Outbox, max_bps: int | None) -> None:
         self.steps_sent = 0
-        self.steps_leaving = 0
-        """Taken from the outbox, and not yet written whole to a socket."""
+        self.steps_unsent = 0
+        """Steps that were taken from the outbox, and are not yet completely written to a socket."""
         self.demonstrations_stored = 0
-        self.demonstrations_leaving = 0
-        """Taken from the outbox, and not yet acknowledged."""
+        self.demonstrations_unacknowledged = 0
+        """Demonstration steps that were taken from the outbox, and are not yet acknowledged."""
         self.acknowledged: Acknowledged | None = None
         self._outbox = outbox
         self.max_bps = max_bps
-        """Any thread may change it."""
+        """The upload cap, or None. Any thread may change it."""
         self._spaces: Spaces | None = None
-        self._most_steps = 1
+        self._max_upload_steps = 1
         self._bytes_per_step = 1.0
         self._sequence = 0
-        self._unacknowledged: deque[_Pending] = deque()
+        self._unacknowledged: deque[_PendingUpload] = deque()
         self._waiting_since: float | None = None
         self.disconnect()
 
     def disconnect(self) -> None:
+        """Forgets the grant, so that nothing is uploaded until the next connection brings one."""
         self.grant: Grant | None = None
         self._resend: deque[Upload] = deque()
         self._credit = 0
@@ -57,42 +66,51 @@ class Uploader:
 
     @property
     def has_room(self) -> bool:
+        """Whether one more step fits in both the outbox and the remaining credit of the grant."""
         return len(self._outbox) < min(self._credit, self._outbox.capacity)
 
     @property
     def drained(self) -> bool:
+        """Whether all steps and outcomes have been sent, and all demonstrations acknowledged."""
         outbox = self._outbox
-        return not (self.steps_leaving or len(outbox) or outbox.has_outcomes or self.owes_demonstrations)
+        return not (
+            self.steps_unsent or len(outbox) or outbox.has_outcomes or self.has_pending_demonstrations
+        )
 
     @property
-    def owes_demonstrations(self) -> bool:
-        return bool(self.demonstrations_leaving or self._outbox.demonstrations)
+    def has_pending_demonstrations(self) -> bool:
+        return bool(self.demonstrations_unacknowledged or self._outbox.demonstrations)
 
     def begin(self, run: bytes, spaces: Spaces, memory_size: int) -> None:
-        """A new run counts versions afresh, so of the old one's uploads it gets only demonstrations."""
-        self._outbox.count_dropped("stale", self.steps_leaving)
-        self.steps_leaving, self.acknowledged = 0, None
+        """Switches to a new run. Its versions are unrelated, so only demonstration uploads are kept."""
+        self._outbox.count_dropped("stale", self.steps_unsent)
+        self.steps_unsent, self.acknowledged = 0, None
         self._unacknowledged = deque(pending for pending in self._unacknowledged if pending.demonstrations)
         self._outbox.want(run, 0)
         self._spaces = spaces
         # At worst each step is a fragment of its own, and holds two observations and a memory.
         step_bytes = 2 * spaces.observations.dtype.itemsize + 4 * (spaces.actions.outputs + memory_size) + 64
-        self._outbox.fit(step_bytes)
-        self._most_steps = max(1, min(fragment.MAX_STEPS, _UPLOAD_BYTES // step_bytes))
+        self._outbox.set_step_size(step_bytes)
+        self._max_upload_steps = max(1, min(fragment.MAX_STEPS, _MAX_UPLOAD_BYTES // step_bytes))
         self._bytes_per_step = step_bytes
 
     def close(self) -> None:
-        self._outbox.count_dropped("closed", self.steps_leaving)
-        self._outbox.close(self.demonstrations_leaving)
-        self.steps_leaving = self.demonstrations_leaving = 0
+        """Counts unsent steps and unacknowledged demonstrations as dropped."""
+        self._outbox.count_dropped("closed", self.steps_unsent)
+        self._outbox.close(self.demonstrations_unacknowledged)
+        self.steps_unsent = self.demonstrations_unacknowledged = 0
 
     def accept(self, grant: Grant, run: bytes) -> None:
+        """Applies a grant: releases the acknowledged uploads, drops stale steps and updates the credit.
+
+        The first grant of a connection also queues every unacknowledged upload to be sent again.
+        """
         while self._unacknowledged and self._unacknowledged[0].upload.sequence <= grant.ack:
             pending = self._unacknowledged.popleft()
             self._count_sent(pending)
             before = self.acknowledged.steps if self.acknowledged else 0
             self.acknowledged = Acknowledged(run, pending.upload.sequence, before + pending.steps)
-            self.demonstrations_leaving -= pending.demonstrations
+            self.demonstrations_unacknowledged -= pending.demonstrations
             self.demonstrations_stored += pending.demonstrations
         if self.grant is None:
             self._resend.extend(pending.upload for pending in self._unacknowledged)
@@ -101,44 +119,53 @@ class Uploader:
         self.grant = grant
 
     def next(self, welcome: Welcome, version: int, now: float, *, flush: bool) -> Upload | None:
+        """Returns the next upload, or None if none is due.
+
+        An upload is due when it is full or uses all the credit, when something has waited
+        `welcome.fragment_s`, or when `flush` is set.
+        """
         if self._resend:
             return self._resend.popleft()
         if self.grant is None or len(self._unacknowledged) >= _MAX_UNACKNOWLEDGED:
             return None
         budget_bytes = max(_UPLOAD_S * (self.max_bps or math.inf) / 8, _MIN_UPLOAD_BYTES)
-        outbox, affordable = self._outbox, max(1, budget_bytes / self._bytes_per_step)
-        full = int(min(welcome.fragment_steps, self._most_steps, affordable))
-        steps, shown = min(full, self._credit, len(outbox)), min(full, outbox.demonstrations)
-        if not (steps or shown or outbox.has_outcomes):
+        outbox, budget_steps = self._outbox, max(1, budget_bytes / self._bytes_per_step)
+        full_steps = int(min(welcome.fragment_steps, self._max_upload_steps, budget_steps))
+        steps, demonstration_steps = (
+            min(full_steps, self._credit, len(outbox)),
+            min(full_steps, outbox.demonstrations),
+        )
+        if not (steps or demonstration_steps or outbox.has_outcomes):
             self._waiting_since = None
             return None
         if self._waiting_since is None:
             self._waiting_since = now
         due = flush or now - self._waiting_since >= welcome.fragment_s
-        self._capped = affordable < min(welcome.fragment_steps, self._credit, len(outbox) - full)
-        if shown == full or (shown and due):
-            return self._upload(welcome, version, shown, demonstrations=True)
-        if due or 0 < steps == min(full, self._credit):
+        self._capped = budget_steps < min(welcome.fragment_steps, self._credit, len(outbox) - full_steps)
+        if demonstration_steps == full_steps or (demonstration_steps and due):
+            return self._upload(welcome, version, demonstration_steps, demonstrations=True)
+        if due or 0 < steps == min(full_steps, self._credit):
             return self._upload(welcome, version, steps, demonstrations=False)
         return None
 
     def transmitted(self, upload: Upload) -> None:
+        """Counts an upload's steps as sent, after it has been completely written to the socket."""
         for pending in self._unacknowledged:
             if pending.upload is upload:
                 self._count_sent(pending)
 
-    def _count_sent(self, pending: _Pending) -> None:
+    def _count_sent(self, pending: _PendingUpload) -> None:
         if not pending.transmitted:
             pending.transmitted = True
-            self.steps_leaving -= pending.steps
+            self.steps_unsent -= pending.steps
             self.steps_sent += pending.steps
 
     def _upload(self, welcome: Welcome, version: int, count: int, *, demonstrations: bool) -> Upload:
         assert self._spaces is not None
         taken = self._outbox.take(count, demonstrations=demonstrations)
-        steps, shown = (0, len(taken)) if demonstrations else (len(taken), 0)
-        self.steps_leaving += steps
-        self.demonstrations_leaving += shown
+        steps, demonstration_steps = (0, len(taken)) if demonstrations else (len(taken), 0)
+        self.steps_unsent += steps
+        self.demonstrations_unacknowledged += demonstration_steps
         self._credit -= steps
         self._sequence += 1
         data = fragment.encode(to_fragments(taken, self._spaces, welcome.memory_grid), self._spaces)
@@ -152,5 +179,5 @@ class Uploader:
                 self._sequence, version, data, b"", outcomes, self._outbox.dropped(), self._capped
             )
             self._waiting_since = None
-        self._unacknowledged.append(_Pending(upload, steps, shown))
+        self._unacknowledged.append(_PendingUpload(upload, steps, demonstration_steps))
         return upload

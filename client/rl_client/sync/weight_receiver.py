@@ -1,4 +1,4 @@
-"""Follows one run's weight stream, and proves by checksum that it holds what the server thinks it holds."""
+"""Applies one run's keyframes, deltas and detours, and verifies each result against the server's checksum."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -20,67 +20,78 @@ _MAX_KEYFRAME_BYTES_PER_WEIGHT, _KEYFRAME_SLACK_BYTES = 8, 1 << 16
 Weights = Delta | Keyframe | Detour
 
 
-class Held(NamedTuple):
+class VersionedReplica(NamedTuple):
+    """A replica and its version number. It is immutable, so any thread may read it."""
+
     version: int
     replica: Replica
 
 
 class WeightReceiver:
+    """A client's model and replicas for one run. The network thread owns it."""
+
     def __init__(self, run: bytes, model: Model) -> None:
         _check_sizes(model)
         self.run = run
         self.model = model
         self.spaces = Spaces.described(model.observation_space, model.action_space)
-        self.shared: Held | None = None
-        """From the stream that all clients follow."""
-        self.detour: Held | None = None
-        """A stand-in for a later version, made for this client alone."""
-        self._begun: Keyframe | None = None
+        self.shared: VersionedReplica | None = None
+        """The newest replica of the shared stream, which all clients receive."""
+        self.detour: VersionedReplica | None = None
+        """An approximation of a later version, which the server made for this client alone."""
+        self._partial_keyframe: Keyframe | None = None
         self._chunks = bytearray()
         self._runtime = load_runtime(decompress(model.graph, _MAX_GRAPH_BYTES))
 
     @property
     def version(self) -> int | None:
+        """The version of the detour if there is one, else of the shared replica. None before any weights."""
         newest = self.detour or self.shared
         return None if newest is None else newest.version
 
     @property
     def identity(self) -> tuple[bytes, int, bytes, bool]:
-        """Differs whenever `policy()` would."""
+        """A value that changes whenever `policy()` would return a different policy."""
         newest = self.detour or self.shared
         assert newest is not None
         return self.run, newest.version, newest.replica.checksum, newest is self.shared
 
     @property
     def download(self) -> tuple[int, int] | None:
-        """Bytes so far and in all, while a keyframe is on its way. Any thread may ask."""
-        begun = self._begun
+        """The received and total bytes of a keyframe download in progress. Any thread may read it."""
+        begun = self._partial_keyframe
         return None if begun is None else (len(self._chunks), begun.size)
 
     @property
     def holding(self) -> Holding:
-        begun = None if self._begun is None else Begun(self._begun.version, len(self._chunks))
+        """What to report in a `Hello`, so that the server sends only what is missing."""
+        begun = (
+            None
+            if self._partial_keyframe is None
+            else Begun(self._partial_keyframe.version, len(self._chunks))
+        )
         if self.shared is None:
             return Holding(self.run, begun=begun)
         return Holding(self.run, self.shared.version, self.shared.replica.checksum, begun)
 
     def apply(self, message: Weights) -> None:
-        """Moves on by this message, or raises and keeps the weights that it had."""
+        """Applies one message. If it is invalid, raises `ProtocolError` and leaves the weights unchanged."""
         if isinstance(message, Delta):
             self.replay([message])
         elif isinstance(message, Detour):
-            self.detour = _edited(self.shared if message.fork else self.detour, [message])
+            self.detour = _apply_edits(self.shared if message.fork else self.detour, [message])
         elif (whole := self._assemble(message)) is not None:
-            self._arrive(_edited(Held(0, self._seeded), [whole]))
+            self._set_shared(_apply_edits(VersionedReplica(0, self._seeded), [whole]))
 
     def replay(self, deltas: Sequence[Delta]) -> None:
-        """Faster than one by one, since only the last checksum is computed."""
+        """Applies consecutive deltas. It verifies only the last checksum, so it is faster than `apply`."""
         for count, each in enumerate(deltas, 1):
             if self.shared is None or each.version != self.shared.version + count:
                 raise ProtocolError(f"delta {each.version} does not follow the version that this client has")
-        self._arrive(_edited(self.shared, deltas))
+        self._set_shared(_apply_edits(self.shared, deltas))
 
     def keyframe(self) -> Keyframe:
+        """Encodes the shared replica as one keyframe, for the cache."""
         assert self.shared is not None
         version, replica = self.shared
         changes = edits.between(self._seeded, replica)
@@ -88,44 +99,51 @@ class WeightReceiver:
         return Keyframe(version, replica.checksum, len(data), data)
 
     def policy(self) -> Policy:
+        """Builds a policy from the newest weights, which are the detour's if there is one."""
         newest = self.detour or self.shared
         assert newest is not None
         return self._policy_of(newest, shared=not self.detour)
 
-    def _policy_of(self, held: Held, *, shared: bool) -> Policy:
-        return Policy(self.run, held.version, self._runtime, held.replica.floats(), self.model.memory, shared)
+    def _policy_of(self, versioned: VersionedReplica, *, shared: bool) -> Policy:
+        return Policy(
+            self.run, versioned.version, self._runtime, versioned.replica.floats(), self.model.memory, shared
+        )
 
     @cached_property
     def _seeded(self) -> Replica:
-        """Kept, because hashing out a large tensor holds the GIL for longer than a game's frame."""
+        """The seeded replica.
+
+        It is cached because generating a large tensor holds the GIL for longer than a game's frame.
+        """
         return Replica.seeded(self.model.tensors, self.model.seed)
 
-    def _arrive(self, shared: Held) -> None:
+    def _set_shared(self, shared: VersionedReplica) -> None:
         if self.shared is None:
-            self._policy_of(shared, shared=True).try_out(self.spaces)
+            self._policy_of(shared, shared=True).validate(self.spaces)
         self.shared = shared
         if self.detour is not None and self.detour.version <= shared.version:
             self.detour = None
 
     def _assemble(self, chunk: Keyframe) -> Keyframe | None:
+        """Adds a chunk, and returns the whole keyframe if that was its last."""
         header = dataclasses.replace(chunk, data=b"", offset=0)
         if not chunk.offset:
-            self._begun, self._chunks = header, bytearray()
+            self._partial_keyframe, self._chunks = header, bytearray()
         weights = sum(spec.size for spec in self.model.tensors)
-        most = min(chunk.size, _MAX_KEYFRAME_BYTES_PER_WEIGHT * weights + _KEYFRAME_SLACK_BYTES)
-        follows = (header, chunk.offset) == (self._begun, len(self._chunks))
-        if not follows or chunk.offset + len(chunk.data) > most:
+        max_bytes = min(chunk.size, _MAX_KEYFRAME_BYTES_PER_WEIGHT * weights + _KEYFRAME_SLACK_BYTES)
+        follows = (header, chunk.offset) == (self._partial_keyframe, len(self._chunks))
+        if not follows or chunk.offset + len(chunk.data) > max_bytes:
             raise ProtocolError(f"a chunk of keyframe {chunk.version} does not fit those before it")
         self._chunks += chunk.data
         if len(self._chunks) < chunk.size:
             return None
         whole = dataclasses.replace(header, data=bytes(self._chunks))
-        self._begun, self._chunks = None, bytearray()
+        self._partial_keyframe, self._chunks = None, bytearray()
         return whole
 
 
 def _check_sizes(model: Model) -> None:
-    # Shapes first, since the product of a very long one takes minutes.
+    # Shapes are checked before sizes, because multiplying out a very long shape takes minutes.
     for spec in model.tensors:
         if len(spec.shape) > _MAX_DIMENSIONS or max(spec.shape, default=0) > MAX_WEIGHTS:
             raise ProtocolError(f"tensor {spec.name!r:.80} has its shape out of range")
@@ -133,7 +151,8 @@ def _check_sizes(model: Model) -> None:
         raise ProtocolError(f"a model may have {MAX_WEIGHTS:,} weights and a memory of {MAX_MEMORY:,}")
 
 
-def _edited(base: Held | None, messages: Sequence[Weights]) -> Held:
+def _apply_edits(base: VersionedReplica | None, messages: Sequence[Weights]) -> VersionedReplica:
+    """Applies the messages' edits to `base`, and verifies the checksum of the last message."""
     last = messages[-1]
     if base is None:
         raise ProtocolError(f"version {last.version} builds on weights that this client does not have")
@@ -143,4 +162,4 @@ def _edited(base: Held | None, messages: Sequence[Weights]) -> Held:
     )
     if replica.checksum != last.checksum:
         raise ProtocolError(f"the weights of version {last.version} do not match their checksum")
-    return Held(last.version, replica)
+    return VersionedReplica(last.version, replica)

@@ -10,20 +10,20 @@ from tests.support.games import EVERYTHING
 from tests.support.spaces import any_space
 
 
-def over(space):
+def distribution_over(space):
     return Distribution(Spaces(Box(0, 1), space))
 
 
 def random_actions(space, count):
-    rng, distribution = np.random.default_rng(0), over(space)
+    rng, distribution = np.random.default_rng(0), distribution_over(space)
     return [
         distribution.to_action(distribution.choose(distribution.uninformed, None, rng)[0])
         for _ in range(count)
     ]
 
 
-def test_choices_come_as_often_as_their_log_probabilities_say():
-    rng, distribution = np.random.default_rng(0), over(MultiDiscrete([4, 2], start=[-1, 0]))
+def test_sampled_frequencies_match_the_log_probabilities():
+    rng, distribution = np.random.default_rng(0), distribution_over(MultiDiscrete([4, 2], start=[-1, 0]))
     logits, mask = np.log(np.float32([1, 2, 50, 5, 1, 3])), np.array([1, 1, 0, 1, 1, 1], bool)
     expected, counts = np.outer([1, 2, 0, 5], [1, 3]) / 32, np.zeros((4, 2))
     for _ in range(8000):
@@ -37,7 +37,7 @@ def test_choices_come_as_often_as_their_log_probabilities_say():
 
 @given(any_space)
 def test_an_action_is_a_member_of_its_space_and_can_be_recorded_as_it_is(space):
-    distribution, inputs = over(space), Inputs(Spaces(Box(0, 1), space))
+    distribution, inputs = distribution_over(space), Inputs(Spaces(Box(0, 1), space))
     for action in random_actions(space, 5):
         assert action in space
         again = distribution.to_action(distribution.to_sample(inputs.action(action), None))
@@ -73,4 +73,9 @@ def test_a_box_action_explores_within_its_bounds(space):
 
 
 def test_samples_of_minus_one_and_one_are_the_bounds():
-    assert over(Box(100, 300, (4,))).to_action(np.float32([-1, 0, 1, 7])).tolist() == [100, 200, 300, 300]
+    assert distribution_over(Box(100, 300, (4,))).to_action(np.float32([-1, 0, 1, 7])).tolist() == [
+        100,
+        200,
+        300,
+        300,
+    ]

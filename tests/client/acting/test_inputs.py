@@ -25,8 +25,8 @@ def test_an_observation_in_any_form_becomes_a_clean_copy(value):
 
 
 def test_a_nested_observation_may_be_plain_python_in_any_order():
-    seen = inputs.Inputs(BOARD).observation({"more": [[True, 0], 3.0], "board": [8, 0, 1, 2]})
-    assert seen == bytes([8, 0, 1, 2, 1, 0, 2])
+    record = inputs.Inputs(BOARD).observation({"more": [[True, 0], 3.0], "board": [8, 0, 1, 2]})
+    assert record == bytes([8, 0, 1, 2, 1, 0, 2])
 
 
 def test_a_scalar_fills_a_box_of_one():
@@ -34,7 +34,7 @@ def test_a_scalar_fills_a_box_of_one():
 
 
 @pytest.mark.parametrize(
-    ("spaces", "value", "complaint"),
+    ("spaces", "value", "message"),
     [
         (DISCRETE, [0, 0, np.nan, 0], "observation[2] is nan"),
         (DISCRETE, [0, 1e300, 0, 0], "observation[1] is 1e+300"),
@@ -62,8 +62,8 @@ def test_a_scalar_fills_a_box_of_one():
         (BOARD, (GOOD, {}), "observation is a tuple, but its space is a Dict"),
     ],
 )
-def test_a_bad_observation_is_named(spaces, value, complaint):
-    with pytest.raises(InputError, match=re.escape(complaint)):
+def test_the_error_for_a_bad_observation_names_the_element(spaces, value, message):
+    with pytest.raises(InputError, match=re.escape(message)):
         inputs.Inputs(spaces).observation(value)
 
 

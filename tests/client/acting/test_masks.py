@@ -36,16 +36,19 @@ def test_a_mask_may_be_flat_or_nested_like_the_action(action, mask, expected):
     assert legal(action, mask) == expected
 
 
-def test_the_observations_own_entry_and_an_argument_must_both_allow():
-    masks, seen = Masks(Spaces(Dict(action_mask=MultiBinary(3)), Discrete(3))), {"action_mask": [0, 1, 1]}
-    assert masks.legal(seen, None).tolist() == [False, True, True]
-    assert masks.legal(seen, [1, 1, 0]).tolist() == [False, True, False]
+def test_a_choice_must_be_legal_in_both_the_observations_mask_and_the_argument():
+    masks, observation = (
+        Masks(Spaces(Dict(action_mask=MultiBinary(3)), Discrete(3))),
+        {"action_mask": [0, 1, 1]},
+    )
+    assert masks.legal(observation, None).tolist() == [False, True, True]
+    assert masks.legal(observation, [1, 1, 0]).tolist() == [False, True, False]
     with pytest.raises(InputError, match=re.escape("observation['action_mask'] is all zeros")):
         masks.legal({"action_mask": [0, 0, 0]}, None)
 
 
 @pytest.mark.parametrize(
-    ("action", "mask", "complaint"),
+    ("action", "mask", "message"),
     [
         (Discrete(3), [0, 0, 0], "mask is all zeros for action,"),
         (Discrete(3), [1, 0], "one entry for each choice"),
@@ -58,6 +61,6 @@ def test_the_observations_own_entry_and_an_argument_must_both_allow():
         (MIXED, {"jump": [1]}, "mask has the key 'jump'"),
     ],
 )
-def test_a_bad_mask_is_named(action, mask, complaint):
-    with pytest.raises(InputError, match=re.escape(complaint)):
+def test_the_error_for_a_bad_mask_names_the_cause(action, mask, message):
+    with pytest.raises(InputError, match=re.escape(message)):
         legal(action, mask)

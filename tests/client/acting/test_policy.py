@@ -1,4 +1,4 @@
-"""What onnxruntime lets a graph read differs between its releases, so this runs on every platform."""
+"""Tests that a model cannot read files. Every platform runs them, as onnxruntime's releases differ."""
 
 import numpy as np
 import pytest
@@ -14,7 +14,7 @@ def varint(number):
 
 
 def field(number, value):
-    """Of protobuf, since a client has no onnx package."""
+    """Encodes one protobuf field by hand, because the client does not depend on the onnx package."""
     if isinstance(value, int):
         return varint(8 * number) + varint(value)
     return varint(8 * number + 2) + varint(len(value)) + value
@@ -28,7 +28,7 @@ def model_that_returns(contents, name=b"constant"):
     return field(1, 8) + field(8, field(2, 18)) + field(7, graph)
 
 
-def test_a_graph_may_hold_constants_and_speak_of_locations():
+def test_a_graph_may_hold_constants_and_have_location_in_a_name():
     runtime = load_runtime(model_that_returns(field(9, VALUES.tobytes()), name=b"body.location.weight"))
     assert runtime.run(None, {})[0].tolist() == VALUES.tolist()
 

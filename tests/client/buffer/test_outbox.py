@@ -9,16 +9,16 @@ SPACES = Spaces(Discrete(99), Discrete(2))
 
 
 def step(episode=0, position=0, version=0, run=b"run", mask=None, terminated=False):
-    choice = PendingStep(
+    decision = PendingStep(
         run, version, bytes([position]), np.zeros(0), mask, np.zeros(1), -1.0, reward=episode
     )
-    return Step(episode, position, choice, bytes([position + 1]), terminated)
+    return Step(episode, position, decision, bytes([position + 1]), terminated)
 
 
 def test_a_full_outbox_keeps_the_newest_steps_and_counts_the_rest():
     outbox = Outbox()
     outbox.want(b"run", 0)
-    outbox.fit(step_bytes=MAX_BYTES // 5)
+    outbox.set_step_size(step_bytes=MAX_BYTES // 5)
     for position in range(50):
         outbox.put(step(position=position))
     assert [kept.position for kept in outbox.take(100)] == [45, 46, 47, 48, 49]
@@ -32,7 +32,7 @@ def test_steps_that_the_learner_cannot_use_are_dropped_with_their_reason():
         outbox.put(made)
     outbox.want(b"run", 2)
     outbox.put(step(version=1))
-    assert [kept.choice.version for kept in outbox.take(100)] == [2]
+    assert [kept.decision.version for kept in outbox.take(100)] == [2]
     assert outbox.dropped() == {"stale": 3, "no_policy": 1}
 
 

@@ -1,4 +1,4 @@
-"""The installed command, in the consoles that people have."""
+"""Tests the installed `rl-client` command in different consoles, and without one."""
 
 import os
 import shutil
@@ -18,7 +18,7 @@ TESTS = Path(__file__).parents[2]
 WINDOWS = sys.platform == "win32"
 COMMAND = shutil.which("rl-client", path=sysconfig.get_path("scripts"))
 PLAY = "play", "troubled:Troubled", "--file", "mon modèle.onnx", "--fps", "50"
-# Only a process on the same console can send Ctrl+C, and all on that console get it.
+# Only a process on the same console can send Ctrl+C, and every process on that console receives it.
 PRESS_CTRL_C = """
 import ctypes, sys
 kernel32 = ctypes.windll.kernel32
@@ -41,12 +41,14 @@ def folder(tmp_path):
 @pytest.fixture
 def start(folder, stack):
     def start(*command):
-        """On a console of its own."""
-        # Run in a shell's background, the tests ignore SIGINT, and so would their children.
+        """Starts the command on its own console, or in its own session."""
+        # Tests that run as a shell's background job ignore SIGINT, and their children would inherit that.
         stack.callback(signal.signal, signal.SIGINT, signal.signal(signal.SIGINT, signal.default_int_handler))
-        apart = {"creationflags": subprocess.CREATE_NO_WINDOW} if WINDOWS else {"start_new_session": True}
+        platform_options = (
+            {"creationflags": subprocess.CREATE_NO_WINDOW} if WINDOWS else {"start_new_session": True}
+        )
         pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
-        process = stack.enter_context(subprocess.Popen(command, cwd=folder, **pipes, **apart))
+        process = stack.enter_context(subprocess.Popen(command, cwd=folder, **pipes, **platform_options))
         stack.callback(process.kill)
         return process
 
@@ -86,7 +88,7 @@ def test_a_cp1252_console_escapes_what_it_cannot_show(start, monkeypatch):
 
 
 def no_handles():
-    """As when Explorer starts a program."""
+    """Returns startup settings with no standard handles, as when Explorer starts a program."""
     return subprocess.STARTUPINFO(
         dwFlags=subprocess.STARTF_USESTDHANDLES, hStdInput=0, hStdOutput=0, hStdError=0
     )
@@ -96,16 +98,23 @@ def test_it_plays_with_no_console_at_all(folder):
     """The first game fails once, so that there is something to log."""
     arguments = *PLAY, "--episodes", "2", "--targets", "raises"
     if WINDOWS:
-        python, apart = [Path(sys.executable).with_name("pythonw.exe")], {"startupinfo": no_handles()}
+        python, platform_options = (
+            [Path(sys.executable).with_name("pythonw.exe")],
+            {"startupinfo": no_handles()},
+        )
     else:
-        python, apart = ["sh", "-c", 'exec "$@" >&- 2>&-', "sh", sys.executable], {}
-    subprocess.run([*python, "-m", "rl_client", *arguments], cwd=folder, check=True, timeout=60, **apart)
+        python, platform_options = ["sh", "-c", 'exec "$@" >&- 2>&-', "sh", sys.executable], {}
+    subprocess.run(
+        [*python, "-m", "rl_client", *arguments], cwd=folder, check=True, timeout=60, **platform_options
+    )
     assert [entry["has_console"] for entry in calls(folder, "raises", "make")] == [False, False]
     assert diary(folder, "raises")[-1]["call"] == "close"
 
 
-def test_the_doctor_measures_a_link_and_names_a_dead_one(link, dead_link):
-    well, ill = (subprocess.run([COMMAND, "doctor", each], capture_output=True) for each in (link, dead_link))
-    assert (well.returncode, b"Upload" in well.stdout, ill.returncode) == (0, True, 1)
-    assert ill.stdout.startswith(b"FAIL  Server")
-    assert complaints(well.stderr + ill.stderr) == b""
+def test_the_doctor_measures_a_working_link_and_reports_a_dead_one(link, dead_link):
+    working, failing = (
+        subprocess.run([COMMAND, "doctor", each], capture_output=True) for each in (link, dead_link)
+    )
+    assert (working.returncode, b"Upload" in working.stdout, failing.returncode) == (0, True, 1)
+    assert failing.stdout.startswith(b"FAIL  Server")
+    assert complaints(working.stderr + failing.stderr) == b""

@@ -1,4 +1,4 @@
-"""A client against a real server, through what differs from one system to another."""
+"""Tests a client against a real server, in the areas where operating systems differ."""
 
 import contextlib
 import signal
@@ -33,8 +33,8 @@ def proxy(link, stack):
 @pytest.fixture
 def join(link, proxy, cache, stack):
     def join():
-        through = replace(Link.parse(link), url=f"wss://127.0.0.1:{proxy.port}")
-        return stack.enter_context(Client(through.with_secret(), cache_dir=cache))
+        proxied = replace(Link.parse(link), url=f"wss://127.0.0.1:{proxy.port}")
+        return stack.enter_context(Client(proxied.with_secret(), cache_dir=cache))
 
     return join
 
@@ -47,24 +47,23 @@ def train(client, versions):
 def test_it_trains_and_its_replica_has_the_servers_checksum_at_every_version(join, monkeypatch, caplog):
     checksums, apply = [], WeightReceiver.apply
 
-    def watched(receiver, message):
+    def recording_apply(receiver, message):
         apply(receiver, message)
         if isinstance(message, Delta):
             checksums.append((receiver.shared.replica.checksum, message.checksum))
 
-    monkeypatch.setattr(WeightReceiver, "apply", watched)
+    monkeypatch.setattr(WeightReceiver, "apply", recording_apply)
     play_until(join(), lambda: len(set(checksums)) >= 5)
-    ours, theirs = zip(*checksums, strict=True)
-    assert ours == theirs
+    client_checksums, server_checksums = zip(*checksums, strict=True)
+    assert client_checksums == server_checksums
     assert [record for record in caplog.records if record.name.startswith("rl_client")] == []
 
 
 def test_games_share_a_cache_that_is_open_and_start_from_it_alone(join, proxy, cache, caplog):
     first, second = join(), join()
     (file,) = cache.glob("*.sqlite")
-    with file.open(
-        "rb"
-    ):  # As a virus scanner does. On Windows, the file can now be neither replaced nor deleted.
+    # A virus scanner holds files open like this. On Windows, an open file cannot be replaced or deleted.
+    with file.open("rb"):
         train(first, 2)
         train(second, 2)
     version = second.status().version
@@ -77,12 +76,14 @@ def test_games_share_a_cache_that_is_open_and_start_from_it_alone(join, proxy, c
     assert offline.version >= version
 
 
-@pytest.mark.parametrize("trouble", ["damaged", "locked"])
-def test_a_cache_in_trouble_that_is_held_open_costs_only_a_download(trouble, join, cache, stack, monkeypatch):
+@pytest.mark.parametrize("fault", ["damaged", "locked"])
+def test_a_damaged_or_locked_cache_that_is_held_open_costs_only_a_download(
+    fault, join, cache, stack, monkeypatch
+):
     join().close()
     (file,) = cache.glob("*.sqlite")
     with contextlib.ExitStack() as holder:
-        if trouble == "damaged":
+        if fault == "damaged":
             file.write_bytes(b"not a database" * 100)
             holder.enter_context(file.open("rb"))
         else:
@@ -92,11 +93,11 @@ def test_a_cache_in_trouble_that_is_held_open_costs_only_a_download(trouble, joi
         train(client := join(), 1)
     train(client, 2)
     client.close()
-    with contextlib.closing(sqlite3.connect(file)) as mended:
-        assert mended.execute("SELECT max(version) FROM stream").fetchone() == (client.status().version,)
+    with contextlib.closing(sqlite3.connect(file)) as repaired:
+        assert repaired.execute("SELECT max(version) FROM stream").fetchone() == (client.status().version,)
 
 
-def test_after_the_pc_has_slept_it_connects_anew_and_trains_on(join, monkeypatch, caplog):
+def test_after_the_pc_has_slept_the_client_reconnects_and_keeps_training(join, monkeypatch, caplog):
     client = join()
     train(client, 1)
     clocks = {name: getattr(time, name) for name in ("time", "monotonic", "perf_counter")}

@@ -1,4 +1,7 @@
-"""Keeps every worker playing. Each has a thread here that starts it, acts for it and restarts it."""
+"""Plays several environments at once, each in its own worker process.
+
+Each worker has a thread in this process that starts it, chooses its actions and restarts it after a failure.
+"""
 
 import contextlib
 import itertools
@@ -11,7 +14,7 @@ from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 from rl_client.envs.loading import EnvSpec
-from rl_client.envs.play import Pace, Steps, play
+from rl_client.envs.play import ReadyFactory, Steps, play
 from rl_client.envs.pool.remote_env import RemoteEnv, WorkerError
 from rl_client.episode import Episode
 from rl_shared.errors import Error, InputError
@@ -19,32 +22,42 @@ from rl_shared.spaces.layout import Spaces
 
 _log = logging.getLogger(__name__)
 
-_FIRST_RETRY_S, _LAST_RETRY_S = 0.5, 60.0
-_SLICE_S = 0.1
-"""Windows does not deliver Ctrl+C to a thread that waits for a lock, so the main thread waits in slices."""
+_FIRST_RETRY_S, _MAX_RETRY_S = 0.5, 60.0
+_POLL_S = 0.1
+"""The longest single wait. Windows does not deliver Ctrl+C to a thread while it waits for a lock."""
 
 
-class _Orders(NamedTuple):
+class _PlayRequest(NamedTuple):
+    """The arguments of `EnvPool.play`, for the workers' threads."""
+
     start: Callable[[], Episode]
-    pace: Pace
+    make_ready: ReadyFactory
     seed: int | None
-    tickets: threading.Semaphore
-    """One for each episode that may still start. Taking the first to end would favour short ones."""
+    episodes_left: threading.Semaphore
+    """Counts the episodes that may still start. Taking the first few to end would favour short ones."""
 
 
 class EnvPool:
+    """A pool of worker processes with one environment each. The thread that creates it owns it.
+
+    A worker that fails or hangs is restarted with exponential backoff.
+    """
+
     def __init__(self, specs: Mapping[str, EnvSpec], *, start_s: float, hang_s: float) -> None:
-        """Returns once one game is made, and takes its spaces. The log calls each game by its key."""
+        """Starts the workers, and waits up to `start_s` for the first environment, which sets the spaces.
+
+        The keys of `specs` name the workers in the log. A worker is restarted if a call takes over `hang_s`.
+        """
         self._hang_s = hang_s
         self._spaces: Spaces | None = None
-        self._choosing = threading.Lock()
-        self._orders: _Orders | None = None
-        self._ordered, self._stopping = threading.Event(), threading.Event()
-        self._news: queue.SimpleQueue[float | BaseException | None] = queue.SimpleQueue()
-        """Each episode's return, and any error that a restart cannot mend."""
+        self._spaces_lock = threading.Lock()
+        self._request: _PlayRequest | None = None
+        self._play_requested, self._stopping = threading.Event(), threading.Event()
+        self._results: queue.SimpleQueue[float | BaseException | None] = queue.SimpleQueue()
+        """The return of each episode, and any error that restarting a worker cannot fix."""
         self._problem = "none has answered"
         self._threads = [
-            threading.Thread(target=self._keep, args=(*named, index, len(specs)), daemon=True)
+            threading.Thread(target=self._supervise, args=(*named, index, len(specs)), daemon=True)
             for index, named in enumerate(specs.items())
         ]
         try:
@@ -56,96 +69,105 @@ class EnvPool:
             raise
         self.observation_space, self.action_space = spaces.observation, spaces.action
 
-    def play(self, start: Callable[[], Episode], pace: Pace, seed: int | None, episodes: int | None) -> Steps:
-        """Yields a return as an episode ends, and None now and then. Leaving it closes the games."""
-        self._orders = _Orders(
-            start, pace, seed, threading.Semaphore(sys.maxsize if episodes is None else episodes)
+    def play(
+        self, start: Callable[[], Episode], make_ready: ReadyFactory, seed: int | None, episodes: int | None
+    ) -> Steps:
+        """Plays up to `episodes` episodes in all. Closing the generator closes the pool.
+
+        It yields the return when an episode ends, and None whenever no episode has ended for a short time.
+        """
+        self._request = _PlayRequest(
+            start, make_ready, seed, threading.Semaphore(sys.maxsize if episodes is None else episodes)
         )
-        self._ordered.set()
+        self._play_requested.set()
         try:
             while True:
-                yield self._next_news()
+                yield self._next_result()
         finally:
             self.close()
 
     def close(self) -> None:
         self._stopping.set()
-        self._ordered.set()
+        self._play_requested.set()
         for thread in self._threads:
             while thread.is_alive():
-                thread.join(_SLICE_S)
+                thread.join(_POLL_S)
 
     def _first_spaces(self, start_s: float) -> Spaces:
         deadline = time.monotonic() + start_s
         while self._spaces is None:
-            self._next_news()
+            self._next_result()
             if self._spaces is None and time.monotonic() > deadline:
                 raise Error(f"no game was made within {start_s:g} s (--timeout); {self._problem}")
         return self._spaces
 
-    def _next_news(self) -> float | None:
+    def _next_result(self) -> float | None:
         try:
-            news = self._news.get(timeout=_SLICE_S)
+            result = self._results.get(timeout=_POLL_S)
         except queue.Empty:
             return None
-        if isinstance(news, BaseException):
-            raise news
-        return news
+        if isinstance(result, BaseException):
+            raise result
+        return result
 
-    def _keep(self, name: str, spec: EnvSpec, index: int, count: int) -> None:
+    def _supervise(self, name: str, spec: EnvSpec, index: int, count: int) -> None:
+        """Runs one worker and restarts it after each failure. This is the body of the worker's thread."""
         retry_s = _FIRST_RETRY_S
-        # No two lives, of one worker or of two, get the same seed.
-        for life in itertools.count(index, count):
+        # Every start of every worker gets a different seed.
+        for seed_offset in itertools.count(index, count):
             started, env = time.monotonic(), None
             try:
                 with contextlib.closing(RemoteEnv(spec, self._hang_s, self._stopping)) as env:
-                    self._work(env, life)
+                    self._run_worker(env, seed_offset)
                 return
             except (WorkerError, InputError, OSError) as error:
                 if self._stopping.is_set():
                     return
-                if self._spaces is None and isinstance(error, WorkerError) and error.is_mistake:
-                    self._news.put(error)
+                if self._spaces is None and isinstance(error, WorkerError) and error.is_input_error:
+                    self._results.put(error)
                     return
-                if env is not None and env.answered_at - started > _LAST_RETRY_S:
+                if env is not None and env.last_reply_at - started > _MAX_RETRY_S:
                     retry_s = _FIRST_RETRY_S
                 self._problem = f"{name}: {error}"
                 _log.warning("Restarting %s in %g s, because %s", name, retry_s, error)
             except BaseException as error:
-                self._news.put(error)
+                self._results.put(error)
                 return
             if self._stopping.wait(retry_s):
                 return
-            retry_s = min(2 * retry_s, _LAST_RETRY_S)
+            retry_s = min(2 * retry_s, _MAX_RETRY_S)
 
-    def _work(self, env: RemoteEnv, life: int) -> None:
-        self._agree(env.make())
-        self._ordered.wait()
-        if (orders := self._orders) is None:
+    def _run_worker(self, env: RemoteEnv, seed_offset: int) -> None:
+        self._check_spaces(env.make())
+        self._play_requested.wait()
+        if (request := self._request) is None:
             return
-        ready = orders.pace()
+        ready = request.make_ready()
 
-        def ready_or_rest() -> bool:
-            if not (is_ready := ready()):  # A finished server says so at once, and this loop would spin.
-                self._stopping.wait(_SLICE_S)
+        def ready_or_sleep() -> bool:
+            # Once training has finished, ready() returns False at once, so the loop would spin without this
+            # wait.
+            if not (is_ready := ready()):
+                self._stopping.wait(_POLL_S)
             return is_ready and not self._stopping.is_set()
 
-        seed = None if orders.seed is None else orders.seed + life
-        with contextlib.closing(play(env, orders.start, ready_or_rest, seed)) as steps:
+        seed = None if request.seed is None else request.seed + seed_offset
+        with contextlib.closing(play(env, request.start, ready_or_sleep, seed)) as steps:
             while not self._stopping.is_set():
-                if orders.tickets.acquire(timeout=_SLICE_S):
-                    self._play_one(steps, orders.tickets)
+                if request.episodes_left.acquire(timeout=_POLL_S):
+                    self._play_episode(steps, request.episodes_left)
 
-    def _play_one(self, steps: Steps, tickets: threading.Semaphore) -> None:
+    def _play_episode(self, steps: Steps, episodes_left: threading.Semaphore) -> None:
         try:
             total = next(total for total in steps if total is not None or self._stopping.is_set())
         except BaseException:
-            tickets.release()
+            episodes_left.release()
             raise
-        self._news.put(total)
+        self._results.put(total)
 
-    def _agree(self, spaces: Spaces) -> None:
-        with self._choosing:
+    def _check_spaces(self, spaces: Spaces) -> None:
+        """Keeps the first environment's spaces, and raises `WorkerError` if a later one's differ."""
+        with self._spaces_lock:
             first = self._spaces = self._spaces or spaces
         if found := first.difference(spaces.observation, spaces.action):
             raise WorkerError("{} is {!s} in it, but {!s} in the first game that was made".format(*found))

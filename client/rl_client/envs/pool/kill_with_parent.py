@@ -1,6 +1,6 @@
-"""Ends a worker, and all that it has started, when its parent lets go or dies.
+"""Kills a worker and every process that it started, when the parent closes the worker or dies.
 
-The system does the ending, so it also works on a worker that is stuck in a call and holds the GIL.
+The kill comes from outside the worker, so it also works when the worker is stuck in a call and holds the GIL.
 """
 
 import sys
@@ -31,8 +31,8 @@ if sys.platform == "win32":
         )
 
     @contextmanager
-    def held(sentinel: int) -> Iterator[None]:
-        """In the parent: puts the worker in a job, which dies with its last handle."""
+    def guard_worker(sentinel: int) -> Iterator[None]:
+        """Puts the worker in a job object, which kills it when the parent's handle closes."""
         job, limits = wintypes.HANDLE(_kernel32.CreateJobObjectW(None, None)), _Limits()
         limits.flags = _KILL_ON_CLOSE | _BREAKAWAY_OK
         try:
@@ -46,8 +46,8 @@ if sys.platform == "win32":
         finally:
             _kernel32.CloseHandle(job)
 
-    def wear() -> None:
-        pass
+    def watch_parent() -> None:
+        """Does nothing on Windows, where the parent's job object kills the worker."""
 
 else:
     import multiprocessing
@@ -55,12 +55,15 @@ else:
     import subprocess
 
     @contextmanager
-    def held(sentinel: int) -> Iterator[None]:
-        """Nothing to do: closing the worker's `Process` closes the pipe that `wear` watches."""
+    def guard_worker(sentinel: int) -> Iterator[None]:
+        """Does nothing on POSIX. Closing the worker's `Process` closes the pipe that its shell watches."""
         yield
 
-    def wear() -> None:
-        """In the worker: starts a process group, and a shell in it that watches the parent's pipe."""
+    def watch_parent() -> None:
+        """Starts a process group, with a shell that kills the group when the parent's pipe closes.
+
+        The worker calls it.
+        """
         parent = multiprocessing.parent_process()
         assert parent is not None
         os.setsid()

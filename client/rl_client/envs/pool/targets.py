@@ -1,4 +1,4 @@
-"""The values that a command line gives to its games, one each."""
+"""Parses `--targets`: the values, such as process ids, that are passed to the factory of each environment."""
 
 import os
 import re
@@ -13,7 +13,11 @@ _NUMBERS = re.compile(r"[0-9,\s]*")
 
 
 def read_targets(words: Sequence[str]) -> list[int | str]:
-    """Whole numbers become `int`, and commas may part them. Any other word is one target, as it was typed."""
+    """Returns the targets in the command line's words. Raises `InputError` if one is named twice.
+
+    Whole numbers may be separated by commas, and become `int` unless they have leading zeros. Any other word
+    is one target, exactly as it was typed.
+    """
     texts = [
         text
         for word in words
@@ -22,7 +26,7 @@ def read_targets(words: Sequence[str]) -> list[int | str]:
     check_count(len(texts))
     seen = set()
     for text in texts:
-        # 012 and 12 are one process, and on Windows C:/a and c:\A are one file.
+        # 012 and 12 name the same process, and on Windows C:/a and c:\A name the same file.
         identity = int(text) if _NUMBER.fullmatch(text) else os.path.normcase(text)
         if identity in seen:
             raise InputError(f"the target {text} is named twice, and two games must not drive one program")
@@ -31,6 +35,7 @@ def read_targets(words: Sequence[str]) -> list[int | str]:
 
 
 def check_count(count: int) -> int:
+    """Returns `count` if it is an allowed number of workers, and raises `InputError` otherwise."""
     if not 1 <= count <= MAX_WORKERS:
         raise InputError(f"that makes {count} games, but there must be 1 to {MAX_WORKERS}")
     return count

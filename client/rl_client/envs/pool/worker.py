@@ -1,6 +1,6 @@
-"""A worker's whole life. Its main thread makes the game, makes every call to it, and closes it.
+"""The code of a worker process. Its main thread makes the environment, makes every call to it and closes it.
 
-Only numbers leave: no object of the game's is copied to another process.
+Only plain data is sent to the parent. No object of the game's own classes is copied to another process.
 """
 
 import signal
@@ -19,67 +19,69 @@ from rl_shared.errors import InputError
 from rl_shared.spaces.description import children
 from rl_shared.spaces.layout import Spaces
 
-_PUMP_EVERY_S = 0.01
+_PUMP_INTERVAL_S = 0.01
 
 
 class Failure(NamedTuple):
-    """A worker's last answer."""
+    """The last reply of a worker that has failed. It is immutable, so any thread may read it."""
 
     text: str
-    is_mistake: bool
-    """Whether the game was named or written wrongly. If not, trying again may help."""
+    is_input_error: bool
+    """Whether the environment is misnamed or returned invalid values. If not, a restart may help."""
 
 
 def serve(pipe: Any, spec: EnvSpec) -> None:
     """Answers `make`, then each `reset` and `step`, until the parent closes the pipe."""
-    # Windows sends Ctrl+C to every process of a console. The parent then closes the games in order.
+    # Windows sends Ctrl+C to every process of a console. A worker ignores it, so that the parent can close
+    # the environments cleanly.
     for number in (signal.SIGINT, console.STOP_SIGNAL):
         signal.signal(number, lambda *_: None)
     console.escape_unprintable_output()
-    kill_with_parent.wear()
+    kill_with_parent.watch_parent()
     env = None
     try:
         while request := _next_request(pipe):
             call, argument = request
             if env is None:
                 env = spec.make()
-                answer: object = Spaces(env.observation_space, env.action_space).descriptions
+                reply: object = Spaces(env.observation_space, env.action_space).descriptions
             else:
-                answer = _reset(env, argument) if call == "reset" else _step(env, argument)
-            _tell(pipe, answer)
+                reply = _reset(env, argument) if call == "reset" else _step(env, argument)
+            _reply(pipe, reply)
     except InputError as error:
-        _tell(pipe, Failure(str(error), is_mistake=True))
+        _reply(pipe, Failure(str(error), is_input_error=True))
     except Exception:
-        _tell(pipe, Failure(f"it raised:\n{traceback.format_exc().rstrip()}", is_mistake=False))
+        _reply(pipe, Failure(f"it raised:\n{traceback.format_exc().rstrip()}", is_input_error=False))
     finally:
         if env is not None:
             env.close()
 
 
 def _next_request(pipe: Any) -> Any:
+    """Waits for a request while handling window messages. Returns None once the pipe is closed."""
     with suppress(EOFError, OSError):
         while True:
             com.pump()
-            if pipe.poll(_PUMP_EVERY_S):
+            if pipe.poll(_PUMP_INTERVAL_S):
                 return pipe.recv()
     return None
 
 
-def _tell(pipe: Any, answer: object) -> None:
-    with suppress(OSError):  # The parent has left, which the next request shows.
-        pipe.send(answer)
+def _reply(pipe: Any, reply: object) -> None:
+    with suppress(OSError):  # If the parent is gone, the next read ends the loop.
+        pipe.send(reply)
 
 
 def _reset(env: Env, seed: int | None) -> tuple[object, ...]:
     observation, _ = env.reset(seed=seed)
-    return _plain(env.observation_space, observation), {}
+    return _plain_observation(env.observation_space, observation), {}
 
 
 def _step(env: Env, action: object) -> tuple[object, ...]:
     observation, reward, terminated, truncated, info = env.step(action)
     metrics = info.get("metrics") if terminated or truncated else None
     return (
-        _plain(env.observation_space, observation),
+        _plain_observation(env.observation_space, observation),
         inputs.number("reward", reward),
         bool(terminated),
         bool(truncated),
@@ -87,14 +89,14 @@ def _step(env: Env, action: object) -> tuple[object, ...]:
     )
 
 
-def _plain(space: Space[Any], observation: object) -> object:
-    """As dicts, lists and arrays of numbers, whatever classes the game used."""
+def _plain_observation(space: Space[Any], observation: object) -> object:
+    """Converts an observation to dicts, lists and numeric arrays, whatever classes the game used."""
     leaves = inputs.split(space, observation, "observation")
 
     def rebuild(space: Space[Any], name: str) -> object:
         if not isinstance(space, Dict | Tuple):
             return inputs.numbers(name, next(leaves))
-        parts = {key: rebuild(part, inner) for key, part, inner in children(space, name)}
+        parts = {key: rebuild(part, part_name) for key, part, part_name in children(space, name)}
         return parts if isinstance(space, Dict) else list(parts.values())
 
     return rebuild(space, "observation")
