@@ -1,8 +1,17 @@
-"""Turns each new actor into one delta, for all clients at once.
+"""Encodes each update of the actor as one delta, which all clients share.
 
-The loop is closed, as in a video encoder: the encoder holds the very replica that clients hold, and codes
-the residual between it and the learner. What one delta leaves out competes again in the next, so errors
-never add up.
+The encoder uses error feedback, as a closed-loop video encoder does. It holds the same replica as the
+clients, and codes the residual between that replica and the learner. Whatever one delta leaves out stays in
+the residual for the next, so errors do not accumulate.
+
+One update takes these steps:
+
+1. `state_sample` provides recent states, on which the learner and the replica are compared.
+2. `kfac` estimates the Fisher information of each weight matrix, which predicts the KL of any residual.
+3. `coder` builds a candidate delta. `low_rank` approximates each matrix's residual by rank-one terms, and
+   `matching_pursuit` quantises their factors to sparse integers.
+4. `rate_control` sets the quantisation step size, and picks the candidate to send.
+5. `keyframes` makes a keyframe when joining would otherwise cost too many bytes.
 """
 
 import copy
@@ -15,9 +24,9 @@ import torch
 
 from rl_server.stream.history import DetourEncoder, EncodedVersion
 from rl_server.training.encoder import keyframes
-from rl_server.training.encoder.coder import Aim, DeltaCoder, Weights
+from rl_server.training.encoder.coder import DeltaCoder, Target, Weights
 from rl_server.training.encoder.first_version import FirstVersion, as_tensors
-from rl_server.training.encoder.rate_control import RateControl, squeezed
+from rl_server.training.encoder.rate_control import RateControl, fit_to_budget
 from rl_server.training.encoder.state_sample import StateSample
 from rl_server.training.model.actor_critic import Actor, DivergedError
 from rl_shared.weights import edits
@@ -25,19 +34,29 @@ from rl_shared.weights.replica import Replica
 
 
 class Divergences(NamedTuple):
-    """The first two judge the update before this one, on states of the new batch, which it had not seen."""
+    """The KLs that are reported as an update's metrics. Immutable, so any thread may read it.
+
+    `update_kl` and `replica_kl` describe the previous update. They are measured on states of the new batch,
+    which were held out from that update and from its delta.
+    """
 
     update_kl: float
     """How far the learner moved. On the states that it trained on, a large model moves much further."""
     replica_kl: float
-    """KL(learner, replica)"""
+    """KL(learner, replica) after the previous delta."""
     fitted_kl: float
-    """KL(learner, the new replica), on the states that it was fitted to."""
+    """KL(learner, replica) after this delta, on the sample that the delta was fitted to."""
 
 
 class Encoder:
+    """The delta encoder of one run.
+
+    The training thread owns it. Any thread may call the detour encoders that it returns, which share a second
+    coder under a lock.
+    """
+
     def __init__(self, actor: Actor, origin: FirstVersion, kl_fraction: float) -> None:
-        """`actor` has the learner's first weights."""
+        """`actor` must hold the weights that the learner starts from."""
         self.replica = origin.replica
         self._coder = DeltaCoder(actor, self.replica.specs)
         self._rate = RateControl(kl_fraction)
@@ -45,57 +64,66 @@ class Encoder:
         self._previous = {
             name: tensor.detach().to("cpu", copy=True) for name, tensor in actor.weights().items()
         }
-        self._earlier: Weights | None = None
+        """The learner's weights at the newest encoded version."""
+        self._before_previous: Weights | None = None
+        """The learner's weights one version before `_previous`."""
         self._detour_coder, self._detour_lock = DeltaCoder(actor, self.replica.specs), threading.Lock()
 
     def encode(
-        self, weights: Weights, fresh: StateSample, sample: StateSample, budget_bytes: float = math.inf
+        self, weights: Weights, held_out: StateSample, sample: StateSample, budget_bytes: float = math.inf
     ) -> tuple[EncodedVersion, Divergences]:
-        """Moves the replica towards `weights`, in the directions that matter on `sample`.
+        """Encodes a delta that moves the replica towards `weights`, so as to lower the KL on `sample`.
 
-        If it raises, nothing has changed.
+        `held_out` has states of the newest batch alone, on which the previous update and delta are evaluated.
+        If this method raises, the encoder is unchanged.
         """
         coder, rate = self._coder, copy.copy(self._rate)
-        aim = coder.aim(weights, sample)
-        previous = coder.forward(self._previous, fresh).outputs
-        # The first update has none before it, and stands in for that one.
+        target = coder.make_target(weights, sample)
+        previous = coder.forward(self._previous, held_out).outputs
+        # At the first update there is no previous one to measure, so this update's own KL is used.
         update_kl, replica_kl = (
-            coder.kl(previous, coder.forward(other, fresh).outputs, fresh.masks)
-            for other in (self._earlier or aim.weights, as_tensors(self.replica))
+            coder.kl(previous, coder.forward(other, held_out).outputs, held_out.masks)
+            for other in (self._before_previous or target.weights, as_tensors(self.replica))
         )
         rate.observe(update_kl, replica_kl)
 
-        rounds = keyframes.roundings(self.replica) if self._keyframer.due else []
-        drafts = coder.drafts(aim, self.replica, rate.caution, rounds)
-        draft = rate.choose(drafts, budget_bytes) if aim.felt else drafts(rate.coarseness)
-        if not math.isfinite(update_kl + replica_kl + draft.kl):
+        roundings = keyframes.rounding_edits(self.replica) if self._keyframer.due else []
+        build = coder.candidate_builder(target, self.replica, rate.damping, roundings)
+        chosen = rate.choose(build, budget_bytes) if target.fisher else build(rate.step_size)
+        if not math.isfinite(update_kl + replica_kl + chosen.kl):
             raise DivergedError("the updated policy gives numbers that are not finite")
 
         keyframe = None
         if self._keyframer.due:
-            base, rest = edits.apply(self.replica, rounds), draft.edits[len(rounds) :]
-            keyframe = self._keyframer.make(base, rounds, rest)
-        self._keyframer.count(len(draft.data))
-        self.replica, self._rate = draft.replica, rate
-        self._earlier, self._previous = self._previous, aim.weights
-        encode_detour: DetourEncoder = partial(self._encode_detour, aim, rate.caution, rate.coarseness)
-        encoded = EncodedVersion(draft.data, draft.replica, keyframe, encode_detour if aim.felt else None)
-        return encoded, Divergences(update_kl, replica_kl, draft.kl)
+            rounded, rest = edits.apply(self.replica, roundings), chosen.edits[len(roundings) :]
+            keyframe = self._keyframer.make(rounded, roundings, rest)
+        self._keyframer.count_delta(len(chosen.data))
+        self.replica, self._rate = chosen.replica, rate
+        self._before_previous, self._previous = self._previous, target.weights
+        detour: DetourEncoder = partial(self._encode_detour, target, rate.damping, rate.step_size)
+        encoded = EncodedVersion(chosen.data, chosen.replica, keyframe, detour if target.fisher else None)
+        return encoded, Divergences(update_kl, replica_kl, chosen.kl)
 
     def state(self) -> Weights:
-        earlier = {f"earlier.{name}": tensor for name, tensor in (self._earlier or {}).items()}
+        """Returns the tensors that a checkpoint stores for the encoder."""
+        earlier = {f"earlier.{name}": tensor for name, tensor in (self._before_previous or {}).items()}
         return earlier | {"rate": torch.tensor(self._rate.state(), dtype=torch.float64)}
 
     def restore(self, state: Weights, *, at_its_version: bool) -> None:
-        """If the stream has gone on since, the replica's distance from the learner is no delta's fault."""
-        self._rate.restore(state["rate"].tolist(), judge_last=at_its_version)
+        """Loads the result of `state`.
+
+        `at_its_version` is false if the stream has versions that are newer than the checkpoint. The replica's
+        distance from the learner is then not a coding error, so rate control must not react to it.
+        """
+        self._rate.restore(state["rate"].tolist(), evaluate_last_delta=at_its_version)
         if len(state) > 1:
-            self._earlier = {name: state[f"earlier.{name}"] for name in self._previous}
+            self._before_previous = {name: state[f"earlier.{name}"] for name in self._previous}
 
     def _encode_detour(
-        self, aim: Aim, caution: float, coarseness: float, replica: Replica, budget_bytes: float
+        self, target: Target, damping: float, step_size: float, replica: Replica, budget_bytes: float
     ) -> EncodedVersion:
+        """Moves one client's own replica towards the target, from twice the shared stream's step size up."""
         with self._detour_lock:
-            drafts = self._detour_coder.drafts(aim, replica, caution)
-            draft = squeezed(drafts, drafts(2 * coarseness), 2 * coarseness, budget_bytes, math.inf)
-        return EncodedVersion(draft.data, draft.replica)
+            build = self._detour_coder.candidate_builder(target, replica, damping)
+            chosen = fit_to_budget(build, build(2 * step_size), 2 * step_size, budget_bytes, math.inf)
+        return EncodedVersion(chosen.data, chosen.replica)

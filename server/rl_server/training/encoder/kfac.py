@@ -1,12 +1,14 @@
-"""Which directions of each weight matrix the policy feels, for any model at all.
+"""Estimates the Fisher information of each weight matrix in K-FAC form, for a model of any architecture.
 
-Push random signs back from the distribution's own coordinates, and the gradient D that reaches a matrix has
-the Fisher information as its covariance. What is wanted are samples of that information's two Kronecker
-factors.
+The encoder uses the estimate to predict the KL of an edit. Random signs (Rademacher probes) are
+backpropagated from the distribution's Fisher coordinates. The gradient D that reaches a matrix then has the
+Fisher information as its covariance. This module returns samples whose second moments are the two Kronecker
+factors of that covariance.
 
-For a dense layer or a table, D is a sum of one outer product for each state, whose two vectors are the
-samples. For anything else (convolutions, norms, a user's own layers) they are random mixes of D's rows and of
-its columns, over several groups of states. That needs no knowledge of the layer.
+For a dense layer or an embedding table, D is a sum of one outer product for each state, and the two vectors
+of each product are the samples. For any other layer (a convolution, a norm, a user's own), the samples are
+random projections of D's rows and of its columns, taken over several groups of states. That needs no
+knowledge of the layer.
 """
 
 from collections import defaultdict
@@ -19,15 +21,21 @@ from torch import Tensor
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-from rl_server.training.encoder.low_rank import Sensitivity
+from rl_server.training.encoder.low_rank import FisherFactors
 from rl_server.training.encoder.state_sample import StateSample
 from rl_server.training.model.actor_critic import Actor
 
-_MIXES = 32
+_PROJECTIONS = 32
+
+_Samples = tuple[Tensor, Tensor, Tensor]
+"""Row samples [n, rows], column samples [n, columns], and the mean Fisher diagonal, summed over states."""
 
 
 class Matrix(NamedTuple):
-    """A tensor flattened to rows, with its bias, if it has one, as one more column."""
+    """Names a tensor that is coded as a matrix, with its bias, if any, as one more column.
+
+    It is immutable, so any thread may read it.
+    """
 
     name: str
     bias: str | None
@@ -38,77 +46,83 @@ class Matrix(NamedTuple):
         return [self.name] if self.bias is None else [self.name, self.bias]
 
     def of(self, tensors: dict[str, Tensor]) -> Tensor:
+        """Assembles this matrix [rows, columns] from named weights or gradients."""
         matrix = tensors[self.name].reshape(self.rows, -1)
         return matrix if self.bias is None else torch.column_stack([matrix, tensors[self.bias]])
 
 
-class _Tap(NamedTuple):
+class _LayerCall(NamedTuple):
     inputs: Tensor
     outputs: Tensor
-    is_table: bool
+    is_embedding: bool
 
 
-class _Taps(TorchFunctionMode):
-    """Notes what goes into each dense layer and table, and what comes out."""
+class _LayerRecorder(TorchFunctionMode):
+    """Records the inputs and outputs of each call of a dense layer or an embedding bag, by its weight."""
 
     def __init__(self) -> None:
         super().__init__()
-        self.by_weight: dict[int, list[_Tap]] = defaultdict(list)
+        self.by_weight: dict[int, list[_LayerCall]] = defaultdict(list)
 
     def __torch_function__(
         self, function: Callable[..., Any], types: Any, arguments: Any = (), keywords: Any = None
     ) -> Any:
         outputs = function(*arguments, **(keywords or {}))
-        is_table = function is functional.embedding_bag
-        if (is_table or function is functional.linear) and len(arguments) > 1:
+        is_embedding = function is functional.embedding_bag
+        if (is_embedding or function is functional.linear) and len(arguments) > 1:
             inputs, weight = arguments[:2]
             if weight.requires_grad and outputs.requires_grad and inputs.dim() > 1:
-                self.by_weight[id(weight)].append(_Tap(inputs.detach().clone(), outputs, is_table))
+                self.by_weight[id(weight)].append(_LayerCall(inputs.detach().clone(), outputs, is_embedding))
                 return outputs.clone()  # The next layer may work in place.
         return outputs
 
 
-def measure(
+def estimate_factors(
     actor: Actor, matrices: Sequence[Matrix], sample: StateSample
-) -> tuple[list[Sensitivity], Tensor]:
-    """Also returns the actor's outputs on the sample, which come free."""
+) -> tuple[list[FisherFactors], Tensor]:
+    """Returns each matrix's K-FAC factors, and the actor's outputs [n, outputs] from the same passes."""
     weights, sizes = actor.weights(), [len(steps.observations) for steps in sample.groups]
-    found: list[list[tuple[Tensor, Tensor, Tensor]]] = [[] for _ in matrices]
+    collected: list[list[_Samples]] = [[] for _ in matrices]
     outputs = []
     for steps, masks in zip(sample.groups, sample.masks.split(sizes), strict=True):
-        with _Taps() as taps:
+        with _LayerRecorder() as recorder:
             outputs.append(actor(steps).outputs)
-        coordinates = actor.distribution(outputs[-1], masks).coordinates()
-        tapped = [taps.by_weight[id(weights[matrix.name])] for matrix in matrices]
-        wanted = [
-            [tap.outputs for tap in own] or [weights[name] for name in matrix.names]
-            for matrix, own in zip(matrices, tapped, strict=True)
+        coordinates = actor.distribution(outputs[-1], masks).fisher_coordinates()
+        all_calls = [recorder.by_weight[id(weights[matrix.name])] for matrix in matrices]
+        # Gradients are taken at a recorded layer's outputs, and at the weights of any other layer.
+        all_nodes = [
+            [call.outputs for call in calls] or [weights[name] for name in matrix.names]
+            for matrix, calls in zip(matrices, all_calls, strict=True)
         ]
         signs = torch.randn_like(coordinates).sign()
-        pushed = iter(torch.autograd.grad(coordinates, [*chain(*wanted)], signs, materialize_grads=True))
-        for matrix, own, asked, samples in zip(matrices, tapped, wanted, found, strict=True):
-            gradients = [next(pushed) for _ in asked]
-            if own:
-                samples += [_from_tap(matrix, *pair) for pair in zip(own, gradients, strict=True)]
+        flat = iter(torch.autograd.grad(coordinates, [*chain(*all_nodes)], signs, materialize_grads=True))
+        for matrix, calls, nodes, samples in zip(matrices, all_calls, all_nodes, collected, strict=True):
+            gradients = [next(flat) for _ in nodes]
+            if calls:
+                samples += [_from_layer_call(matrix, *pair) for pair in zip(calls, gradients, strict=True)]
             else:
-                samples.append(_from_mixes(matrix.of(dict(zip(matrix.names, gradients, strict=True)))))
-    columns = (tuple(zip(*samples, strict=True)) for samples in found)
-    felt = [
-        Sensitivity(torch.cat(g), torch.cat(a), float(sum(power)) / sum(sizes)) for g, a, power in columns
+                samples.append(_from_projections(matrix.of(dict(zip(matrix.names, gradients, strict=True)))))
+    unzipped = (tuple(zip(*samples, strict=True)) for samples in collected)
+    factors = [
+        FisherFactors(torch.cat(g), torch.cat(a), float(sum(scales)) / sum(sizes))
+        for g, a, scales in unzipped
     ]
-    return felt, torch.cat(outputs).detach()
+    return factors, torch.cat(outputs).detach()
 
 
-def _from_tap(matrix: Matrix, tap: _Tap, gradient: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    rows, columns = gradient.flatten(0, -2), tap.inputs.flatten(0, -2)
-    if tap.is_table:
+def _from_layer_call(matrix: Matrix, call: _LayerCall, gradient: Tensor) -> _Samples:
+    """Takes the usual K-FAC samples: the gradients at a layer's outputs, and the layer's inputs."""
+    rows, columns = gradient.flatten(0, -2), call.inputs.flatten(0, -2)
+    if call.is_embedding:
+        # A table has a row for each input, so it is the transpose of a dense layer on one-hot vectors.
         rows, columns = rows.new_zeros(len(rows), matrix.rows).scatter_(1, columns.long(), 1.0), rows
     elif matrix.bias is not None:
         columns = functional.pad(columns, (0, 1), value=1.0)
-    power = (rows.norm(dim=1).double() * columns.norm(dim=1)).square().sum()
-    return rows, columns, power / (rows.shape[1] * columns.shape[1])
+    trace = (rows.norm(dim=1).double() * columns.norm(dim=1)).square().sum()
+    return rows, columns, trace / (rows.shape[1] * columns.shape[1])
 
 
-def _from_mixes(d: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    of_rows, of_columns = torch.randn(_MIXES, sum(d.shape)).split(list(d.shape), dim=1)
-    return of_columns @ d.T, of_rows @ d, d.norm().double() ** 2 / d.numel()
+def _from_projections(d: Tensor) -> _Samples:
+    """Takes Gaussian random projections of a matrix's gradient `d` [rows, columns] as the samples."""
+    row_probes, column_probes = torch.randn(_PROJECTIONS, sum(d.shape)).split(list(d.shape), dim=1)
+    return column_probes @ d.T, row_probes @ d, d.norm().double() ** 2 / d.numel()

@@ -1,7 +1,8 @@
-"""The sparse integer vector that is most worth its bits.
+"""Quantises a vector to sparse integers by matching pursuit, with a rate-distortion cost.
 
-Rounding each element by itself wastes bits where inputs are correlated, as a network's always are: a few of
-them, well chosen, can stand in for all. So the vector is grown greedily, a unit at a time.
+Rounding each element by itself wastes bits where inputs are correlated, as a network's always are: a few
+well-chosen elements can stand in for all of them. So the vector is grown greedily from zero. Each move
+changes the element at which one unit lowers the cost most.
 """
 
 import math
@@ -11,36 +12,42 @@ from numpy.typing import NDArray
 
 Floats = NDArray[np.float32]
 
-_FIRST_UNIT_BITS = 7.0
-"""About what the bit code takes for an element's place and sign."""
+_NONZERO_BITS = 7.0
+"""About what the entropy code takes for the position and sign of an element that is not zero."""
 _MAX_MOVES_PER_ELEMENT = 8
 _MAX_INTEGER = 2**14
 
 
-def bits_of(size: int) -> float:
-    return _FIRST_UNIT_BITS + 2 * math.log2(abs(size)) if size else 0.0
+def estimated_bits(value: int) -> float:
+    """Returns about how many bits one element of a sparse vector adds to a delta."""
+    return _NONZERO_BITS + 2 * math.log2(abs(value)) if value else 0.0
 
 
-def pursue(gram: Floats, pull: Floats, price: float) -> Floats:
-    """Integers v [n] that make `v' gram v - 2 pull' v + price * bits` small."""
-    size, diagonal = len(pull), gram.diagonal()
-    # What a unit up, and a unit down, would gain at each element.
-    gains = np.stack([2 * pull, -2 * pull]) - diagonal - np.float32(price * _FIRST_UNIT_BITS)
+def matching_pursuit(gram: Floats, correlation: Floats, lagrange_multiplier: float) -> Floats:
+    """Greedily minimises `v' gram v - 2 correlation' v + lagrange_multiplier * bits(v)` over integer vectors.
+
+    `gram` is [n, n] and `correlation` is [n]. The result v is [n], and holds its integers as floats.
+    """
+    size, diagonal = len(correlation), gram.diagonal()
+    # `gains` [2, n] is how much the cost would fall if 1 were added to, or subtracted from, each element.
+    nonzero_cost = np.float32(lagrange_multiplier * _NONZERO_BITS)
+    gains = np.stack([2 * correlation, -2 * correlation]) - diagonal - nonzero_cost
     up, down, vector = gains[0], gains[1], [0] * size
     for _ in range(_MAX_MOVES_PER_ELEMENT * size):
-        downwards, place = divmod(int(gains.argmax()), size)
-        if (gain := gains.item(downwards, place)) <= 0:
+        downwards, index = divmod(int(gains.argmax()), size)
+        if (gain := gains.item(downwards, index)) <= 0:
             break
-        # Far from the goal, a quarter of the way at once.
-        stride = max(1, int(gain / (8 * diagonal.item(place))))
-        old = vector[place]
-        new = vector[place] = min(
+        # An element that is far from its best value moves a quarter of the way there at once.
+        stride = max(1, int(gain / (8 * diagonal.item(index))))
+        old = vector[index]
+        new = vector[index] = min(
             max(old - stride if downwards else old + stride, -_MAX_INTEGER), _MAX_INTEGER
         )
-        change = gram[place] * (2 * (new - old))
+        # The move changes the distortion part of every gain, and the rate part of this element's gains.
+        change = gram[index] * (2 * (new - old))
         up -= change
         down += change
-        base = bits_of(new) - bits_of(old)
-        up[place] += price * (base + bits_of(old + 1) - bits_of(new + 1))
-        down[place] += price * (base + bits_of(old - 1) - bits_of(new - 1))
+        added_bits = estimated_bits(new) - estimated_bits(old)
+        up[index] += lagrange_multiplier * (added_bits + estimated_bits(old + 1) - estimated_bits(new + 1))
+        down[index] += lagrange_multiplier * (added_bits + estimated_bits(old - 1) - estimated_bits(new - 1))
     return np.array(vector, np.float32)

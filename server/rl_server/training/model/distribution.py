@@ -1,4 +1,7 @@
-"""The action distribution in torch, with the methods that RLlib's losses call. The client's must agree."""
+"""The action distribution in torch, with the methods that RLlib's losses call.
+
+The client has its own implementation, in `rl_client.acting.distributions`, and the two must agree.
+"""
 
 import math
 from dataclasses import dataclass
@@ -11,14 +14,18 @@ from torch import Tensor, nn
 from rl_shared.spaces.layout import ActionLayout
 
 _ILLEGAL_LOGIT = -1e9
-"""Finite, because entropy and KL turn minus infinity into NaN."""
+"""The logit of a masked choice. It is finite, because entropy and KL turn minus infinity into NaN."""
 _HALF_LOG_TAU = 0.5 * math.log(math.tau)
 
 
 class DistributionFactory(nn.Module):
-    """Makes the distributions of one action space. It stands in for an RLlib distribution class."""
+    """Makes the distributions of one action space, in place of an RLlib distribution class.
+
+    It never changes once it is on its device, so any thread may use it.
+    """
 
     grid: Tensor
+    """[branches, widest]: the index of each logit. A narrower branch is padded with the index `choices`."""
 
     def __init__(self, layout: ActionLayout) -> None:
         super().__init__()
@@ -26,40 +33,49 @@ class DistributionFactory(nn.Module):
         self.register_buffer("grid", torch.from_numpy(layout.grid()), persistent=False)
 
     def masked(self, outputs: Tensor, masks: Tensor | None) -> Tensor:
-        """outputs [..., outputs], masks [..., choices]"""
+        """Makes the logits in `outputs` [..., outputs] illegal wherever `masks` [..., choices] is false."""
         if masks is None:
             return outputs
         return outputs.masked_fill(nn.functional.pad(~masks, (0, 2 * self.numbers)), _ILLEGAL_LOGIT)
 
     def from_logits(self, outputs: Tensor) -> "Distribution":
-        """Nothing here may insist on a shape: PPO also wraps a column that it never reads."""
-        # Working out a part that is empty would cost as much as one that is not.
+        """Wraps `outputs` [..., outputs]: the logits, then the means, then the log standard deviations.
+
+        This must not check the shape, because RLlib's PPO also wraps a column that it never reads.
+        """
+        # An empty part is left out, because computing it would take as long as computing a real one.
         if not self.numbers:
-            return _Choices(outputs, self.grid)
+            return _MultiCategorical(outputs, self.grid)
         if not self.branches:
-            return _Numbers(outputs)
+            return _DiagonalGaussian(outputs)
         logits, rest = outputs.tensor_split([self.choices], dim=-1)
-        return _Both(_Choices(logits, self.grid), _Numbers(rest), self.branches)
+        return _Hybrid(_MultiCategorical(logits, self.grid), _DiagonalGaussian(rest), self.branches)
 
 
 class Distribution(Protocol):
-    """A categorical for each branch and a Gaussian for each number. Every method sums over them all."""
+    """A categorical for each discrete branch of the action, and a Gaussian for each continuous number.
+
+    The parts are independent, so `logp`, `entropy` and `kl` sum over them. The thread that makes it owns it.
+    """
 
     def logp(self, samples: Tensor) -> Tensor: ...
     def entropy(self) -> Tensor: ...
     def kl(self, other: Any) -> Tensor: ...
-    def coordinates(self) -> Tensor:
-        """[..., n] in which, near this distribution, KL is half the squared distance."""
+    def fisher_coordinates(self) -> Tensor:
+        """Returns coordinates [..., n] in which the Fisher information is the identity.
+
+        Near this distribution, the KL is half the squared Euclidean distance in these coordinates.
+        """
 
 
 @dataclass
-class _Choices:
+class _MultiCategorical:
     logits: Tensor
     grid: Tensor
 
     @cached_property
     def log_probs(self) -> Tensor:
-        """[..., branches, widest]"""
+        """[..., branches, widest]: the log-probability of each choice, with narrower branches padded."""
         if self.grid.numel() == self.logits.shape[-1]:
             return torch.unflatten(self.logits, -1, self.grid.shape).log_softmax(dim=-1)
         padded = nn.functional.pad(self.logits, (0, 1), value=_ILLEGAL_LOGIT)
@@ -71,14 +87,14 @@ class _Choices:
     def entropy(self) -> Tensor:
         return -(self.log_probs.exp() * self.log_probs).sum((-2, -1))
 
-    def kl(self, other: "_Choices") -> Tensor:
+    def kl(self, other: "_MultiCategorical") -> Tensor:
         return (self.log_probs.exp() * (self.log_probs - other.log_probs)).sum((-2, -1))
 
-    def coordinates(self) -> Tensor:
+    def fisher_coordinates(self) -> Tensor:
         return 2 * (0.5 * self.log_probs).exp().flatten(-2)
 
 
-class _Numbers:
+class _DiagonalGaussian:
     def __init__(self, outputs: Tensor) -> None:
         self.mean, self.log_std = outputs.tensor_split(2, dim=-1)
 
@@ -89,17 +105,17 @@ class _Numbers:
     def entropy(self) -> Tensor:
         return (self.log_std + (0.5 + _HALF_LOG_TAU)).sum(-1)
 
-    def kl(self, other: "_Numbers") -> Tensor:
-        ratio, shift = self.log_std - other.log_std, (self.mean - other.mean) / other.log_std.exp()
-        return (0.5 * ((2 * ratio).exp() + shift**2 - 1) - ratio).sum(-1)
+    def kl(self, other: "_DiagonalGaussian") -> Tensor:
+        log_ratio, shift = self.log_std - other.log_std, (self.mean - other.mean) / other.log_std.exp()
+        return (0.5 * ((2 * log_ratio).exp() + shift**2 - 1) - log_ratio).sum(-1)
 
-    def coordinates(self) -> Tensor:
+    def fisher_coordinates(self) -> Tensor:
         return torch.cat([self.mean / self.log_std.detach().exp(), math.sqrt(2) * self.log_std], dim=-1)
 
 
-class _Both(NamedTuple):
-    choices: _Choices
-    numbers: _Numbers
+class _Hybrid(NamedTuple):
+    choices: _MultiCategorical
+    numbers: _DiagonalGaussian
     branches: int
 
     def logp(self, samples: Tensor) -> Tensor:
@@ -109,8 +125,8 @@ class _Both(NamedTuple):
     def entropy(self) -> Tensor:
         return self.choices.entropy() + self.numbers.entropy()
 
-    def kl(self, other: "_Both") -> Tensor:
+    def kl(self, other: "_Hybrid") -> Tensor:
         return self.choices.kl(other.choices) + self.numbers.kl(other.numbers)
 
-    def coordinates(self) -> Tensor:
-        return torch.cat([self.choices.coordinates(), self.numbers.coordinates()], dim=-1)
+    def fisher_coordinates(self) -> Tensor:
+        return torch.cat([self.choices.fisher_coordinates(), self.numbers.fisher_coordinates()], dim=-1)
