@@ -18,33 +18,38 @@ _LOG_STD_RANGE = -7.0, 0.5
 
 
 class DivergedError(Error):
-    """An update left numbers that are not finite."""
+    """An update produced numbers that are not finite."""
 
 
 class Steps(NamedTuple):
-    """Rows of consecutive steps, packed end to end. A model without memory reads only the observations."""
+    """The actor's input: rows of up to T consecutive steps, n steps in all. Any thread may read it.
+
+    A model without memory reads only the observations.
+    """
 
     observations: Tensor
-    """[n, width]"""
+    """[n, width]: the steps of all rows, concatenated without padding."""
     present: Tensor | None = None
-    """[rows, T] with n trues: where each step lies. None for rows of one step."""
+    """[rows, T]: the padding mask, true at each of the n steps. None means that every row has one step."""
     memory: Tensor | None = None
-    """[rows, memory_size]: the state before each row."""
+    """[rows, memory_size]: the memory's state before each row."""
 
 
 class ActorOutput(NamedTuple):
+    """The result of the actor's forward pass on `Steps`. Any thread may read it."""
+
     outputs: Tensor
     """[n, outputs]: the parameters of the action distribution, before any mask."""
     features: Tensor
-    """[n, width]: what the last layer read."""
+    """[n, width]: the input of the last layer."""
     recalled: list[Tensor]
-    """What the memory gave, [n, size], if there is one."""
+    """The memory's output [n, size] as a list of one tensor, or an empty list for a model without memory."""
     memory: Tensor | None
-    """[rows, memory_size]: the state after T steps."""
+    """[rows, memory_size]: the memory's state after T steps."""
 
 
 class Network(nn.Module):
-    """All of the actor that is trained."""
+    """The trainable part of an actor: body, optional memory and last layer. The actor's thread owns it."""
 
     def __init__(
         self, spaces: Spaces, preprocessor: Preprocessor, settings: ModelSettings, factory: Factory | None
@@ -60,35 +65,40 @@ class Network(nn.Module):
             self.memory = LSTM(self.body.width, settings.memory_size)
         elif settings.memory == "attention":
             self.memory = Attention(self.body.width, settings.memory_size, settings.memory_steps)
-        self.recalled_width = 0 if self.memory is None else self.memory.size
+        self.memory_output_width = 0 if self.memory is None else self.memory.size
         self._choices, numbers = spaces.actions.choices, spaces.actions.numbers
         # A tiny last layer starts the policy near uniform, whatever the observations.
-        self.last = dense(self.body.width + self.recalled_width, self._choices + numbers, gain=0.01)
+        self.last = dense(self.body.width + self.memory_output_width, self._choices + numbers, gain=0.01)
         self.log_std = nn.Parameter(torch.zeros(numbers)) if numbers else None
 
-    def forward(self, seen: Preprocessed, steps: Steps) -> ActorOutput:
-        features, recalled, memory = self.body(seen), [], None
+    def forward(self, inputs: Preprocessed, steps: Steps) -> ActorOutput:
+        features, memory_outputs, memory = self.body(inputs), [], None
         if self.memory is not None and steps.present is None:
             row, memory = self.memory(features[:, None], steps.memory)
-            recalled = [row[:, 0]]
+            memory_outputs = [row[:, 0]]
         elif self.memory is not None:
             rows, memory = self.memory(padded(features, steps.present), steps.memory)
-            recalled = [rows[steps.present]]
-        # The present skips the memory, so that what needs none is learned as fast as without one.
-        features = torch.cat([features, *recalled], dim=1)
+            memory_outputs = [rows[steps.present]]
+        # A skip connection bypasses the memory, so behaviour that needs no memory is learned just as fast.
+        features = torch.cat([features, *memory_outputs], dim=1)
         outputs = self.last(features)
         if self.log_std is not None:
             outputs = torch.cat([outputs, self.log_std.expand(len(outputs), -1)], dim=1)
-        return ActorOutput(outputs, features, recalled, memory)
+        return ActorOutput(outputs, features, memory_outputs, memory)
 
     @torch.no_grad()
     def keep_in_range(self) -> None:
-        """Where a game is indifferent to an action, the entropy bonus would widen it without end."""
+        """Clamps `log_std`, which the entropy bonus would raise without limit if an action has no effect."""
         if self.log_std is not None:
             self.log_std.clamp_(*_LOG_STD_RANGE)
 
 
 class Actor(nn.Module):
+    """The policy that clients run: a preprocessor, a network and an action distribution.
+
+    The training thread owns the learner's actor. Each of the encoder's coders has a copy of its own.
+    """
+
     def __init__(self, spaces: Spaces, settings: ModelSettings, factory: Factory | None = None) -> None:
         super().__init__()
         # "senses" is the preprocessor's name in checkpoints and ONNX graphs, so this attribute cannot change.
@@ -107,10 +117,14 @@ class Actor(nn.Module):
         return output
 
     def distribution(self, outputs: Tensor, masks: Tensor | None) -> Distribution:
+        """Returns the action distribution for `outputs` [..., outputs] and `masks` [..., choices]."""
         return self.distributions.from_logits(self.distributions.masked(outputs, masks))
 
     def weights(self) -> dict[str, Tensor]:
-        """What travels to clients. Tied tensors come once; integer buffers are constants of the graph."""
+        """Returns the float32 parameters and persistent buffers, which are the tensors that clients receive.
+
+        A tied tensor appears once. Integer buffers are left out, because they are constants of the graph.
+        """
         named = dict(self.named_parameters()) | dict(self.named_buffers())
         return {n: named[n] for n in self.state_dict() if n in named and named[n].dtype == torch.float32}
 
@@ -121,30 +135,34 @@ class Actor(nn.Module):
 
 
 class Critic(nn.Module):
-    """Values [n], standardised by the returns seen so far, so that any reward scale works.
+    """The value function, which stays on the server. The training thread owns it.
 
-    It has a body of its own, and reads the actor's memory without training it.
+    Its values are standardised by the returns seen so far, so that any reward scale works. It has a body of
+    its own, and reads the output of the actor's memory without training that memory.
     """
 
     def __init__(self, actor: Actor, settings: ModelSettings) -> None:
         super().__init__()
-        self.body = BuiltIn(actor.preprocessor, settings.hidden, extra=actor.network.recalled_width)
+        self.body = BuiltIn(actor.preprocessor, settings.hidden, extra=actor.network.memory_output_width)
         self.last = dense(self.body.width, 1, gain=0.01)
         self.returns = RunningMeanStd(())
 
-    def forward(self, seen: Preprocessed, recalled: list[Tensor]) -> Tensor:
-        values: Tensor = self.last(self.body(seen, *(each.detach() for each in recalled)))
+    def forward(self, inputs: Preprocessed, memory_outputs: list[Tensor]) -> Tensor:
+        """Returns standardised values [n]. `memory_outputs` is `ActorOutput.recalled`."""
+        values: Tensor = self.last(self.body(inputs, *(each.detach() for each in memory_outputs)))
         return values.squeeze(-1)
 
     def in_reward_units(self, values: Tensor) -> Tensor:
+        """Converts standardised values to returns, as float64."""
         return values.double() * self.returns.std + self.returns.mean
 
     def standardised(self, returns: Tensor) -> Tensor:
+        """Converts returns to the critic's standardised scale."""
         return ((returns - self.returns.mean) / self.returns.std).float()
 
     @torch.no_grad()
     def rescale(self, returns: Tensor) -> None:
-        """Takes in new returns and adjusts the last layer so that no prediction changes (PopArt)."""
+        """Adds returns [n] to the statistics, and rescales the last layer to preserve values (PopArt)."""
         first, old_std, bias = not self.returns.count, self.returns.std, self.in_reward_units(self.last.bias)
         self.returns.add(returns)
         # An untrained critic predicts noise at an arbitrary scale, which is not worth keeping.
@@ -154,7 +172,7 @@ class Critic(nn.Module):
 
 
 def padded(packed: Tensor, present: Tensor | None) -> Tensor:
-    """[n, ...] -> [rows, T, ...], with zeros where there is no step."""
+    """Pads [n, ...] to [rows, T, ...], with zeros where `present` is false, unless that is None."""
     if present is None:
         return packed
     return packed.new_zeros(*present.shape, *packed.shape[1:]).index_put((present,), packed)

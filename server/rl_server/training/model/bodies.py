@@ -1,4 +1,4 @@
-"""Networks from what is seen to a vector of features: the built-in one, and a user's own."""
+"""The networks that map a preprocessed observation to features: the built-in one, and a user's own."""
 
 import copy
 import math
@@ -15,10 +15,12 @@ from rl_shared.errors import Error
 from rl_shared.spaces.layout import Path, Spaces, assemble
 
 Factory = Callable[[Space[Any], Space[Any]], nn.Module]
+"""Makes a user's module from the observation space and the action space."""
 
-_COARSE_FROM_SIDE = 48
-_MOST_CELLS = 100
-"""An image is halved until it has no more than this, so the model's size hardly depends on the image's."""
+_LARGE_IMAGE_SIDE = 48
+"""If both sides of an image have at least this many pixels, the first convolution has a stride of 4."""
+_MAX_CELLS = 100
+"""Feature maps are halved down to this many cells, so the model's size hardly depends on the image's."""
 
 
 class ModelError(Error):
@@ -26,6 +28,7 @@ class ModelError(Error):
 
 
 def dense(inputs: int, outputs: int, gain: float = 1.0, *, bias: bool = True) -> nn.Linear:
+    """Makes a linear layer with a zero bias, and normal weights of standard deviation gain / sqrt(inputs)."""
     layer = nn.Linear(inputs, outputs, bias)
     nn.init.normal_(layer.weight, std=gain / inputs**0.5)
     if bias:
@@ -34,17 +37,21 @@ def dense(inputs: int, outputs: int, gain: float = 1.0, *, bias: bool = True) ->
 
 
 class BuiltIn(nn.Module):
-    """Convolutions for each image, then dense layers over those, the numbers and the one-hot choices."""
+    """The default body, which gives features [n, width]. The thread of its actor or critic owns it.
+
+    Each image goes through its own convolutions. Dense layers then read those outputs, the numbers and the
+    one-hot choices.
+    """
 
     def __init__(self, preprocessor: Preprocessor, hidden: Sequence[int], extra: int = 0) -> None:
-        """`extra` widens the first layer, for features that come from elsewhere."""
+        """`extra` is the width of further inputs to the first dense layer, such as a memory's output."""
         super().__init__()
         stacks = [_convolutions(*image.shape) for image in preprocessor.images]
         self.convolutions = nn.ModuleList(stack for stack, _ in stacks)
         inputs = preprocessor.number_count + sum(size for _, size in stacks) + extra
         fan_in = inputs + preprocessor.choice_count
         self.first = dense(inputs, hidden[0], (inputs / fan_in) ** 0.5) if inputs else None
-        # A one-hot input picks a row of this table, so its width costs nothing at each step.
+        # A one-hot input selects a row of this embedding table, so a wide one takes no more time per step.
         table = torch.randn(preprocessor.one_hot_width, hidden[0]) / fan_in**0.5
         self.table = nn.Parameter(table) if preprocessor.choice_count else None
         # Thousands of positive features from a convolution would soon saturate tanh.
@@ -52,15 +59,14 @@ class BuiltIn(nn.Module):
         self.rest = nn.ModuleList(dense(a, b, 2**0.5 if stacks else 1.0) for a, b in pairwise(hidden))
         self.width = hidden[-1]
 
-    def forward(self, seen: Preprocessed, *extra: Tensor) -> Tensor:
+    def forward(self, inputs: Preprocessed, *extra: Tensor) -> Tensor:
         terms = []
         if self.first is not None:
-            looks = (stack(image) for stack, image in zip(self.convolutions, seen.images, strict=True))
-            terms.append(
-                self.first(torch.cat([t for t in (seen.numbers, *looks, *extra) if t.shape[1]], dim=1))
-            )
+            convolved = (stack(image) for stack, image in zip(self.convolutions, inputs.images, strict=True))
+            parts = [part for part in (inputs.numbers, *convolved, *extra) if part.shape[1]]
+            terms.append(self.first(torch.cat(parts, dim=1)))
         if self.table is not None:
-            terms.append(_sum_of_rows(self.table, seen.choices))
+            terms.append(_sum_of_rows(self.table, inputs.choices))
         features: Tensor = self.activation(sum(terms[1:], terms[0]))
         for layer in self.rest:
             features = self.activation(layer(features))
@@ -68,7 +74,10 @@ class BuiltIn(nn.Module):
 
 
 class Custom(nn.Module):
-    """Hands a user's module the observation in the form of its space, and takes features from it."""
+    """A body that wraps a user's module. The actor's thread owns it.
+
+    The module gets observations in the structure of their space, and must return features [n, width].
+    """
 
     def __init__(self, factory: Factory, spaces: Spaces, preprocessor: Preprocessor) -> None:
         super().__init__()
@@ -103,20 +112,23 @@ class Custom(nn.Module):
         self.width = features.shape[1]
 
     def train(self, mode: bool = True) -> "Custom":
-        """Stays in evaluation mode. With dropout or batch statistics, learner and client would disagree."""
+        """Keeps the user's module in evaluation mode.
+
+        With dropout or batch statistics, the learner and the clients would compute different outputs.
+        """
         for layer in self.module.modules():
             if isinstance(layer, nn.RNNBase):  # cuDNN has no backward pass for these in evaluation mode.
                 layer.dropout, layer.training = 0.0, mode
         return self
 
-    def forward(self, seen: Preprocessed) -> Any:
-        batch = len(seen.numbers)
+    def forward(self, inputs: Preprocessed) -> Any:
+        batch = len(inputs.numbers)
         values: dict[Path, Tensor] = {
-            image.leaf.path: image.as_declared(pixels)
-            for image, pixels in zip(self._images, seen.images, strict=True)
+            image.leaf.path: image.to_space_shape(pixels)
+            for image, pixels in zip(self._images, inputs.images, strict=True)
         }
-        indices = seen.choices - self.get_buffer("_offsets")
-        for leaves, columns in ((self._numbers, seen.numbers), (self._choices, indices)):
+        indices = inputs.choices - self.get_buffer("_offsets")
+        for leaves, columns in ((self._numbers, inputs.numbers), (self._choices, indices)):
             start = 0
             for leaf in leaves:
                 values[leaf.path] = columns[:, start : start + leaf.size].reshape(batch, *leaf.shape)
@@ -125,15 +137,15 @@ class Custom(nn.Module):
 
 
 def _sum_of_rows(table: Tensor, rows: Tensor) -> Tensor:
-    if (
-        torch.compiler.is_exporting()
-    ):  # ONNX has no embedding bag but a loop, and for one step this is as fast.
+    """Sums the rows of `table` at the indices `rows` [n, choices], which gives [n, table width]."""
+    # An embedding bag exports to ONNX as a loop. For one step, a lookup and a sum are as fast as the bag.
+    if torch.compiler.is_exporting():
         return nn.functional.embedding(rows, table).sum(dim=1)
     return nn.functional.embedding_bag(rows, table, mode="sum")
 
 
 def _convolutions(channels: int, height: int, width: int) -> tuple[nn.Sequential, int]:
-    """Padded, so that no edge is lost at any size. Returns the layers and the width of their output."""
+    """Returns one image's layers and their output width. Padding keeps the edges at any image size."""
     sides, layers = [height, width], list[nn.Module]()
 
     def add(outputs: int, strides: tuple[int, int]) -> None:
@@ -146,8 +158,8 @@ def _convolutions(channels: int, height: int, width: int) -> tuple[nn.Sequential
         layers.extend((layer, nn.ReLU()))
         channels, sides = outputs, [math.ceil(n / stride) for n, stride in zip(sides, strides, strict=True)]
 
-    add(16, (4, 4) if min(sides) >= _COARSE_FROM_SIDE else (1, 1))
-    while math.prod(sides) > _MOST_CELLS:
+    add(16, (4, 4) if min(sides) >= _LARGE_IMAGE_SIDE else (1, 1))
+    while math.prod(sides) > _MAX_CELLS:
         add(32, (2 if sides[0] > 4 else 1, 2 if sides[1] > 4 else 1))
     add(32, (1, 1))
     return nn.Sequential(*layers, nn.Flatten()), channels * math.prod(sides)

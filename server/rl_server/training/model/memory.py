@@ -1,8 +1,8 @@
-"""What a model remembers within an episode.
+"""The layers that give a model memory within an episode: an LSTM, and sliding-window attention.
 
-Each kind maps features [B, T, n] and a state [B, state_size] to recollections [B, T, size] and the state
-after T steps. A state of zeros is an empty memory. Running T steps at once equals running them one by one,
-which is how the client does it.
+Each kind maps features [B, T, n] and a state [B, state_size] to outputs [B, T, size] and the state after
+T steps. A state of zeros is an empty memory. Running T steps at once gives the same result as running them
+one by one, as the client does.
 """
 
 import math
@@ -16,7 +16,10 @@ _HEADS = 4
 
 
 class LSTM(nn.Module):
-    """Written out, since torch's own exports to a slower graph."""
+    """A one-layer LSTM, whose state is the hidden vector and then the cell. The actor's thread owns it.
+
+    It is written out because `torch.nn.LSTM` exports to a slower ONNX graph.
+    """
 
     def __init__(self, features: int, size: int) -> None:
         super().__init__()
@@ -28,16 +31,20 @@ class LSTM(nn.Module):
         hidden, cell = state.chunk(2, dim=1)
         outputs = []
         for gates in self.from_input(features).unbind(1):
-            write, keep, read, value = (gates + self.from_state(hidden)).chunk(4, dim=1)
-            # The added 1 starts the cell out remembering, so that gradients reach far back.
-            cell = torch.sigmoid(keep + 1) * cell + torch.sigmoid(write) * torch.tanh(value)
-            hidden = torch.sigmoid(read) * torch.tanh(cell)
+            in_gate, forget_gate, out_gate, candidate = (gates + self.from_state(hidden)).chunk(4, dim=1)
+            # A forget-gate bias of 1 makes an untrained cell keep its state, so gradients reach far back.
+            cell = torch.sigmoid(forget_gate + 1) * cell + torch.sigmoid(in_gate) * torch.tanh(candidate)
+            hidden = torch.sigmoid(out_gate) * torch.tanh(cell)
             outputs.append(hidden)
         return torch.stack(outputs, dim=1), torch.cat([hidden, cell], dim=1)
 
 
 class Attention(nn.Module):
-    """Each step attends to itself and the `window - 1` before it. The state is their tokens."""
+    """Causal multi-head self-attention over a sliding window. The actor's thread owns it.
+
+    Each step attends to itself and the `window - 1` steps before it, whose tokens are the state. `by_age` is
+    a learned relative position bias.
+    """
 
     def __init__(self, features: int, size: int, window: int) -> None:
         super().__init__()
@@ -50,7 +57,7 @@ class Attention(nn.Module):
     def forward(self, features: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
         steps, past = features.shape[1], self._window - 1
         new = torch.tanh(self.token(features))
-        # A token's last element is 1, which tells it from a place that is still empty.
+        # A token's last element is 1, which distinguishes it from a position that is still empty.
         marked = torch.cat([new, torch.ones_like(new[..., :1])], dim=2)
         tokens = torch.cat([state.reshape(-1, past, self.size + 1), marked], dim=1)
 
@@ -58,8 +65,8 @@ class Attention(nn.Module):
             return torch.unflatten(values, 2, (self._heads, -1)).transpose(1, 2)
 
         keys, values = map(by_head, self.key_value(tokens[..., :-1]).chunk(2, dim=2))
-        places = torch.arange(past + steps, device=features.device)
-        ages = places[past:, None] - places
+        positions = torch.arange(past + steps, device=features.device)
+        ages = positions[past:, None] - positions
         visible = (ages >= 0) & (ages <= past) & (tokens[:, None, None, :, -1] > 0.5)
         scores = by_head(self.query(new)) @ keys.transpose(2, 3) / math.sqrt(keys.shape[3])
         scores = (scores + self.by_age[:, ages.clamp(0, past)]).masked_fill(~visible, -1e9)

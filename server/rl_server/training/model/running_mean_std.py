@@ -7,7 +7,10 @@ _MIN_STD = 1e-4
 
 
 class RunningMeanStd(nn.Module):
-    """Starts at mean 0 and deviation 1. A module, so that its state goes wherever the weights go."""
+    """The statistics of all samples so far, from a mean of 0 and a deviation of 1 before the first.
+
+    It is a torch module so that it is saved, copied and moved with the weights. The training thread owns it.
+    """
 
     count: Tensor
     mean: Tensor
@@ -24,8 +27,8 @@ class RunningMeanStd(nn.Module):
         self.register_buffer("high", torch.full(shape, -torch.inf, dtype=torch.float64))
 
     @property
-    def reach(self) -> Tensor:
-        """How far from the mean a sample has been."""
+    def max_deviation(self) -> Tensor:
+        """The largest distance of any sample so far from the current mean."""
         return torch.maximum(self.high - self.mean, self.mean - self.low).clamp(min=0)
 
     @property
@@ -33,7 +36,7 @@ class RunningMeanStd(nn.Module):
         return self.variance.sqrt().clamp(min=_MIN_STD)
 
     def add(self, samples: Tensor) -> None:
-        """samples: [n, *shape]"""
+        """Merges `samples` [n, *shape] into the statistics, by Chan's parallel variance algorithm."""
         variance, mean = torch.var_mean(samples.double(), dim=0, correction=0)
         self.count += len(samples)
         share, shift = len(samples) / self.count, mean - self.mean
