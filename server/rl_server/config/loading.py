@@ -1,4 +1,7 @@
-"""Fills in the settings: flags beat RL_* variables, which beat the file. One pass reports all mistakes."""
+"""Loads the settings, and reports all mistakes in one pass.
+
+Flags override `--set` assignments, which override RL_* variables, which override the TOML file.
+"""
 
 import difflib
 from collections.abc import Iterator, Mapping, Sequence
@@ -12,11 +15,14 @@ from pydantic.fields import FieldInfo
 from rl_server.config.settings import Settings
 from rl_shared.errors import InputError
 
-_MISSPELT_VARIABLE = 0.85
-"""Other programs use RL_* too, so an unknown variable is a mistake only when it is this like one of ours."""
+_MISSPELLING_SIMILARITY = 0.85
+"""Other programs use RL_* too, so an unknown variable is a mistake only if its name is at least this similar
+to a known one, by difflib's ratio."""
 
 
 class SettingsError(InputError):
+    """The settings are invalid. `problems` has one line for each mistake."""
+
     def __init__(self, problems: Sequence[str]) -> None:
         super().__init__("\n  ".join(["the settings are not usable:", *problems]))
         self.problems = problems
@@ -29,7 +35,7 @@ class _Entry(NamedTuple):
 
 
 def declared(section: type[BaseModel] = Settings, prefix: str = "") -> dict[str, FieldInfo]:
-    """Every setting, by its dotted key."""
+    """Returns every setting's pydantic field by its dotted key, such as `train.lr`."""
     fields: dict[str, FieldInfo] = {}
     for name, field in section.model_fields.items():
         nested = isinstance(field.default, BaseModel)
@@ -38,6 +44,7 @@ def declared(section: type[BaseModel] = Settings, prefix: str = "") -> dict[str,
 
 
 def variable_for(key: str) -> str:
+    """Returns the name of a setting's environment variable, such as RL_TRAIN_LR for `train.lr`."""
     return "RL_" + key.upper().replace(".", "_")
 
 
@@ -47,6 +54,10 @@ def load(
     assignments: Sequence[str] = (),
     flags: Mapping[str, str | None] | None = None,
 ) -> Settings:
+    """Merges and validates the sources, of which later ones take precedence. Raises `SettingsError`.
+
+    `assignments` are the KEY=VALUE arguments of `--set`. A flag whose value is None was not given.
+    """
     problems: list[str] = []
     entries = [
         *(_from_file(file, problems) if file else ()),
@@ -102,7 +113,7 @@ def _from_environment(environment: Mapping[str, str], problems: list[str]) -> It
         if name.startswith("RL_") and value.strip():
             if key := keys.get(name.upper().replace("__", "_")):
                 yield _Entry(key, value.strip(), name)
-            elif near := difflib.get_close_matches(name, keys, 1, _MISSPELT_VARIABLE):
+            elif near := difflib.get_close_matches(name, keys, 1, _MISSPELLING_SIMILARITY):
                 problems.append(f"{name}: no such variable; did you mean {near[0]}?")
 
 
@@ -117,17 +128,18 @@ def _from_assignments(assignments: Sequence[str], problems: list[str]) -> Iterat
 
 
 def _suggestion(key: str, keys: Sequence[str]) -> str:
-    def likeness(candidate: str) -> tuple[float, float]:
-        # The last word counts by itself too: `lr` and `model.lr` both mean `train.lr`.
+    def similarity(candidate: str) -> tuple[float, float]:
+        # The last part of the key is also compared alone, so `lr` and `model.lr` both suggest `train.lr`.
         whole = difflib.SequenceMatcher(None, key, candidate).ratio()
         word = difflib.SequenceMatcher(None, key.rpartition(".")[2], candidate.rpartition(".")[2]).ratio()
         return max(whole, word), whole
 
-    nearest = max(keys, key=likeness)
-    return f"; did you mean {nearest}?" if likeness(nearest)[0] >= 0.6 else "; docs/settings.md lists them"
+    nearest = max(keys, key=similarity)
+    return f"; did you mean {nearest}?" if similarity(nearest)[0] >= 0.6 else "; docs/settings.md lists them"
 
 
 def _explain(invalid: ValidationError, chosen: Mapping[str, _Entry]) -> Iterator[str]:
+    """Yields a line for each invalid value, with its source. The token's value is secret, and is left out."""
     for error in invalid.errors():
         key = ".".join(part for part in error["loc"] if isinstance(part, str))
         entry = chosen[key]

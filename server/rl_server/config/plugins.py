@@ -1,4 +1,4 @@
-"""The user's own code, which settings name as `module:function`."""
+"""Imports the user's own code, which settings name as `module:function`."""
 
 import pkgutil
 import sys
@@ -10,6 +10,7 @@ from rl_shared.errors import InputError
 
 
 def load(key: str, name: str | None) -> Callable[..., Any] | None:
+    """Imports the callable `name`, if one is given. `key` is the setting that error messages refer to."""
     if name is None:
         return None
     # A console script does not look in the working folder, where a user's own module is.

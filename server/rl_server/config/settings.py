@@ -1,4 +1,7 @@
-"""Every setting, declared once with its type, default and help. `config` fills them in."""
+"""Every setting, declared once with its type, default and help text. `loading.load` fills them in.
+
+All classes here are frozen, so any thread may read them.
+"""
 
 import re
 from functools import partial
@@ -23,7 +26,7 @@ from rl_shared.spaces.parse import parse_space
 
 
 def _split_list(value: object) -> object:
-    """Flags and variables are text: take `[64, 64]`, `64,64` and `64` as the lists they mean."""
+    """Splits text such as `[64, 64]`, `64,64` or `64` into a list, because flags and variables are text."""
     return str(value).strip("[]() ").replace(",", " ").split() if isinstance(value, str | int) else value
 
 
@@ -31,7 +34,8 @@ def _lower(value: object) -> object:
     return value.lower() if isinstance(value, str) else value
 
 
-def _head(address: str) -> str:
+def _ray_head_address(address: str) -> str:
+    """Returns the address of a Ray cluster's head as `host:port`, with Ray's default port if it has none."""
     if not (match := re.fullmatch(r"([\w.-]+|\[[\da-fA-F:]+\])(?::(\d{1,5}))?", address)):
         raise ValueError("should be the host and port that `ray start --head` printed, such as 10.0.0.5:6379")
     if int(port := match[2] or 6379) > 65535:
@@ -45,24 +49,25 @@ def _importable(name: str) -> str:
     return name
 
 
-def _reachable(address: str) -> str:
+def _valid_link_address(address: str) -> str:
     Link.parse(address)
     return address
 
 
-def _switch(value: object) -> object:
+def _on_or_off(value: object) -> object:
+    """Accepts `true` and `false` as other spellings of `on` and `off`."""
     return {"true": "on", "false": "off"}.get(word := str(value).strip().lower(), word)
 
 
-def _whole(value: object) -> object:
-    """Takes `1e6` as the count that it means."""
+def _parse_exponent(value: object) -> object:
+    """Converts text such as `1e6` to a number, which pydantic then accepts as an integer if it is whole."""
     return float(value) if isinstance(value, str) and re.fullmatch(r"[\d.]+[eE]\+?\d+", value) else value
 
 
-Count = Annotated[int, BeforeValidator(_whole)]
+Count = Annotated[int, BeforeValidator(_parse_exponent)]
 Importable = Annotated[str, AfterValidator(_importable)]
 Location = Annotated[Path, AfterValidator(Path.expanduser)]
-LearningRate = Annotated[Schedule, PlainValidator(partial(Schedule.parse, most=1))]
+LearningRate = Annotated[Schedule, PlainValidator(partial(Schedule.parse, max_value=1))]
 Rate = Annotated[int, BeforeValidator(parse_rate)]
 """Bits per second."""
 WrittenSpace = Annotated[Space[Any], PlainValidator(parse_space)]
@@ -70,6 +75,8 @@ AnyCase = BeforeValidator(_lower)
 
 
 class Section(BaseModel):
+    """The base of every group of settings. An attribute's docstring is that setting's help text."""
+
     model_config = ConfigDict(
         frozen=True,
         extra="forbid",
@@ -81,6 +88,8 @@ class Section(BaseModel):
 
 
 class TrainSettings(Section):
+    """The `train.*` settings: PPO's and APPO's hyperparameters, and when clients upload."""
+
     batch_size: int = Field(default=1536, ge=2, le=1 << 20)
     """Steps that start an update. Steps already on their way join it, up to twice as many."""
     minibatch_size: int = Field(default=256, ge=1)
@@ -116,6 +125,8 @@ class TrainSettings(Section):
 
 
 class ModelSettings(Section):
+    """The `model.*` settings: the architecture of the actor and the critic."""
+
     hidden: Annotated[tuple[PositiveInt, ...], BeforeValidator(_split_list), Field(min_length=1)] = (256, 256)
     """The widths of the dense layers, of actor and critic each."""
     memory: Annotated[Literal["none", "lstm", "attention"], AnyCase] = "none"
@@ -133,6 +144,8 @@ class ModelSettings(Section):
 
 
 class ImitationSettings(Section):
+    """The `imitation.*` settings: behaviour cloning from demonstrations."""
+
     epochs: int = Field(default=20, ge=0, le=1000)
     """Passes over the demonstrations in the warm start. 0 is no warm start."""
     lr: float = Field(default=1e-3, gt=0, le=1)
@@ -144,11 +157,15 @@ class ImitationSettings(Section):
 
 
 class EvaluationSettings(Section):
+    """The `evaluation.*` settings: how the best version is chosen."""
+
     episodes: int = Field(default=1, ge=1)
     """Evaluation episodes that a version needs before it can be kept as the best."""
 
 
 class StopSettings(Section):
+    """The `stop.*` settings: when a policy stops training."""
+
     steps: Count | None = Field(default=None, ge=0)
     """A policy stops training after this many steps..."""
     return_mean: float | None = None
@@ -156,6 +173,8 @@ class StopSettings(Section):
 
 
 class CheckpointSettings(Section):
+    """The `checkpoint.*` settings: how often checkpoints are written, and how many are kept."""
+
     every_s: float = Field(default=60, gt=0, le=86_400)
     """Seconds between checkpoints. One is also written when the server stops."""
     keep: int = Field(default=3, ge=2, le=1000)
@@ -163,7 +182,9 @@ class CheckpointSettings(Section):
 
 
 class TlsSettings(Section):
-    mode: Annotated[Literal["auto", "on", "off"], BeforeValidator(_switch)] = "auto"
+    """The `tls.*` settings: whether the port uses TLS, and with which certificate."""
+
+    mode: Annotated[Literal["auto", "on", "off"], BeforeValidator(_on_or_off)] = "auto"
     """auto, on or off. `auto` is on, unless the server listens on loopback with no certificate given."""
     certificate: Location | None = None
     """Your own PEM certificate chain. Left out, one is made and kept in the data folder."""
@@ -172,6 +193,8 @@ class TlsSettings(Section):
 
 
 class StreamSettings(Section):
+    """The `stream.*` settings: how weights are encoded for clients."""
+
     mode: Annotated[Literal["low_rank", "lossless"], AnyCase] = "low_rank"
     """`lossless` sends the learner's exact float32 weights, as a baseline to compare with."""
     kl_fraction: float = Field(default=0.18, gt=0, le=1)
@@ -179,13 +202,15 @@ class StreamSettings(Section):
 
 
 class Settings(Section):
+    """All of the server's settings: the top-level ones, and one field for each group."""
+
     host: str = Field(default="127.0.0.1", min_length=1)
     """The address to listen on. Use 0.0.0.0 to let other machines in."""
     port: int = Field(default=DEFAULT_PORT, ge=0, le=65535)
     """The one port, for games and HTTP. 0 picks a free one."""
     token: str | None = Field(default=None, min_length=1, repr=False)
     """The admin's secret, for the API. It can play too. Left out, one is made and kept in the data folder."""
-    address: Annotated[str, AfterValidator(_reachable)] | None = None
+    address: Annotated[str, AfterValidator(_valid_link_address)] | None = None
     """Where join links point, such as `rl.example.org` or a proxy's `wss://` URL. Left out, this machine."""
     max_clients: int = Field(default=512, ge=1)
     """How many clients may be connected at once."""
@@ -197,7 +222,7 @@ class Settings(Section):
     """Where to train: auto, cpu or cuda."""
     learners: Annotated[int, AfterValidator(lambda count: count or 1)] = Field(default=1, ge=0, le=256)
     """How many processes share each update. 0 and 1 both mean one, which needs no Ray cluster."""
-    ray_address: Annotated[str, AfterValidator(_head)] | None = None
+    ray_address: Annotated[str, AfterValidator(_ray_head_address)] | None = None
     """`host:port` of a Ray cluster's head, for the learners. Left out, several get a private Ray."""
     threads: int | None = Field(default=None, ge=1, le=1024)
     """CPU threads for each learner. Left out, half the cores, and at most 4."""

@@ -1,4 +1,7 @@
-"""Whether torch can use a GPU here and, if not, why. Ray is never asked: it counts GPUs its own way."""
+"""Finds out whether torch can use a GPU on this machine and, if it cannot, why.
+
+Ray is not consulted, because its count of GPUs can differ from torch's.
+"""
 
 import ctypes
 import os
@@ -13,36 +16,42 @@ _VARIABLE = "CUDA_VISIBLE_DEVICES"
 
 
 class Obstacle(NamedTuple):
+    """Why no GPU can be used, and what the user can do about it. Immutable, so any thread may read it."""
+
     cause: str
     fix: str
 
 
 @dataclass(frozen=True)
 class Machine:
+    """The facts about a machine that decide whether a GPU is usable. Immutable, so any thread may read it."""
+
     torch_version: str
     torch_cuda: str | None
-    """The CUDA that torch was built for, such as 13.0."""
+    """The CUDA version that torch was built for, such as 13.0. None for a build without CUDA."""
     driver_cuda: tuple[int, int] | None
-    """The newest CUDA that the NVIDIA driver supports. None without a driver."""
+    """The newest CUDA version that the NVIDIA driver supports. None without a driver."""
     visible: str | None
+    """The value of CUDA_VISIBLE_DEVICES, or None if it is unset."""
     in_container: bool
     gpus: tuple[str, ...]
-    """The names of those that torch can use."""
+    """The names of the GPUs that torch can use."""
     complaint: str = ""
-    """What torch said, if it can use none."""
+    """The first line of torch's warning or error, if it can use no GPU."""
 
     @classmethod
     def here(cls) -> "Machine":
+        """Inspects this machine. That initialises CUDA if there is a GPU."""
         contained = any(Path(marker).exists() for marker in ("/.dockerenv", "/run/.containerenv"))
         software = torch.__version__, torch.version.cuda, _driver_cuda()
         return cls(*software, os.environ.get(_VARIABLE), contained, *_try_gpus())
 
     def obstacle(self) -> Obstacle | None:
-        """The first thing to mend before torch can use a GPU."""
+        """Returns the first problem to fix before training on a GPU, or None if there is no problem."""
         listed = [entry.strip() for entry in (self.visible or "").split(",")]
         if self.visible is not None and listed[0] in ("", "-1"):
             return Obstacle(f"{_VARIABLE} is {self.visible!r}, which hides every GPU", f"Unset {_VARIABLE}")
-        # Some drivers accept this, and then two learners would share a GPU unawares.
+        # Some drivers accept a GPU that is listed twice, and two learners would then silently share it.
         if len(named := [entry for entry in listed if entry]) > len(set(named)):
             once = ",".join(dict.fromkeys(named))
             return Obstacle(f"{_VARIABLE} is {self.visible!r}, which names a GPU twice", f"Set it to {once}")
@@ -60,7 +69,7 @@ class Machine:
         if self.driver_cuda is None:
             fix = "Install it, until `nvidia-smi` works. Under WSL2, install it in Windows"
             return Obstacle("there is no NVIDIA driver", fix)
-        # A driver runs every CUDA of its own major version.
+        # A driver supports every CUDA release of its own major version.
         if self.driver_cuda[0] < int(self.torch_cuda.partition(".")[0]):
             has = "{}.{}".format(*self.driver_cuda)
             cause = f"the NVIDIA driver is too old: it supports CUDA {has}, and torch needs {self.torch_cuda}"
@@ -68,12 +77,12 @@ class Machine:
         return None
 
     def _missing_gpu(self) -> Obstacle:
-        said = f" ({self.complaint})" if self.complaint else ""
+        detail = f" ({self.complaint})" if self.complaint else ""
         if self.visible is not None:
-            cause = f"torch can use no GPU with {_VARIABLE} = {self.visible!r}{said}"
+            cause = f"torch can use no GPU with {_VARIABLE} = {self.visible!r}{detail}"
             return Obstacle(cause, "Compare it with `nvidia-smi -L`, or unset it")
         fix = "Check that `nvidia-smi` lists one that this torch supports. After a driver update, reboot"
-        return Obstacle(f"the driver is there, but torch can use no GPU{said}", fix)
+        return Obstacle(f"the driver is there, but torch can use no GPU{detail}", fix)
 
 
 def _driver_cuda() -> tuple[int, int] | None:
@@ -86,6 +95,7 @@ def _driver_cuda() -> tuple[int, int] | None:
 
 
 def _try_gpus() -> tuple[tuple[str, ...], str]:
+    """Returns the names of the usable GPUs and, if there are none, the first line of torch's message."""
     with warnings.catch_warnings(record=True) as warned:
         warnings.simplefilter("always")
         try:
@@ -93,7 +103,7 @@ def _try_gpus() -> tuple[tuple[str, ...], str]:
                 # A GPU too old or too new for this build is listed all the same, and fails at its first use.
                 torch.ones(1, device="cuda").add(1).item()
                 return tuple(map(torch.cuda.get_device_name, range(torch.cuda.device_count()))), ""
-            said = str(warned[0].message) if warned else ""
+            detail = str(warned[0].message) if warned else ""
         except RuntimeError as error:
-            said = str(error)
-    return (), said.strip().partition("\n")[0].partition(" (Triggered internally")[0]
+            detail = str(error)
+    return (), detail.strip().partition("\n")[0].partition(" (Triggered internally")[0]

@@ -1,3 +1,5 @@
+"""Tests how settings are read from flags, variables and a file, and how mistakes are reported."""
+
 from pathlib import Path
 
 import pytest
@@ -23,7 +25,7 @@ def test_the_defaults():
     assert settings.model.hidden == (256, 256)
 
 
-def test_flags_beat_variables_which_beat_the_file(file):
+def test_flags_override_variables_which_override_the_file(file):
     file.write_text("port = 1\nseed = 1\nhost = 'file'\n[train]\nlr = 0.1\nepochs = 1\nbatch_size = 10")
     variables = {"RL_PORT": "2", "RL_SEED": "2", "RL_TRAIN_LR": "0.2", "RL_TRAIN__EPOCHS": "2", "RL_HOST": ""}
     settings = config.load(file, variables, ["train.lr=3e-1"], {"port": "3", "seed": None})
@@ -68,7 +70,7 @@ def test_a_schedule_is_read_as_people_type_it(text, file):
 
 
 @pytest.mark.parametrize(
-    ("assignment", "complaint"),
+    ("assignment", "message"),
     [
         ("train.lr=0,001", "should be a number, or pairs"),
         ("train.lr=[0.001, 0.0001]", "should be a number, or pairs"),
@@ -80,9 +82,9 @@ def test_a_schedule_is_read_as_people_type_it(text, file):
         ("stop.steps=1.5", "valid integer"),
     ],
 )
-def test_a_bad_value_names_the_cause(assignment, complaint):
+def test_a_bad_value_names_the_cause(assignment, message):
     (problem,) = problems(assignments=[assignment])
-    assert complaint in problem
+    assert message in problem
 
 
 def test_a_count_may_be_written_with_an_exponent():
@@ -103,18 +105,18 @@ def test_a_file_from_a_windows_editor_reads_like_a_clean_one(file):
 
 
 @pytest.mark.parametrize(
-    ("content", "complaint"),
+    ("content", "message"),
     [
         (None, "No such file"),
         (b"port = ", "not valid TOML"),
         ("port = 1".encode("utf-16"), "save it as UTF-8"),
     ],
 )
-def test_an_unreadable_file_names_the_cause(file, content, complaint):
+def test_an_unreadable_file_names_the_cause(file, content, message):
     if content:
         file.write_bytes(content)
     (problem,) = problems(file)
-    assert complaint in problem
+    assert message in problem
 
 
 @pytest.mark.parametrize("token", ["", "  "])

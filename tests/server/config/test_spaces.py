@@ -1,3 +1,5 @@
+"""Tests how observation and action spaces are read from the text of a setting."""
+
 import re
 from pathlib import Path
 
@@ -15,7 +17,7 @@ LARGEST = np.finfo(np.float32).max
 
 
 def as_printed(description):
-    """Gymnasium prints no dtype but a Box's."""
+    """Removes the dtypes that Gymnasium does not print. It prints only those of Box spaces."""
     kept = {key: value for key, value in description.items() if key != "dtype" or "low" in description}
     return kept | {"spaces": [as_printed(part) for part in description.get("spaces", ())]}
 
@@ -61,7 +63,7 @@ def test_what_people_write_in_python_is_read(text, space):
 
 
 @pytest.mark.parametrize(
-    ("text", "complaint"),
+    ("text", "message"),
     [
         ("Discret(2)", "did you mean Discrete"),
         ("Discrete(ACTIONS)", "write out its value"),
@@ -86,6 +88,6 @@ def test_what_people_write_in_python_is_read(text, space):
     ],
     ids=lambda text: text[:30],
 )
-def test_a_mistake_names_its_cause(text, complaint):
-    with pytest.raises(config.SettingsError, match=f"(?s)^the settings.*action_space = .*--set.*{complaint}"):
+def test_a_mistake_names_its_cause(text, message):
+    with pytest.raises(config.SettingsError, match=f"(?s)^the settings.*action_space = .*--set.*{message}"):
         config.load(assignments=[f"action_space={text}"])
