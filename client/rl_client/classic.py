@@ -70,14 +70,14 @@ class PolicyClient:
         self._episodes: dict[Hashable, MultiAgentEpisode] = {}
         self._used_ids: OrderedDict[Hashable, None] = OrderedDict()
         self._start_lock = threading.Lock()
-        self._players: dict[str, AgentClient] = {}
+        self._clients: dict[str, AgentClient] = {}
         # RLlib's client has no close(), so queued steps must also be uploaded when the program exits.
-        self._finalizer = weakref.finalize(self, _close_all, self._players)
+        self._finalizer = weakref.finalize(self, _close_all, self._clients)
         # RLlib's remote mode always acts with the newest weights, so it ignores update_interval.
         manual_updates = inference_mode == "local" and not update_interval
         try:
             for name, given in spaces.items():
-                self._players[name] = AgentClient(
+                self._clients[name] = AgentClient(
                     address, manual_updates=manual_updates, policy=name, **options | given
                 )
         except BaseException:
@@ -97,7 +97,7 @@ class PolicyClient:
             if len(self._used_ids) > _MAX_USED_IDS:
                 self._used_ids.popitem(last=False)
             self._episodes[episode_id] = MultiAgentEpisode(
-                self._players, self._mapping, training=bool(training_enabled)
+                self._clients, self._mapping, training=bool(training_enabled)
             )
         return episode_id
 
@@ -153,14 +153,14 @@ class PolicyClient:
 
         This is needed only when `update_interval` is None or 0.
         """
-        for client in self._players.values():
+        for client in self._clients.values():
             client.update()
 
     def status(self, policy: str | None = None) -> Status:
         """Returns the status of the named policy, or of the first. RLlib's client has no such method."""
-        if policy is not None and policy not in self._players:
-            raise InputError(f"{policy!r} is not one of the policies {list(self._players)}")
-        return self._players[next(iter(self._players)) if policy is None else policy].status()
+        if policy is not None and policy not in self._clients:
+            raise InputError(f"{policy!r} is not one of the policies {list(self._clients)}")
+        return self._clients[next(iter(self._clients)) if policy is None else policy].status()
 
     def close(self) -> None:
         """Closes every connection, as `Client.close` does. RLlib's client does not have this method.

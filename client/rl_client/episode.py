@@ -181,7 +181,7 @@ class Episode:
             self._policy = self._get_policy()
         policy, layout = self._policy, self._context.spaces.observations
         if policy is None:
-            return self._context.distribution.uninformed, _NO_MEMORY
+            return self._context.distribution.default_outputs, _NO_MEMORY
         memory = (
             self._memory if len(self._memory) == policy.memory_size else np.zeros(policy.memory_size, "f4")
         )

@@ -33,7 +33,7 @@ def records(values, spaces=DISCRETE):
 def fragment(steps=4, spaces=DISCRETE, seed=0, memory_size=0, **fields):
     rng, distribution = np.random.default_rng(seed), Distribution(spaces)
     samples, log_probs = zip(
-        *(distribution.choose(distribution.uninformed, None, rng) for _ in range(steps)), strict=True
+        *(distribution.choose(distribution.default_outputs, None, rng) for _ in range(steps)), strict=True
     )
     observations = np.zeros(steps + 1, spaces.observations.dtype)
     for leaf, name in zip(spaces.observations.leaves, spaces.observations.fields, strict=True):

@@ -55,7 +55,7 @@ class Loop:
         self.spaces, self.rng, self.outbox, self.sizes = spaces, np.random.default_rng(0), Outbox(), []
         start = self.trainer.policy
         self.history = History(start.replica, start.model.seed, start.keyframe)
-        self.outbox.want(b"run", 0)
+        self.outbox.set_filter(b"run", 0)
         self._context, self._episodes = EpisodeContext(spaces, self.rng), 0
 
     def episode(self, training=True, explore=True):

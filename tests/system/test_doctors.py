@@ -35,7 +35,7 @@ def link_to(server, port=None, token=TOKEN, pin=None):
 
 
 def test_a_slow_link_gets_a_cap_below_its_rate_and_no_policy_is_made(serve, between, examine, monkeypatch):
-    monkeypatch.setattr(doctor, "_LONG_ENOUGH_S", 0.5)
+    monkeypatch.setattr(doctor, "_MIN_TRANSFER_S", 0.5)
     server = serve("tls.mode=on")
     status, said = examine(link_to(server, between(server, down_bps=256_000).port))
     subjects = ["Server", "Certificate", "Token", "Round trip", "Download", "Upload"]

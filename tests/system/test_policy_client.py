@@ -165,7 +165,7 @@ def test_without_an_interval_weights_are_held_back(serve, connect, between, join
     clients = [connect(proxy, *each) for each in arguments]
     assert caplog.text.count("runs locally") == 1
     play(join(server), 10)
-    eventually(lambda: all(client._players["default"]._session.policy.version for client in clients))
+    eventually(lambda: all(client._clients["default"]._session.policy.version for client in clients))
     assert [client.status().version for client in clients] == [0, 0, 1, 1]
 
     proxy.stall()

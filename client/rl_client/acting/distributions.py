@@ -26,7 +26,7 @@ class Distribution:
     def __init__(self, spaces: Spaces) -> None:
         self._space, self._layout = spaces.action, spaces.actions
         self._grid = self._layout.grid()
-        self.uninformed = np.zeros(self._layout.outputs, np.float32)
+        self.default_outputs = np.zeros(self._layout.outputs, np.float32)
         """[outputs]: the parameters to use without a policy. They give uniform choices and unit Gaussians."""
         self._parts: dict[tuple[Any, ...], tuple[_DiscreteLeaf | _BoxLeaf, slice]] = {}
         start = 0

@@ -85,7 +85,7 @@ class Outbox:
         """Sets the capacity so that steps of this size take at most `MAX_BYTES`."""
         self.capacity = min(MAX_STEPS, MAX_BYTES // step_bytes)
 
-    def want(self, run: bytes, min_version: int) -> None:
+    def set_filter(self, run: bytes, min_version: int) -> None:
         """Drops all queued and future steps, except those of `run` with `min_version` or newer."""
         with self._lock:
             if (run, min_version) != (self._run, self._min_version):

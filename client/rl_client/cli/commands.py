@@ -66,7 +66,7 @@ def _make_envs(options: argparse.Namespace) -> SingleEnv | EnvPool:
         specs = {f"copy {number + 1}": spec for number in range(check_count(options.copies))}
     else:
         return SingleEnv(spec)
-    return EnvPool(specs, start_s=options.timeout, hang_s=options.hang_timeout)
+    return EnvPool(specs, start_timeout_s=options.timeout, hang_timeout_s=options.hang_timeout)
 
 
 def _join(envs: SingleEnv | EnvPool, options: argparse.Namespace, progress: ProgressLine) -> Client:

@@ -21,7 +21,7 @@ from rl_shared.protocol.messages import MAX_PROBE_BYTES, PROTOCOL, Hello, Messag
 from rl_shared.protocol.rates import MAX_FRAME_BYTES, MIN_BPS, format_rate
 
 _ROUND_TRIPS = 5
-_FIRST_PROBE_BYTES, _LONG_ENOUGH_S = 256, 1.5
+_FIRST_PROBE_BYTES, _MIN_TRANSFER_S = 256, 1.5
 _REPLY_TIMEOUT_S = 30.0
 _USABLE_SHARE = 0.75
 """The share of the measured rate to suggest as a cap. A saturated link delays all other traffic on it."""
@@ -119,7 +119,7 @@ async def _measure_bps(transfer: Callable[[int], Awaitable[float]], round_trip_s
     allowance.
     """
     size = _FIRST_PROBE_BYTES
-    while (seconds := await transfer(size) - round_trip_s) < _LONG_ENOUGH_S and size < MAX_PROBE_BYTES:
+    while (seconds := await transfer(size) - round_trip_s) < _MIN_TRANSFER_S and size < MAX_PROBE_BYTES:
         size *= 2
     return 8 * size / max(seconds, 1e-4)
 

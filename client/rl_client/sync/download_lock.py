@@ -8,7 +8,7 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 _POLL_S = 0.05
-_PATIENCE_S = 20.0
+_STALL_TIMEOUT_S = 20.0
 """How long to wait for a lock holder that makes no progress, such as a game stopped in a debugger."""
 
 
@@ -26,7 +26,7 @@ class DownloadLock:
         self.other_download: tuple[int, int] | None = None
         """The received and total bytes of another game's download, while this game waits for it."""
 
-    async def take(self) -> None:
+    async def acquire(self) -> None:
         """Waits for the lock. Returns without it if the holder stalls or the folder cannot be locked."""
         try:
             await self._wait()
@@ -35,7 +35,7 @@ class DownloadLock:
 
     async def _wait(self) -> None:
         modified_ns, last_progress_at = None, time.monotonic()
-        while time.monotonic() - last_progress_at < _PATIENCE_S:
+        while time.monotonic() - last_progress_at < _STALL_TIMEOUT_S:
             try:
                 self._lock.acquire(blocking=False)
                 return
@@ -49,13 +49,13 @@ class DownloadLock:
                 done, size = map(int, self._progress_file.read_text().split())
                 self.other_download = (done, size) if done < size else None
 
-    def show_progress(self, download: tuple[int, int] | None = None) -> None:
+    def write_progress(self, download: tuple[int, int] | None = None) -> None:
         """Writes the received and total bytes for the waiting games to read, if this game holds the lock."""
         if self._lock.is_locked:
             with contextlib.suppress(OSError):
                 self._progress_file.write_text("{} {}".format(*download or (0, 0)))
 
-    def give_up(self) -> None:
+    def release(self) -> None:
         """Releases the lock, if this game holds it."""
         with contextlib.suppress(OSError):
             self._lock.release()

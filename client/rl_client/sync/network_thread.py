@@ -129,12 +129,12 @@ class NetworkThread:
             self.has_ended = True
             self._notify_waiters()
 
-    def _fall_back(self) -> None:
-        self._session.fall_back()
+    def _use_cached_policy(self) -> None:
+        self._session.use_cached_policy()
         self._notify_waiters()
 
     async def _run_until_closed(self) -> None:
-        self._loop.call_later(self._cache_fallback_s, self._fall_back)
+        self._loop.call_later(self._cache_fallback_s, self._use_cached_policy)
         work, closing = asyncio.create_task(self._stay_connected()), asyncio.create_task(self._closing.wait())
         await asyncio.wait((work, closing), return_when=asyncio.FIRST_COMPLETED)
         if self._session.connected or self._session.uploader.has_pending_demonstrations:
@@ -149,19 +149,19 @@ class NetworkThread:
         while True:
             started, was_interrupted = time.monotonic(), False
             try:
-                await self._download_lock.take()
+                await self._download_lock.acquire()
                 self._session.receiver = self._cache.load(self._session.receiver)
                 await self._run_connection()
             except Exception as error:
                 self._record_failure(error)
                 was_interrupted = self._session.caught_up and isinstance(error, OSError | WebSocketException)
             finally:
-                self._download_lock.give_up()
+                self._download_lock.release()
                 self._session.disconnect()
             done = self._closing.is_set() and not self._session.uploader.has_pending_demonstrations
             if done or self.refusal is not None:
                 return
-            self._fall_back()
+            self._use_cached_policy()
             was_stable = time.monotonic() - started > _MAX_RETRY_S
             first_s = max(_FIRST_RETRY_S, self._session.retry_s)
             retry_s = min(first_s if was_stable or was_interrupted else 1.5 * retry_s, _MAX_RETRY_S)
@@ -230,9 +230,9 @@ class NetworkThread:
             self._cache.clear()
         if isinstance(message, Weights) and session.receiver is not None:
             self._cache.store(session.receiver, message)
-            self._download_lock.show_progress(session.receiver.download)
+            self._download_lock.write_progress(session.receiver.download)
         if session.caught_up:
-            self._download_lock.give_up()
+            self._download_lock.release()
 
     async def _send(self, socket: ClientConnection) -> None:
         with contextlib.suppress(WebSocketException):

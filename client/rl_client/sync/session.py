@@ -45,7 +45,7 @@ class Session:
         with_features = dataclasses.replace(self._hello, receipts=True, detours=True, pulses=True)
         return dataclasses.replace(with_features, holding=holding, acknowledged=self.uploader.acknowledged)
 
-    def fall_back(self) -> None:
+    def use_cached_policy(self) -> None:
         """Starts acting with the cached weights, if there is no policy or connection and the spaces match."""
         receiver, hello = self.receiver, self._hello
         if receiver is None or receiver.version is None or self.connected or self.policy is not None:

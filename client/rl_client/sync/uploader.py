@@ -86,7 +86,7 @@ class Uploader:
         self._outbox.count_dropped("stale", self.steps_unsent)
         self.steps_unsent, self.acknowledged = 0, None
         self._unacknowledged = deque(pending for pending in self._unacknowledged if pending.demonstrations)
-        self._outbox.want(run, 0)
+        self._outbox.set_filter(run, 0)
         self._spaces = spaces
         # At worst each step is a fragment of its own, and holds two observations and a memory.
         step_bytes = 2 * spaces.observations.dtype.itemsize + 4 * (spaces.actions.outputs + memory_size) + 64
@@ -114,7 +114,7 @@ class Uploader:
             self.demonstrations_stored += pending.demonstrations
         if self.grant is None:
             self._resend.extend(pending.upload for pending in self._unacknowledged)
-        self._outbox.want(run, grant.min_version)
+        self._outbox.set_filter(run, grant.min_version)
         self._credit = max(0, grant.steps - sum(pending.steps for pending in self._unacknowledged))
         self.grant = grant
 

@@ -31,12 +31,12 @@ class Machine:
     """The CUDA version that torch was built for, such as 13.0. None for a build without CUDA."""
     driver_cuda: tuple[int, int] | None
     """The newest CUDA version that the NVIDIA driver supports. None without a driver."""
-    visible: str | None
+    visible_devices: str | None
     """The value of CUDA_VISIBLE_DEVICES, or None if it is unset."""
     in_container: bool
     gpus: tuple[str, ...]
     """The names of the GPUs that torch can use."""
-    complaint: str = ""
+    torch_message: str = ""
     """The first line of torch's warning or error, if it can use no GPU."""
 
     @classmethod
@@ -48,13 +48,17 @@ class Machine:
 
     def obstacle(self) -> Obstacle | None:
         """Returns the first problem to fix before training on a GPU, or None if there is no problem."""
-        listed = [entry.strip() for entry in (self.visible or "").split(",")]
-        if self.visible is not None and listed[0] in ("", "-1"):
-            return Obstacle(f"{_VARIABLE} is {self.visible!r}, which hides every GPU", f"Unset {_VARIABLE}")
+        listed = [entry.strip() for entry in (self.visible_devices or "").split(",")]
+        if self.visible_devices is not None and listed[0] in ("", "-1"):
+            return Obstacle(
+                f"{_VARIABLE} is {self.visible_devices!r}, which hides every GPU", f"Unset {_VARIABLE}"
+            )
         # Some drivers accept a GPU that is listed twice, and two learners would then silently share it.
         if len(named := [entry for entry in listed if entry]) > len(set(named)):
             once = ",".join(dict.fromkeys(named))
-            return Obstacle(f"{_VARIABLE} is {self.visible!r}, which names a GPU twice", f"Set it to {once}")
+            return Obstacle(
+                f"{_VARIABLE} is {self.visible_devices!r}, which names a GPU twice", f"Set it to {once}"
+            )
         return None if self.gpus else self._missing_software() or self._missing_gpu()
 
     def _missing_software(self) -> Obstacle | None:
@@ -77,9 +81,9 @@ class Machine:
         return None
 
     def _missing_gpu(self) -> Obstacle:
-        detail = f" ({self.complaint})" if self.complaint else ""
-        if self.visible is not None:
-            cause = f"torch can use no GPU with {_VARIABLE} = {self.visible!r}{detail}"
+        detail = f" ({self.torch_message})" if self.torch_message else ""
+        if self.visible_devices is not None:
+            cause = f"torch can use no GPU with {_VARIABLE} = {self.visible_devices!r}{detail}"
             return Obstacle(cause, "Compare it with `nvidia-smi -L`, or unset it")
         fix = "Check that `nvidia-smi` lists one that this torch supports. After a driver update, reboot"
         return Obstacle(f"the driver is there, but torch can use no GPU{detail}", fix)

@@ -80,7 +80,7 @@ class Trainer:
         self._state_pool = StatePool(actor, settings.model.memory_steps)
         if stored and journal:
             encoder_state = restore.section(stored, "encoder.")
-            self._encoder.restore(encoder_state, at_its_version=stored.checkpoint_is_current)
+            self._encoder.restore(encoder_state, checkpoint_is_current=stored.checkpoint_is_current)
             self._state_pool.restore(restore.section(stored, "sample."))
 
         self.last_progress_at = -math.inf

@@ -17,7 +17,7 @@ def distribution_over(space):
 def random_actions(space, count):
     rng, distribution = np.random.default_rng(0), distribution_over(space)
     return [
-        distribution.to_action(distribution.choose(distribution.uninformed, None, rng)[0])
+        distribution.to_action(distribution.choose(distribution.default_outputs, None, rng)[0])
         for _ in range(count)
     ]
 

@@ -17,7 +17,7 @@ def step(episode=0, position=0, version=0, run=b"run", mask=None, terminated=Fal
 
 def test_a_full_outbox_keeps_the_newest_steps_and_counts_the_rest():
     outbox = Outbox()
-    outbox.want(b"run", 0)
+    outbox.set_filter(b"run", 0)
     outbox.set_step_size(step_bytes=MAX_BYTES // 5)
     for position in range(50):
         outbox.put(step(position=position))
@@ -27,10 +27,10 @@ def test_a_full_outbox_keeps_the_newest_steps_and_counts_the_rest():
 
 def test_steps_that_the_learner_cannot_use_are_dropped_with_their_reason():
     outbox = Outbox()
-    outbox.want(b"run", 0)
+    outbox.set_filter(b"run", 0)
     for made in (step(version=2), step(version=1), step(version=9, run=b"other"), step(run=None)):
         outbox.put(made)
-    outbox.want(b"run", 2)
+    outbox.set_filter(b"run", 2)
     outbox.put(step(version=1))
     assert [kept.decision.version for kept in outbox.take(100)] == [2]
     assert outbox.dropped() == {"stale": 3, "no_policy": 1}

@@ -18,11 +18,11 @@ FAULTS = [
     ({"driver_cuda": None}, "no NVIDIA driver", "nvidia-smi"),
     ({"driver_cuda": None, "in_container": True}, "container has no access", "Container Toolkit"),
     ({"driver_cuda": (12, 4)}, "too old: it supports CUDA 12.4, and torch needs 13.0", "Upgrade the driver"),
-    ({"visible": ""}, "hides every GPU", "Unset"),
-    ({"visible": " -1"}, "hides every GPU", "Unset"),
-    ({"visible": "1, 0,1"}, "names a GPU twice", "Set it to 1,0"),
-    ({"visible": "7"}, "no GPU with CUDA_VISIBLE_DEVICES = '7'", "nvidia-smi -L"),
-    ({"complaint": "no kernel image"}, r"no GPU \(no kernel image\)", "reboot"),
+    ({"visible_devices": ""}, "hides every GPU", "Unset"),
+    ({"visible_devices": " -1"}, "hides every GPU", "Unset"),
+    ({"visible_devices": "1, 0,1"}, "names a GPU twice", "Set it to 1,0"),
+    ({"visible_devices": "7"}, "no GPU with CUDA_VISIBLE_DEVICES = '7'", "nvidia-smi -L"),
+    ({"torch_message": "no kernel image"}, r"no GPU \(no kernel image\)", "reboot"),
 ]
 
 
@@ -46,22 +46,22 @@ def test_cuda_fails_with_the_cause_and_auto_says_why_it_took_the_cpu(choose, fac
 
 @pytest.mark.parametrize("device", ["device=auto", "device=cuda"])
 def test_a_gpu_that_torch_can_use_is_taken_and_never_shared_unawares(choose, device):
-    assert choose(device, "learners=2", visible="1,0,")[:2] == (
+    assert choose(device, "learners=2", visible_devices="1,0,")[:2] == (
         torch.device("cuda:0"),
         "torch can use the RTX 4070",
     )
     with pytest.raises(InputError, match="3 learners need a GPU each, but torch can use 2"):
         choose(device, "learners=3")
     with pytest.raises(InputError, match="names a GPU twice"):
-        choose(device, visible="0,0")
+        choose(device, visible_devices="0,0")
     assert choose(device, "learners=3", "ray_address=head").device.type == "cuda"
-    assert choose("device=cpu", "learners=3", visible="0,0").device.type == "cpu"
+    assert choose("device=cpu", "learners=3", visible_devices="0,0").device.type == "cpu"
 
 
 def test_torchs_own_complaint_is_kept_and_not_printed(monkeypatch, recwarn):
     said = "CUDA initialization: Error 804 (Triggered internally at CUDAFunctions.cpp:109.)"
     monkeypatch.setattr(torch.cuda, "is_available", lambda: warnings.warn(said, stacklevel=1))
-    assert (Machine.here().complaint, len(recwarn)) == ("CUDA initialization: Error 804", 0)
+    assert (Machine.here().torch_message, len(recwarn)) == ("CUDA initialization: Error 804", 0)
 
 
 def test_on_this_machine_auto_agrees_with_torch():

@@ -66,7 +66,7 @@ def test_client_and_learner_agree_on_log_probabilities(algo, spaces, memory, mon
                 )
                 if tick < steps + (seed == 0):
                     episode.act(spaces.observation.sample(), mask)
-        loop.outbox.want(b"run", loop.policy.version)
+        loop.outbox.set_filter(b"run", loop.policy.version)
         fragments = loop.take()
         expected = np.concatenate([each.log_probs for each in fragments])
         found = log_probs_in_rllibs_loss(

@@ -43,12 +43,15 @@ class EnvPool:
     A worker that fails or hangs is restarted with exponential backoff.
     """
 
-    def __init__(self, specs: Mapping[str, EnvSpec], *, start_s: float, hang_s: float) -> None:
-        """Starts the workers, and waits up to `start_s` for the first environment, which sets the spaces.
+    def __init__(
+        self, specs: Mapping[str, EnvSpec], *, start_timeout_s: float, hang_timeout_s: float
+    ) -> None:
+        """Starts the workers, and waits for the first environment to be made, which sets the spaces.
 
-        The keys of `specs` name the workers in the log. A worker is restarted if a call takes over `hang_s`.
+        The keys of `specs` name the workers in the log. A worker is restarted if one call takes longer than
+        `hang_timeout_s`.
         """
-        self._hang_s = hang_s
+        self._hang_timeout_s = hang_timeout_s
         self._spaces: Spaces | None = None
         self._spaces_lock = threading.Lock()
         self._request: _PlayRequest | None = None
@@ -63,7 +66,7 @@ class EnvPool:
         try:
             for thread in self._threads:
                 thread.start()
-            spaces = self._first_spaces(start_s)
+            spaces = self._first_spaces(start_timeout_s)
         except BaseException:
             self.close()
             raise
@@ -93,12 +96,12 @@ class EnvPool:
             while thread.is_alive():
                 thread.join(_POLL_S)
 
-    def _first_spaces(self, start_s: float) -> Spaces:
-        deadline = time.monotonic() + start_s
+    def _first_spaces(self, start_timeout_s: float) -> Spaces:
+        deadline = time.monotonic() + start_timeout_s
         while self._spaces is None:
             self._next_result()
             if self._spaces is None and time.monotonic() > deadline:
-                raise Error(f"no game was made within {start_s:g} s (--timeout); {self._problem}")
+                raise Error(f"no game was made within {start_timeout_s:g} s (--timeout); {self._problem}")
         return self._spaces
 
     def _next_result(self) -> float | None:
@@ -117,7 +120,7 @@ class EnvPool:
         for seed_offset in itertools.count(index, count):
             started, env = time.monotonic(), None
             try:
-                with contextlib.closing(RemoteEnv(spec, self._hang_s, self._stopping)) as env:
+                with contextlib.closing(RemoteEnv(spec, self._hang_timeout_s, self._stopping)) as env:
                     self._run_worker(env, seed_offset)
                 return
             except (WorkerError, InputError, OSError) as error:

@@ -33,8 +33,8 @@ class WorkerError(Error):
 class RemoteEnv(Env):
     """Starts a worker, and forwards calls to its environment. The pool's thread for that worker owns it."""
 
-    def __init__(self, spec: EnvSpec, hang_s: float, stopping: threading.Event) -> None:
-        self._hang_s, self._stopping, self._hung = hang_s, stopping, False
+    def __init__(self, spec: EnvSpec, hang_timeout_s: float, stopping: threading.Event) -> None:
+        self._hang_timeout_s, self._stopping, self._hung = hang_timeout_s, stopping, False
         # A forked worker would inherit the parent's sockets, and locks held by threads that it does not have.
         context = multiprocessing.get_context("spawn")
         self._pipe, worker_pipe = context.Pipe()
@@ -85,7 +85,7 @@ class RemoteEnv(Env):
         return reply
 
     def _wait_for_reply(self, name: str) -> None:
-        limit_s = max(self._hang_s, _MIN_MAKE_TIMEOUT_S) if name == "make" else self._hang_s
+        limit_s = max(self._hang_timeout_s, _MIN_MAKE_TIMEOUT_S) if name == "make" else self._hang_timeout_s
         # This counts polls instead of reading a clock, so that a suspended machine is not mistaken for a
         # hang.
         for _ in range(math.ceil(limit_s / _POLL_S)):

@@ -47,7 +47,7 @@ def forward_pass(rollout: RolloutBatch, actor: Actor, critic: Critic | None, row
             policy = actor.distribution(output.outputs, rollout.masks(slots))
             log_probs[slots] = policy.logp(rollout.actions[slots])
             if critic is not None:
-                values[slots] = critic(inputs, output.recalled)
+                values[slots] = critic(inputs, output.memory_outputs)
             if output.memory is not None:
                 has_next_row = slots_left[chunk] > row_steps
                 rows.memory[chunk[has_next_row] + 1] = output.memory[has_next_row]

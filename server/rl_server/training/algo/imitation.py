@@ -66,7 +66,7 @@ def warm_start(learner: Learner, demonstrations: RolloutBatch, new_steps: int) -
         if network.log_std is not None:
             network.log_std.data.clamp_(min=_MIN_LOG_STD)
     optimiser.zero_grad()
-    network.keep_in_range()
+    network.clamp_log_std()
     learner.sync_target_network()
 
     metrics = {"imitation_loss": cloning.last_loss}

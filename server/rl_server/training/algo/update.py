@@ -106,7 +106,7 @@ def update(
         for network in (actor, critic):
             clip_grad_norm_(network.parameters(), train.grad_clip, foreach=True)
         rllib.apply_gradients(gradients)
-        actor.network.keep_in_range()
+        actor.network.clamp_log_std()
 
     # 7. APPO's target network is the next update's proximal policy.
     learner.sync_target_network()

@@ -109,13 +109,13 @@ class Encoder:
         earlier = {f"earlier.{name}": tensor for name, tensor in (self._before_previous or {}).items()}
         return earlier | {"rate": torch.tensor(self._rate.state(), dtype=torch.float64)}
 
-    def restore(self, state: Weights, *, at_its_version: bool) -> None:
+    def restore(self, state: Weights, *, checkpoint_is_current: bool) -> None:
         """Loads the result of `state`.
 
-        `at_its_version` is false if the stream has versions that are newer than the checkpoint. The replica's
+        `checkpoint_is_current` is false if the stream has newer versions than the checkpoint. The replica's
         distance from the learner is then not a coding error, so rate control must not react to it.
         """
-        self._rate.restore(state["rate"].tolist(), evaluate_last_delta=at_its_version)
+        self._rate.restore(state["rate"].tolist(), evaluate_last_delta=checkpoint_is_current)
         if len(state) > 1:
             self._before_previous = {name: state[f"earlier.{name}"] for name in self._previous}
 

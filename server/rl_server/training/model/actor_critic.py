@@ -42,7 +42,7 @@ class ActorOutput(NamedTuple):
     """[n, outputs]: the parameters of the action distribution, before any mask."""
     features: Tensor
     """[n, width]: the input of the last layer."""
-    recalled: list[Tensor]
+    memory_outputs: list[Tensor]
     """The memory's output [n, size] as a list of one tensor, or an empty list for a model without memory."""
     memory: Tensor | None
     """[rows, memory_size]: the memory's state after T steps."""
@@ -87,7 +87,7 @@ class Network(nn.Module):
         return ActorOutput(outputs, features, memory_outputs, memory)
 
     @torch.no_grad()
-    def keep_in_range(self) -> None:
+    def clamp_log_std(self) -> None:
         """Clamps `log_std`, which the entropy bonus would raise without limit if an action has no effect."""
         if self.log_std is not None:
             self.log_std.clamp_(*_LOG_STD_RANGE)
@@ -148,7 +148,7 @@ class Critic(nn.Module):
         self.returns = RunningMeanStd(())
 
     def forward(self, inputs: Preprocessed, memory_outputs: list[Tensor]) -> Tensor:
-        """Returns standardised values [n]. `memory_outputs` is `ActorOutput.recalled`."""
+        """Returns standardised values [n]. `memory_outputs` is `ActorOutput.memory_outputs`."""
         values: Tensor = self.last(self.body(inputs, *(each.detach() for each in memory_outputs)))
         return values.squeeze(-1)
 

@@ -80,7 +80,7 @@ class Normaliser(nn.Module):
         scaled = (features - self.mean).mul_(torch.exp(-self.log_std))
         return scaled.clamp_(-self.CLIP, self.CLIP) if self._clips else scaled
 
-    def follow(self, moments: RunningMeanStd) -> None:
+    def update_from(self, moments: RunningMeanStd) -> None:
         """Moves each statistic to its quantised running value, if the two are more than one step apart."""
         # Observed values must stay inside the clip, or every sprite on a blank screen would look the same.
         std = moments.std.maximum(moments.max_deviation / (0.9 * self.CLIP))

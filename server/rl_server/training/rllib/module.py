@@ -53,7 +53,7 @@ class ActorCriticModule(TorchRLModule, ValueFunctionAPI, TargetNetworkAPI):
             for (_, statistics), sample in zip(self._normalisers(), samples, strict=True):
                 statistics.add(sample)
         for normaliser, statistics in self._normalisers():
-            normaliser.follow(statistics)
+            normaliser.update_from(statistics)
 
     def inherit(self, weights: dict[str, Tensor], steps: int) -> None:
         """Loads an actor that was trained on `steps` steps in another run.
@@ -82,7 +82,7 @@ class ActorCriticModule(TorchRLModule, ValueFunctionAPI, TargetNetworkAPI):
         inputs = self.actor.preprocessor(steps.observations)
         output = self.actor.network(inputs, steps)
         return {
-            Columns.EMBEDDINGS: padded(self.critic(inputs, output.recalled), steps.present),
+            Columns.EMBEDDINGS: padded(self.critic(inputs, output.memory_outputs), steps.present),
             Columns.ACTION_DIST_INPUTS: self._masked_logits(output.outputs, batch),
         }
 

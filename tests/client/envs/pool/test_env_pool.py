@@ -20,9 +20,9 @@ GAME = "tests.support.troubled:Troubled"
 def hire(stack, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
-    def hire(*targets, game=GAME, start_s=120, hang_s=120):
+    def hire(*targets, game=GAME, start_timeout_s=120, hang_timeout_s=120):
         specs = {str(target): EnvSpec(game, (target,)) for target in targets}
-        pool = EnvPool(specs, start_s=start_s, hang_s=hang_s)
+        pool = EnvPool(specs, start_timeout_s=start_timeout_s, hang_timeout_s=hang_timeout_s)
         stack.callback(pool.close)
         return pool
 
@@ -104,7 +104,7 @@ def test_a_game_that_fails_is_cut_short_and_restarted_while_the_others_go_on(hir
 
 def test_a_game_that_hangs_is_ended_with_the_program_that_it_launched(hire, play_until, caplog):
     target = "launches and hangs"
-    pool = hire(target, hang_s=1)
+    pool = hire(target, hang_timeout_s=1)
     play_until(pool, lambda: len(calls(".", target, "reset")) > 2)
     assert any("step did not return within 1 s" in line for line in caplog.messages)
     first, second = (entry["pid"] for entry in calls(".", target, "make"))

@@ -37,7 +37,7 @@ def test_a_model_that_is_too_large_or_does_not_run_never_reaches_the_game(model)
     with pytest.raises(ProtocolError):
         welcomed(pair, **model)
     pair.client.disconnect()
-    pair.client.fall_back()
+    pair.client.use_cached_policy()
     assert pair.client.policy is None
     pair.reconnect()
     pair.exchange()

@@ -219,8 +219,8 @@ def test_a_client_cut_off_while_it_catches_up_plays_what_it_has():
     while not (pair.client.receiver and pair.client.receiver.version):
         pair.server_sends()
         pair.client_reads()
-    pair.client.fall_back()
+    pair.client.use_cached_policy()
     assert pair.client.policy is None
     pair.client.disconnect()
-    pair.client.fall_back()
+    pair.client.use_cached_policy()
     assert pair.client.policy.version == 1
