@@ -1,4 +1,4 @@
-"""Runs the demo and tells its story."""
+"""Runs the demo and prints its progress."""
 
 import time
 
@@ -13,14 +13,15 @@ from rl_server.status import Policy, Status
 from rl_shared.errors import Error
 
 _GAME = "CartPole-v1"
-_SOLVED = 475
+_SOLVED_RETURN = 475
 """Gymnasium's threshold for the mean return of 100 episodes."""
 _CLIENTS = 2
 _UPLINK_KBIT = 64
-_GIVE_UP_STEPS = 300_000
+_MAX_STEPS = 300_000
 
 
 def show_demo(settings: Settings) -> None:
+    """Trains CartPole with a server and clients in child processes, until it is solved."""
     console, started = Console(highlight=False, markup=False, soft_wrap=True), time.monotonic()
     console.print(
         f"Starting a {settings.algo.upper()} server with its upload capped at {_UPLINK_KBIT} kbit/s..."
@@ -28,31 +29,34 @@ def show_demo(settings: Settings) -> None:
     with Processes() as processes:
         seed = () if settings.seed is None else ("--seed", str(settings.seed))
         processes.start_server("--algo", settings.algo, "--max-upload", f"{_UPLINK_KBIT}kbit", *seed)
-        console.print(f"Starting {_CLIENTS} clients that play {_GAME}. Solved is a mean return of {_SOLVED}.")
+        console.print(
+            f"Starting {_CLIENTS} clients that play {_GAME}. Solved is a mean return of {_SOLVED_RETURN}."
+        )
         for _ in range(_CLIENTS):
             processes.start_client(_GAME)
         status = _watch(processes, console)
-    console.print(_verdict(status, time.monotonic() - started))
+    console.print(_summary(status, time.monotonic() - started))
 
 
 def _watch(processes: Processes, console: Console) -> Status:
-    shown = 0
+    """Prints the progress until the game is solved, and returns the last status."""
+    shown_version = 0
     with Live(console=console, auto_refresh=False, transient=not console.is_terminal) as live:
         while True:
             time.sleep(0.25)
             status = Status.model_validate(processes.status())
             policy = status.policies.get("default")
-            if policy is None or policy.version == shown or policy.return_mean is None:
+            if policy is None or policy.version == shown_version or policy.return_mean is None:
                 continue
-            shown = policy.version
+            shown_version = policy.version
             if console.is_terminal:
                 live.update(_panel(policy), refresh=True)
             else:
                 console.print(policy.summary())
-            if policy.return_mean >= _SOLVED:
+            if policy.return_mean >= _SOLVED_RETURN:
                 return status
-            if policy.steps_trained > _GIVE_UP_STEPS:
-                raise Error(f"{_GAME} is not solved after {_GIVE_UP_STEPS:,} steps: {policy.summary()}")
+            if policy.steps_trained > _MAX_STEPS:
+                raise Error(f"{_GAME} is not solved after {_MAX_STEPS:,} steps: {policy.summary()}")
 
 
 def _panel(policy: Policy) -> Table:
@@ -60,23 +64,24 @@ def _panel(policy: Policy) -> Table:
     assert update is not None
     assert return_mean is not None
     table = Table.grid(padding=(0, 2))
-    table.add_row("Return", f"{return_mean:.0f}", ProgressBar(_SOLVED, return_mean, 30))
+    table.add_row("Return", f"{return_mean:.0f}", ProgressBar(_SOLVED_RETURN, return_mean, 30))
     table.add_row("Version", str(policy.version), f"after {policy.steps_trained:,} steps")
     table.add_row("Lag", f"{policy.lag_mean:.1f}", "versions between playing and training")
     table.add_row("Update", f"{update:,} B", f"{whole / update:.0f}x less than whole weights, {whole:,} B")
     return table
 
 
-def _verdict(status: Status, elapsed_s: float) -> str:
+def _summary(status: Status, elapsed_s: float) -> str:
     policy = status.policies["default"]
     updates, whole, mean = policy.version, policy.weights_bytes, policy.update_bytes_mean
     assert mean is not None
     sent = sum(client.bytes_sent for client in status.clients)
-    naive = updates * whole * _CLIENTS
+    baseline_bytes = updates * whole * _CLIENTS
     return (
         f"\nSolved in {elapsed_s:.0f} s: mean return {policy.return_mean:.0f} "
         f"after {policy.steps_trained:,} steps and {updates} updates.\n"
         f"An update averaged {mean:,.0f} bytes; whole weights are {whole:,} ({whole / mean:.0f}x).\n"
-        f"The server sent {sent / 1000:,.0f} kB in all. Whole weights would have been {naive / 1e6:,.1f} MB, "
-        f"or {8 * naive / (1000 * _UPLINK_KBIT) / 60:.0f} minutes of this link."
+        f"The server sent {sent / 1000:,.0f} kB in all. "
+        f"Whole weights would have been {baseline_bytes / 1e6:,.1f} MB, "
+        f"or {8 * baseline_bytes / (1000 * _UPLINK_KBIT) / 60:.0f} minutes of this link."
     )

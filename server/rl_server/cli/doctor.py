@@ -1,4 +1,4 @@
-"""Checks that a server could start with these settings. It changes nothing, and may run beside one."""
+"""Checks that a server could start with these settings. It changes nothing, so a server may be running."""
 
 import contextlib
 import http.client
@@ -17,19 +17,20 @@ from rl_server.storage.data_folder import DataFolder
 from rl_shared.errors import Error, InputError
 from rl_shared.findings import Finding
 
-_LEAST_FREE_BYTES = 100 << 20
-_ANSWER_S = 5.0
+_MIN_FREE_BYTES = 100 << 20
+_TIMEOUT_S = 5.0
 
 
 def examine(settings: Settings) -> Iterator[Finding]:
+    """Yields one finding per check. A check returns its result and any advice, or raises `Error`."""
     checks: dict[str, Callable[[Settings], tuple[str, str]]] = {
-        "Port": _port,
-        "Data folder": _folder,
-        "Your code": _own_code,
-        "Device": _device,
+        "Port": _check_port,
+        "Data folder": _check_folder,
+        "Your code": _check_plugins,
+        "Device": _check_device,
     }
     if settings.ray_address is not None:
-        checks["Ray"] = _ray
+        checks["Ray"] = _check_ray
     for subject, check in checks.items():
         try:
             yield Finding(subject, *check(settings))
@@ -38,15 +39,15 @@ def examine(settings: Settings) -> Iterator[Finding]:
 
 
 def require_health(settings: Settings) -> None:
-    """Of the server that runs on this machine with these settings."""
+    """Raises `InputError` unless this machine's server with these settings passes its health check."""
     try:
-        with socket.create_connection((settings.host, settings.port), _ANSWER_S) as line:
-            # Linux takes a call to 0.0.0.0 for one to loopback.
-            bound = settings.host if settings.host in WILDCARD_HOSTS else line.getpeername()[0]
-            anyone = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)  # Nothing secret is sent.
-            anyone.check_hostname, anyone.verify_mode = False, ssl.CERT_NONE
+        with socket.create_connection((settings.host, settings.port), _TIMEOUT_S) as sock:
+            # Linux routes a connection to 0.0.0.0 to loopback, so the peer's address would mislead.
+            bound_host = settings.host if settings.host in WILDCARD_HOSTS else sock.getpeername()[0]
+            unverified = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)  # Nothing secret is sent.
+            unverified.check_hostname, unverified.verify_mode = False, ssl.CERT_NONE
             with contextlib.closing(http.client.HTTPConnection("localhost")) as server:
-                server.sock = anyone.wrap_socket(line) if tls.is_on(settings, bound) else line
+                server.sock = unverified.wrap_socket(sock) if tls.is_on(settings, bound_host) else sock
                 server.request("GET", "/healthz")
                 status = server.getresponse().status
     except (OSError, http.client.HTTPException) as error:
@@ -55,14 +56,14 @@ def require_health(settings: Settings) -> None:
         raise InputError(f"the server on port {settings.port} is not healthy; its log has the cause")
 
 
-def _device(settings: Settings) -> tuple[str, str]:
+def _check_device(settings: Settings) -> tuple[str, str]:
     from rl_server.training.devices import choose_device
 
     chosen, reason, fix = choose_device(settings)
     return f"{chosen}: {reason}", fix and f"For a GPU: {fix}"
 
 
-def _ray(settings: Settings) -> tuple[str, str]:
+def _check_ray(settings: Settings) -> tuple[str, str]:
     from rl_server.training.parallel.cluster import check_head
 
     assert settings.ray_address is not None
@@ -70,30 +71,30 @@ def _ray(settings: Settings) -> tuple[str, str]:
     return f"the head at {settings.ray_address} answers, and this machine runs a node", ""
 
 
-def _port(settings: Settings) -> tuple[str, str]:
+def _check_port(settings: Settings) -> tuple[str, str]:
     if DataFolder(settings.data_dir).is_claimed():
         require_health(settings)
         return f"this data folder's server runs on {settings.port}, and is healthy", ""
     with Listener(settings.host, settings.port) as listener:
-        private = ipaddress.ip_address(listener.getsockname()[0]).is_loopback
-    hint = "Other machines can join only with --host 0.0.0.0" if private else ""
+        is_loopback = ipaddress.ip_address(listener.getsockname()[0]).is_loopback
+    hint = "Other machines can join only with --host 0.0.0.0" if is_loopback else ""
     return f"{settings.port} is free on {settings.host}", hint
 
 
-def _folder(settings: Settings) -> tuple[str, str]:
+def _check_folder(settings: Settings) -> tuple[str, str]:
     path = settings.data_dir.absolute()
     nearest = next(each for each in (path, *path.parents) if os.path.lexists(each))
-    if not os.path.isdir(nearest):  # noqa: PTH112 - Path.is_dir raises where it may not look.
+    if not os.path.isdir(nearest):  # noqa: PTH112 - Path.is_dir raises if permission is denied.
         raise InputError(f"{nearest} is not a folder. Choose another --data-dir")
     if not os.access(nearest, os.R_OK | os.W_OK | os.X_OK):
         advice = f"Choose another --data-dir, or: sudo chown -R {os.getuid()} on it"
         raise InputError(f"user {os.getuid()} cannot write to {nearest}. {advice}")
-    if (free := shutil.disk_usage(nearest).free) < _LEAST_FREE_BYTES:
+    if (free := shutil.disk_usage(nearest).free) < _MIN_FREE_BYTES:
         raise InputError(f"{path} has only {free / 1e6:.0f} MB free. Make room, or choose another --data-dir")
     return f"{path} can be written, with {free / 1e9:.1f} GB free", ""
 
 
-def _own_code(settings: Settings) -> tuple[str, str]:
+def _check_plugins(settings: Settings) -> tuple[str, str]:
     named = {"model.custom": settings.model.custom, "on_update": settings.on_update}
     loaded = [f"{key} = {name} loads" for key, name in named.items() if plugins.load(key, name)]
     return ", ".join(loaded) or "none is set", ""

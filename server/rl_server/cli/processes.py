@@ -1,4 +1,4 @@
-"""A real server and real clients as child processes on loopback, none of which outlives its parent."""
+"""Runs a real server and real clients as child processes on loopback. No child outlives the parent."""
 
 import contextlib
 import ctypes
@@ -17,12 +17,15 @@ from typing import Any
 from rl_server.storage.data_folder import DataFolder
 from rl_shared.errors import Error
 
-_START_S = 120.0
+_START_TIMEOUT_S = 120.0
 _PR_SET_PDEATHSIG = 1
 
 
 class Processes(contextlib.ExitStack):
-    """Use it in a `with`: leaving stops every child and removes their files."""
+    """The child processes of a demo, benchmark or test. The thread that creates it owns it.
+
+    Leaving its `with` block kills every child and removes their files.
+    """
 
     def __init__(self) -> None:
         super().__init__()
@@ -34,32 +37,35 @@ class Processes(contextlib.ExitStack):
         self.data_dir = self._folder / "data"
 
     def start_server(self, *flags: str) -> None:
-        """Returns once it listens."""
+        """Starts a server, and returns once it is listening."""
         self._flags = flags
         self.restart_server()
 
     def restart_server(self) -> None:
-        """After the last one has been told to stop. It has the same flags, folder and port."""
+        """Starts a server with the same flags, folder and port. The caller must stop the old one first."""
         if "server" in self.children:
             self.children["server"].wait()
             (self.data_dir / "address").unlink()
-        place = "--port", str(self.port), "--data-dir", str(self.data_dir)
-        self._start("server", "rl_server", "serve", *place, *self._flags)
-        deadline = time.monotonic() + _START_S
+        location_flags = "--port", str(self.port), "--data-dir", str(self.data_dir)
+        self._start("server", "rl_server", "serve", *location_flags, *self._flags)
+        deadline = time.monotonic() + _START_TIMEOUT_S
         while not (self.data_dir / "address").exists():
             self.check()
             if time.monotonic() > deadline:
-                raise Error(f"the server did not start within {_START_S:.0f} s:\n{self.log('server')}")
+                raise Error(
+                    f"the server did not start within {_START_TIMEOUT_S:.0f} s:\n{self.log('server')}"
+                )
             time.sleep(0.1)
         self.port = DataFolder(self.data_dir).address().address[1]
 
     def start_client(self, env_id: str, *flags: str, port: int | None = None) -> None:
-        """`port` puts something between client and server."""
+        """Starts a client. Pass `port` to connect through a proxy instead of directly to the server."""
         name, link = f"client-{len(self.children)}", f"ws://127.0.0.1:{port or self.port}"
-        own = ("--server", link, "--name", name, "--cache-dir", str(self._folder / name))
-        self._start(name, "rl_client", "play", env_id, *own, *flags)
+        client_flags = ("--server", link, "--name", name, "--cache-dir", str(self._folder / name))
+        self._start(name, "rl_client", "play", env_id, *client_flags, *flags)
 
     def status(self) -> dict[str, Any]:
+        """Returns the server's answer to `/api/status`."""
         self.check()
         with contextlib.closing(http.client.HTTPConnection("127.0.0.1", self.port, timeout=60)) as server:
             server.request("GET", "/api/status", headers={"Authorization": f"Bearer {self.token}"})
@@ -67,11 +73,13 @@ class Processes(contextlib.ExitStack):
         return status
 
     def check(self) -> None:
+        """Raises `Error` if any child has exited."""
         for name, child in self.children.items():
             if child.poll() is not None:
                 raise Error(f"{name} stopped with status {child.returncode}:\n{self.log(name)}")
 
     def log(self, name: str) -> str:
+        """Returns the end of a child's output."""
         return (self._folder / f"{name}.log").read_text(errors="replace")[-4000:]
 
     def _start(self, name: str, module: str, *arguments: str) -> None:
@@ -86,11 +94,12 @@ class Processes(contextlib.ExitStack):
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,
-                preexec_fn=_die_with_parent if sys.platform == "linux" else None,
+                preexec_fn=_kill_with_parent if sys.platform == "linux" else None,
             )
         self.callback(child.wait)
         self.callback(child.kill)
 
 
-def _die_with_parent() -> None:
+def _kill_with_parent() -> None:
+    """Makes Linux kill the calling process when the thread that started it ends."""
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)

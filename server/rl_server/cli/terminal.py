@@ -16,7 +16,7 @@ _REFRESH_S = 0.5
 
 
 async def show_live(status: Callable[[], Status]) -> None:
-    """Until it is cancelled."""
+    """Redraws the table, in place of the progress log, until the task is cancelled."""
     progress = logging.getLogger(logs.PROGRESS)
     with Live(console=Console(stderr=True), auto_refresh=False, redirect_stdout=False) as live:
         progress.disabled = True

@@ -1,4 +1,4 @@
-"""The steps that wait for the learner, as arrays for a checkpoint. They may have taken hours to play."""
+"""Stores the inbox's fragments as checkpoint arrays, because they may have taken hours to play."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
@@ -10,7 +10,7 @@ from rl_shared.rollouts import fragment
 from rl_shared.rollouts.fragment import Fragment
 from rl_shared.spaces.layout import Spaces
 
-_CHUNK_BYTES = fragment.MAX_BYTES // 3
+_MAX_CHUNK_BYTES = fragment.MAX_BYTES // 3
 
 
 class Backlog(NamedTuple):
@@ -19,10 +19,11 @@ class Backlog(NamedTuple):
     fragments: tuple[tuple[bytes, Fragment], ...] = ()
     """Each fragment with the id of the client that sent it."""
     batch: int = 0
-    """How many of the first fragments were in an update that a stop interrupted."""
+    """How many of the first fragments belong to an update that a shutdown interrupted."""
 
 
 def to_arrays(backlog: Backlog, spaces: Spaces) -> dict[str, Array]:
+    """Encodes the fragments in the format of uploads, as the `queue.*` arrays of a checkpoint."""
     chunks = [fragment.encode(each, spaces) for each in _chunks([piece for _, piece in backlog.fragments])]
     return {
         "queue.senders": np.frombuffer(b"".join(sender for sender, _ in backlog.fragments), np.uint8),
@@ -33,6 +34,7 @@ def to_arrays(backlog: Backlog, spaces: Spaces) -> dict[str, Array]:
 
 
 def from_arrays(arrays: Mapping[str, Array], spaces: Spaces, memory_size: int) -> Backlog:
+    """Decodes the arrays that `to_arrays` made."""
     chunks = np.split(arrays["queue.data"], arrays["queue.sizes"].cumsum())
     pieces = [piece for chunk in chunks for piece in fragment.decode(chunk.tobytes(), spaces, memory_size)]
     senders = (row.tobytes() for row in arrays["queue.senders"].reshape(-1, 16))
@@ -40,14 +42,16 @@ def from_arrays(arrays: Mapping[str, Array], spaces: Spaces, memory_size: int) -
 
 
 def _chunks(pieces: Sequence[Fragment]) -> Iterator[list[Fragment]]:
-    """Each within the limits of one upload."""
+    """Splits the fragments into groups that each stay within the limits of one upload."""
     chunk: list[Fragment] = []
-    steps = size = 0
+    steps = chunk_bytes = 0
     for piece in pieces:
-        own = sum(value.nbytes for value in vars(piece).values() if isinstance(value, np.ndarray))
-        if chunk and (steps + piece.steps > fragment.MAX_STEPS or size + own > _CHUNK_BYTES):
+        piece_bytes = sum(value.nbytes for value in vars(piece).values() if isinstance(value, np.ndarray))
+        if chunk and (
+            steps + piece.steps > fragment.MAX_STEPS or chunk_bytes + piece_bytes > _MAX_CHUNK_BYTES
+        ):
             yield chunk
-            chunk, steps, size = [], 0, 0
+            chunk, steps, chunk_bytes = [], 0, 0
         chunk.append(piece)
-        steps, size = steps + piece.steps, size + own
+        steps, chunk_bytes = steps + piece.steps, chunk_bytes + piece_bytes
     yield chunk

@@ -1,4 +1,7 @@
-"""All that a learner needs to go on, as a ZIP of JSON and NumPy arrays. docs/storage.md has the format."""
+"""Checkpoints: all that a learner needs to resume, as a ZIP of JSON and NumPy arrays.
+
+docs/storage.md describes the format.
+"""
 
 import contextlib
 import io
@@ -20,14 +23,17 @@ from rl_shared.spaces.description import Description
 _log = logging.getLogger(__name__)
 
 FORMAT = 1
-_HEADING = "checkpoint.json"
+_HEADER_FILE = "checkpoint.json"
 
 
 @dataclass(frozen=True)
 class CheckpointHeader:
+    """The JSON part of a checkpoint. The field names are the stored format. Any thread may read it."""
+
     format: int
     policy: str
     run: str
+    """The run's id, in hexadecimal."""
     version: int
     observation_space: Description
     action_space: Description
@@ -37,17 +43,19 @@ class CheckpointHeader:
 
 @dataclass(frozen=True)
 class Checkpoint:
+    """A checkpoint that has been read into memory. Any thread may read it."""
+
     path: Path
     header: CheckpointHeader
     arrays: dict[str, Array]
 
 
 def write(folder: Path, header: CheckpointHeader, arrays: Mapping[str, Array], keep: int) -> None:
-    """Older ones go only once the new one is whole."""
+    """Writes the next checkpoint. Only once it is complete are all but the newest `keep` deleted."""
     older = _newest_first(folder)
     serial = int(older[0].stem) + 1 if older else 1
     with replacing(folder / f"{serial:08}.zip") as file, zipfile.ZipFile(file, "w") as archive:
-        archive.writestr(_HEADING, json.dumps(asdict(header) | {"arrays": list(arrays)}, indent=1))
+        archive.writestr(_HEADER_FILE, json.dumps(asdict(header) | {"arrays": list(arrays)}, indent=1))
         for name, array in arrays.items():
             with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
                 np.save(member, array, allow_pickle=False)
@@ -56,7 +64,10 @@ def write(folder: Path, header: CheckpointHeader, arrays: Mapping[str, Array], k
 
 
 def newest(folder: Path) -> Checkpoint | None:
-    """The newest that is whole. None only if there is no checkpoint at all."""
+    """Reads the newest undamaged checkpoint, or returns None if the folder has no checkpoints.
+
+    Raises `StorageError` if all of them are damaged.
+    """
     paths = _newest_first(folder)
     for skipped, path in enumerate(paths):
         try:
@@ -66,7 +77,7 @@ def newest(folder: Path) -> Checkpoint | None:
         except Exception as error:  # For damaged bytes, zipfile raises at least seven kinds.
             _log.error("The checkpoint %s is DAMAGED (%s). Trying the one before it.", path, error)
         else:
-            # Or they would count as kept, and push out the whole one.
+            # Damaged files are renamed, so that `write` does not keep them and delete the good one.
             for damaged in paths[:skipped]:
                 with contextlib.suppress(OSError):
                     damaged.replace(damaged.with_suffix(".damaged"))
@@ -82,12 +93,12 @@ def newest(folder: Path) -> Checkpoint | None:
 def _read(path: Path) -> Checkpoint:
     # Each member is read whole, so that its CRC has been checked before anything parses it.
     with zipfile.ZipFile(path) as archive:
-        raw = json.loads(archive.read(_HEADING))
+        raw = json.loads(archive.read(_HEADER_FILE))
         if raw["format"] > FORMAT:
             raise NewerFormatError(path, raw["format"], FORMAT)
         members = ((name, io.BytesIO(archive.read(f"{name}.npy"))) for name in raw["arrays"])
         arrays = {name: np.load(member, allow_pickle=False) for name, member in members}
-    return Checkpoint(path, schema.read(CheckpointHeader, raw, _HEADING), arrays)
+    return Checkpoint(path, schema.read(CheckpointHeader, raw, _HEADER_FILE), arrays)
 
 
 def _newest_first(folder: Path) -> list[Path]:

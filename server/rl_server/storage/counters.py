@@ -11,11 +11,12 @@ MAX_CURSORS = 65_536
 
 @dataclass(frozen=True)
 class ScoreCounters:
-    """The episodes of one kind: training, evaluation or demonstration. Any thread may read it."""
+    """The counts for one kind of episode: training, evaluation or demonstration. Any thread may read it."""
 
     episodes: int = 0
     steps: int = 0
     latest: tuple[Outcome, ...] = ()
+    """The outcomes of the most recent episodes."""
 
 
 @dataclass(frozen=True)
@@ -26,21 +27,22 @@ class Counters:
     trained: int = 0
     dropped: dict[str, int] = field(default_factory=dict)
     cloned: int = 0
-    """The steps of demonstrations that the warm start has seen."""
+    """How many demonstration steps the warm start (behaviour cloning) has covered."""
     scores: dict[str, ScoreCounters] = field(default_factory=dict)
     reached: float | None = None
     """The mean return at which training stopped, if `stop.return_mean` stopped it."""
 
     @property
     def queued(self) -> int:
+        """The steps that have been received, but neither trained on nor dropped."""
         return self.received - self.trained - sum(self.dropped.values())
 
 
 class UploadCursor(NamedTuple):
-    """How far one client's uploads have come, over all its connections. Any thread may read it."""
+    """The position in one client's uploads, across all its connections. Any thread may read it."""
 
     client: bytes
     sequence: int = 0
-    """The number of its newest upload."""
+    """The sequence number of the client's newest upload."""
     steps: int = 0
-    """The steps in all its uploads up to that one."""
+    """The total steps in the client's uploads, up to and including the newest."""

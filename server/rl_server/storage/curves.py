@@ -1,4 +1,4 @@
-"""A policy's figures over its trained steps, in a file that never grows past a few hundred points."""
+"""A policy's training curves, in an SQLite file that is downsampled to at most a few hundred points."""
 
 import json
 from functools import partial
@@ -19,33 +19,35 @@ COMMIT;
 
 
 class Point(NamedTuple):
+    """A policy's figures after some number of trained steps. Any thread may read it."""
+
     steps: int
     figures: dict[str, float]
-    """By their keys in the status, such as `return_mean` and `metrics/won`."""
+    """The values by their keys in the status, such as `return_mean` and `metrics/won`."""
 
 
 class Curves:
-    """Any thread may use it."""
+    """One policy's stored curves. Disk threads call it, and each call opens its own connection."""
 
     def __init__(self, path: Path) -> None:
         self._path = path
         self._connect = partial(transaction, path, "the curves")
 
     def add(self, point: Point) -> None:
-        """The steps so far are cut into equal stretches, and each keeps its newest point."""
-        stretch = 1 << (point.steps // MAX_POINTS).bit_length()
-        short = {name: float(f"{value:.6g}") for name, value in point.figures.items()}
+        """Adds a point, then divides the steps so far into equal buckets and keeps each one's newest."""
+        bucket_steps = 1 << (point.steps // MAX_POINTS).bit_length()
+        rounded = {name: float(f"{value:.6g}") for name, value in point.figures.items()}
         with self._connect() as database:
             if not stored_format(database, self._path, _FORMAT):
                 database.executescript(_SCHEMA)
-            # Later ones are from learning that a crash has undone.
+            # Points at later steps come from training that was lost in a crash.
             database.execute("DELETE FROM points WHERE steps >= ?", (point.steps,))
-            database.execute("INSERT INTO points VALUES (?, ?)", (point.steps, json.dumps(short)))
+            database.execute("INSERT INTO points VALUES (?, ?)", (point.steps, json.dumps(rounded)))
             newest = "SELECT max(steps) FROM points GROUP BY steps / ?"
-            database.execute(f"DELETE FROM points WHERE steps NOT IN ({newest})", (stretch,))
+            database.execute(f"DELETE FROM points WHERE steps NOT IN ({newest})", (bucket_steps,))
 
     def read(self, first_steps: int = 0) -> tuple[list[int], dict[str, list[float | None]]]:
-        """The steps of each point, and a column for each figure."""
+        """Returns each point's steps, and one column per figure, with None where a point lacks it."""
         if not self._path.exists():
             return [], {}
         with self._connect() as database:

@@ -1,4 +1,4 @@
-"""Where each file lies, and how it is written: whole or not at all, and for its owner's eyes only."""
+"""The layout of the data folder, and atomic writes of files that only their owner may read."""
 
 import contextlib
 import fcntl
@@ -16,7 +16,7 @@ import filelock
 from rl_shared.errors import Error, InputError
 from rl_shared.protocol.link import Link
 
-_DRAFT = ".draft-"
+_TEMPORARY_PREFIX = ".draft-"
 
 
 class StorageError(Error):
@@ -24,12 +24,16 @@ class StorageError(Error):
 
 
 class NewerFormatError(Error):
+    """A file was written by a newer release, in a format that this release cannot read."""
+
     def __init__(self, path: Path, found: int, known: int) -> None:
         super().__init__(f"{path} has format {found}, and this release reads {known}: upgrade the server")
 
 
 @dataclass(frozen=True)
 class PolicyFiles:
+    """The paths of one policy's files and folders. Any thread may read it."""
+
     latest: Path
     best: Path
     demonstrations: Path
@@ -45,17 +49,22 @@ class PolicyFiles:
 
 
 class DataFolder:
+    """The folder in which a server stores everything. It holds only a path, so any thread may use it."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
 
     @contextlib.contextmanager
     def claimed(self) -> Iterator[None]:
-        """For one server at a time. The system lifts the lock when its process ends, in whatever way."""
+        """Locks the folder for this server, and deletes the policies' files from interrupted writes.
+
+        The operating system releases the lock when the process ends, even in a crash.
+        """
         lock = filelock.FileLock(self.path / "lock")
         try:
             self.path.mkdir(parents=True, exist_ok=True)
             lock.acquire(blocking=False)
-            for unfinished in self.path.glob(f"policies/**/{_DRAFT}*"):
+            for unfinished in self.path.glob(f"policies/**/{_TEMPORARY_PREFIX}*"):
                 unfinished.unlink()
         except filelock.Timeout:
             advice = "stop it, or give this one another --data-dir"
@@ -68,6 +77,7 @@ class DataFolder:
             lock.release()
 
     def is_claimed(self) -> bool:
+        """Whether a running server holds the folder's lock."""
         try:
             with (self.path / "lock").open() as file:
                 fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
@@ -76,16 +86,21 @@ class DataFolder:
         return False
 
     def save_address(self, address: Link, listener: Link) -> None:
+        """Stores the join link, and the direct link to the server's own port."""
         self.write("address", f"{address.with_secret()}\n{listener.with_secret()}")
 
     def address(self, other: str | None = None) -> Link:
-        """The join link of the last start, without a token. `other` is a way past any router or proxy."""
+        """Returns the join link of the server's last start, without a token.
+
+        If `other` is given, returns the direct link at that address, which bypasses any router or proxy.
+        """
         if not (lines := self.read("address").split()):
             raise InputError(f"no server has run with the data folder {self.path}; pass its --data-dir")
         return Link.parse(lines[0]) if other is None else Link.parse(lines[-1]).at(other)
 
     def policy(self, name: str) -> PolicyFiles:
-        # A name comes from the wire. The hash keeps it unique, and what is left of it is only for the eye.
+        """Returns the paths of a policy's files, which need not exist yet."""
+        # The name comes from a client, so it is sanitised. The hash keeps the folder's name unique.
         readable, unique = re.sub(r"[^a-z0-9]+", "-", name.lower()), hashlib.sha256(name.encode()).hexdigest()
         return PolicyFiles.inside(self.path / "policies" / f"{readable}-{unique[:12]}".lstrip("-"))
 
@@ -93,10 +108,11 @@ class DataFolder:
         return [PolicyFiles.inside(folder) for folder in sorted(self.path.glob("policies/*"))]
 
     def stored_policies(self) -> list[Path]:
+        """Returns the path of each policy's latest.onnx, where there is one."""
         return [files.latest for files in self.policies() if files.latest.exists()]
 
     def read(self, name: str) -> str:
-        """Empty if there is no such file."""
+        """Returns a text file's stripped contents, or an empty string if there is no such file."""
         try:
             return (self.path / name).read_text(encoding="utf-8-sig").strip()
         except FileNotFoundError:
@@ -105,30 +121,31 @@ class DataFolder:
             raise StorageError(f"cannot read {name} in the data folder {self.path}: {error}") from error
 
     def write(self, name: str, text: str) -> None:
-        """A file that needs no change is left alone, so that a server can start on a full disk."""
+        """Writes a text file only if its contents differ, so that a server can start on a full disk."""
         if self.read(name) != text.strip():
             write_whole(self.path / name, f"{text.strip()}\n".encode())
 
 
 def write_whole(path: Path, data: bytes) -> None:
+    """Replaces a file atomically."""
     with replacing(path) as file:
         file.write(data)
 
 
 @contextlib.contextmanager
 def replacing(path: Path) -> Iterator[IO[bytes]]:
-    """A new file of mode 0600, which takes the place of `path` once all of it is on the disk."""
+    """Yields a temporary file of mode 0600, which atomically replaces `path` once it is synced to disk."""
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        descriptor, draft = tempfile.mkstemp(prefix=_DRAFT, dir=path.parent)
+        descriptor, temporary = tempfile.mkstemp(prefix=_TEMPORARY_PREFIX, dir=path.parent)
         try:
             with os.fdopen(descriptor, "wb") as file:
                 yield file
                 file.flush()
                 os.fsync(descriptor)
-            Path(draft).replace(path)
+            Path(temporary).replace(path)
         finally:
-            Path(draft).unlink(missing_ok=True)
+            Path(temporary).unlink(missing_ok=True)
         _sync_folder(path.parent)
     except OSError as error:
         raise StorageError(f"cannot write {path} in the data folder: {error.strerror}") from error

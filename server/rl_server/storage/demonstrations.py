@@ -1,4 +1,4 @@
-"""Recorded play, in an SQLite file. An upload is on the disk before it is acknowledged."""
+"""Demonstrations (recorded play), in an SQLite file. An upload is on disk before it is acknowledged."""
 
 import json
 import random
@@ -28,7 +28,7 @@ PRAGMA user_version = {_FORMAT};
 COMMIT;
 """
 _BLOCK_STEPS = 64
-"""Uploads are drawn in unbroken blocks of at least this many steps, so that a memory has a past to use."""
+"""Consecutive uploads are sampled in blocks of this many steps or more, so a recurrent model has context."""
 
 
 class Demonstrations:
@@ -43,12 +43,12 @@ class Demonstrations:
         self._description = json.dumps(spaces.descriptions)
         self.steps = 0
         self.newest_at = 0
-        """How many steps the policy had been trained on when the newest upload came."""
+        """How many steps the policy had been trained on when the newest upload arrived."""
         if path.exists():
             self._open(trained_steps)
 
     def add(self, client: bytes, sequence: int, steps: int, data: bytes, trained_steps: int) -> None:
-        """An upload that is sent again, even to a later run, is kept once."""
+        """Stores an upload. One that is sent again, even to a later run, is stored only once."""
         with self._connect() as database:
             if not self.steps:
                 database.executescript(_SCHEMA)
@@ -59,7 +59,7 @@ class Demonstrations:
             self.newest_at, self.steps = trained_steps, self.steps + steps
 
     def draw(self, steps: int, rng: random.Random) -> list[Fragment]:
-        """About `steps` random steps, or all that there are."""
+        """Samples random blocks that total about `steps` steps, or all blocks if there are too few."""
         with self._connect() as database:
             blocks: list[list[tuple[int, int]]] = [[]]
             for row in database.execute(
@@ -74,7 +74,7 @@ class Demonstrations:
                     chosen.append(index)
                     steps -= sum(count for _, count in blocks[index])
             drawn: list[tuple[bytes, Fragment]] = []
-            # In the order of play, so that neighbouring blocks join up again.
+            # Blocks are read in the order of play, so that neighbouring ones can be joined.
             for rowid, _ in (row for index in sorted(chosen) for row in blocks[index]):
                 ((client, data),) = database.execute(
                     "SELECT client, data FROM uploads WHERE rowid = ?", (rowid,)
@@ -90,7 +90,7 @@ class Demonstrations:
                 "SELECT 1 FROM spaces WHERE description != ?", (self._description,)
             ).fetchone():
                 raise InputError(f"{self._path} was recorded with other spaces; move it away")
-            # To a policy that has been started afresh, they are all new.
+            # If the policy's step count has gone back, as on a fresh start, later uploads count as new.
             database.execute(
                 "UPDATE uploads SET trained_steps = ?1 WHERE trained_steps > ?1", (trained_steps,)
             )

@@ -1,7 +1,7 @@
-"""What clients have been told: a run's model, its stream and its counters, in an SQLite file.
+"""A write-ahead log of what clients are sent: a run's model, weight stream and counters, in SQLite.
 
-A delta is here before any client gets it. So no crash can leave a client ahead of the server, and a version's
-number is never given to other weights.
+A delta is stored here before any client receives it. So no crash can leave a client ahead of the server, and
+a version's number is never reused for other weights.
 """
 
 import contextlib
@@ -31,14 +31,19 @@ CREATE TABLE senders (client BLOB PRIMARY KEY, sequence TEXT NOT NULL, steps TEX
 CREATE TABLE tally (one INTEGER PRIMARY KEY, json TEXT NOT NULL);
 PRAGMA user_version = {_FORMAT};
 """
-"""The welcome has no version, and so is never trimmed. Numbers from the wire can pass SQLite's integers."""
+"""The `Welcome` message is stored without a version, so it is never deleted with old versions.
+
+Upload cursors are stored as text, because numbers from a client can exceed SQLite's signed 64-bit integers.
+"""
 
 
 class DamagedError(StorageError):
-    """The journal will never be readable."""
+    """The journal is corrupt or does not match the checkpoint, so retrying will not help."""
 
 
 class JournalState(NamedTuple):
+    """A journal's contents. The thread that builds the run reads them, then the event loop owns them."""
+
     run: bytes
     model: Model
     history: History
@@ -47,11 +52,16 @@ class JournalState(NamedTuple):
 
 
 class Journal:
+    """One run's journal file.
+
+    The thread that builds the run calls `read` or `begin`. Then disk threads call `append`, one at a time.
+    """
+
     def __init__(self, path: Path) -> None:
         self._path = path
 
     def begin(self, run: bytes, model: Model, keyframe: Keyframe, counters: Counters) -> None:
-        """The journal of any earlier run is moved aside."""
+        """Starts the journal of a new run. Any earlier journal is renamed with the suffix `.old`."""
         with contextlib.suppress(FileNotFoundError):
             self._path.replace(self._path.with_suffix(".old"))
         with transaction(self._path, "the journal") as database:
@@ -67,19 +77,22 @@ class Journal:
         counters: Counters,
         cursors: Sequence[UploadCursor],
     ) -> None:
-        """All of it or none. Versions before `oldest` are forgotten."""
+        """Stores weights, counters and cursors in one transaction, and deletes versions before `oldest`."""
         with transaction(self._path, "the journal") as database:
             for message in weights:
                 _insert(database, message.version, message)
             database.execute("DELETE FROM messages WHERE version < ?", (oldest,))
             rows = [(client, str(sequence), str(steps)) for client, sequence, steps in cursors]
             database.executemany("INSERT OR REPLACE INTO senders VALUES (?, ?, ?)", rows)
-            newest_forgotten = "SELECT rowid FROM senders ORDER BY rowid DESC LIMIT 1 OFFSET ?"
-            database.execute(f"DELETE FROM senders WHERE rowid <= ({newest_forgotten})", (MAX_CURSORS,))
+            newest_evicted = "SELECT rowid FROM senders ORDER BY rowid DESC LIMIT 1 OFFSET ?"
+            database.execute(f"DELETE FROM senders WHERE rowid <= ({newest_evicted})", (MAX_CURSORS,))
             _set_counters(database, counters)
 
     def read(self) -> JournalState:
-        """A file that is only locked or out of reach is not damaged, and raises a plain `StorageError`."""
+        """Reads the whole journal.
+
+        Raises `DamagedError` if it is corrupt, and a plain `StorageError` if it is locked or inaccessible.
+        """
         with transaction(self._path, "the journal") as database:
             try:
                 if not stored_format(database, self._path, _FORMAT):

@@ -14,14 +14,17 @@ from rl_shared.errors import InputError, ProtocolError
 DEFAULT_PLAYER = "default"
 MAX_PLAYERS = 1024
 _FILE, _FORMAT = "players.json", 1
-_MAX_NAME = 64
+_MAX_NAME_LENGTH = 64
 
 
 class Players:
+    """The file of players' tokens. The event loop reads it, and commands change it under a file lock."""
+
     def __init__(self, folder: DataFolder) -> None:
         self._folder = folder
 
     def tokens(self) -> dict[str, str]:
+        """Reads the tokens from the file, by player name."""
         if not (text := self._folder.read(_FILE)):
             return {}
         path = self._folder.path / _FILE
@@ -35,7 +38,10 @@ class Players:
         return {name: token for name, token in tokens.items() if token}
 
     def stamp(self) -> object:
-        """Changes when the file does. None if it is missing or empty, as while some editors save it."""
+        """Returns a value that changes whenever the file does.
+
+        It is None if the file is missing or empty, as it briefly is while some editors save it.
+        """
         try:
             status = (self._folder.path / _FILE).stat()
         except OSError:
@@ -46,14 +52,15 @@ class Players:
         return _find(self.tokens(), name)
 
     def begin(self) -> None:
-        """A new folder gets one player. If that one is revoked, it stays so."""
+        """Adds the default player in a new data folder. A revoked default player is not added again."""
         if not self._folder.read(_FILE):
             self.add(DEFAULT_PLAYER)
 
     def add(self, name: str) -> str:
-        if not (0 < len(name := name.strip()) <= _MAX_NAME and name.isprintable()):
-            raise InputError(f"a player's name must be 1 to {_MAX_NAME} printable characters")
-        with self._changing() as tokens:
+        """Adds a player, and returns the new token."""
+        if not (0 < len(name := name.strip()) <= _MAX_NAME_LENGTH and name.isprintable()):
+            raise InputError(f"a player's name must be 1 to {_MAX_NAME_LENGTH} printable characters")
+        with self._editing() as tokens:
             if name in tokens:
                 raise InputError(
                     f"there is a player {name!r} already; `rl-server link --player` prints its link"
@@ -64,12 +71,13 @@ class Players:
         return tokens[name]
 
     def revoke(self, name: str) -> None:
-        with self._changing() as tokens:
+        with self._editing() as tokens:
             _find(tokens, name)
             del tokens[name.strip()]
 
     @contextlib.contextmanager
-    def _changing(self) -> Iterator[dict[str, str]]:
+    def _editing(self) -> Iterator[dict[str, str]]:
+        """Yields the tokens under a file lock, and then writes them back."""
         try:
             with filelock.FileLock(self._folder.path / "players.lock"):
                 yield (tokens := self.tokens())

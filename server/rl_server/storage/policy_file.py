@@ -17,14 +17,18 @@ from rl_shared.weights.replica import Floats, Replica
 
 @dataclass(frozen=True)
 class SavedPolicy:
+    """An exported policy that has been read into memory. Any thread may read it."""
+
     path: Path
     manifest: Manifest
     spaces: Spaces
     weights: dict[str, Floats]
     data: bytes
+    """The contents of the whole file."""
 
 
 def write(path: Path, model: Model, replica: Replica, manifest: Manifest) -> None:
+    """Writes the model's graph, with its weight inputs turned into initialisers that hold the replica."""
     standalone, weights = onnx.load_from_string(zstandard.decompress(model.graph)), replica.floats()
     graph = standalone.graph
     inputs = [port for port in graph.input if port.name not in weights]
@@ -47,7 +51,10 @@ def read(path: Path) -> SavedPolicy:
 
 
 def export(folder: DataFolder, name: str | None, output: Path, *, best: bool) -> Manifest:
-    """The server may be running: it replaces its files whole."""
+    """Copies a policy's latest or best ONNX file to `output`.
+
+    This is safe while the server runs, because the server replaces its files atomically.
+    """
     names = [read(path).manifest.policy for path in folder.stored_policies()]
     if not names:
         raise InputError(f"the data folder {folder.path} holds no policy; pass the server's --data-dir")

@@ -1,4 +1,4 @@
-"""Finds what an earlier start of the server left of a policy, and refuses settings that do not fit it."""
+"""Loads a policy's checkpoint and journal at startup, and refuses settings that conflict with them."""
 
 import logging
 from dataclasses import dataclass, replace
@@ -16,17 +16,19 @@ from rl_shared.spaces.layout import Spaces
 
 _log = logging.getLogger(__name__)
 
-_RECORDED = ("algo", "model.", "train.", "stream.", "imitation.")
-_BINDING = ("algo", "model.", "train.normalise_returns", "stream.mode")
-"""These give the stored numbers their meaning. Any other setting may change between starts."""
+_RECORDED_PREFIXES = ("algo", "model.", "train.", "stream.", "imitation.")
+_FIXED_PREFIXES = ("algo", "model.", "train.normalise_returns", "stream.mode")
+"""The stored state is only valid under these settings. Any other setting may change between starts."""
 
 
 @dataclass(frozen=True)
 class StoredRun:
+    """A run as it was found in the data folder. The thread that builds the run owns it."""
+
     checkpoint: Checkpoint
     spaces: Spaces
     journal: JournalState | None
-    """Of the same run, at the checkpoint's version or a later one. Without it, a new run must begin."""
+    """The same run's journal, at the checkpoint's version or later. If None, a new run must begin."""
 
     @property
     def checkpoint_is_current(self) -> bool:
@@ -34,17 +36,22 @@ class StoredRun:
         return self.journal is not None and self.journal.history.version == self.checkpoint.header.version
 
     def backlog(self) -> Backlog | None:
+        """Returns the checkpoint's inbox, or None if the checkpoint is not known to be current."""
         if self.journal is None or not self.checkpoint_is_current:
             return None
         return from_arrays(self.checkpoint.arrays, self.spaces, self.journal.model.memory)
 
 
 def recorded_settings(settings: Settings) -> dict[str, str]:
-    values = {key: attrgetter(key)(settings) for key in config.declared() if key.startswith(_RECORDED)}
+    """Returns the settings that a checkpoint records, as text by key."""
+    values = {
+        key: attrgetter(key)(settings) for key in config.declared() if key.startswith(_RECORDED_PREFIXES)
+    }
     return {key: str(list(value) if type(value) is tuple else value) for key, value in values.items()}
 
 
 def recover(files: PolicyFiles, settings: Settings) -> StoredRun | None:
+    """Returns the stored run, or None if the policy has no checkpoint."""
     if (checkpoint := checkpoints.newest(files.checkpoints)) is None:
         return None
     _check_settings(checkpoint, settings)
@@ -54,7 +61,8 @@ def recover(files: PolicyFiles, settings: Settings) -> StoredRun | None:
 
 
 def _read_journal(files: PolicyFiles, checkpoint: Checkpoint) -> JournalState | None:
-    header, learned = checkpoint.header, checkpoint.header.tally
+    """Returns the journal with its training progress set to the checkpoint's, or None if unusable."""
+    header, at_checkpoint = checkpoint.header, checkpoint.header.tally
     try:
         journal = Journal(files.journal).read()
         if journal.run.hex() != header.run or journal.history.version < header.version:
@@ -65,21 +73,23 @@ def _read_journal(files: PolicyFiles, checkpoint: Checkpoint) -> JournalState | 
     if journal.history.version > header.version:
         versions = journal.history.version, header.version
         _log.warning("Policy %r: the learner goes back from version %d to %d.", header.policy, *versions)
-    # What the learner has forgotten no longer counts as trained.
-    trained = min(learned.trained, journal.counters.trained)
+    # Updates after the checkpoint are lost, so their steps no longer count as trained.
+    trained = min(at_checkpoint.trained, journal.counters.trained)
     return journal._replace(
-        counters=replace(journal.counters, trained=trained, cloned=learned.cloned, reached=learned.reached)
+        counters=replace(
+            journal.counters, trained=trained, cloned=at_checkpoint.cloned, reached=at_checkpoint.reached
+        )
     )
 
 
 def _check_settings(checkpoint: Checkpoint, settings: Settings) -> None:
-    now = recorded_settings(settings)
+    current = recorded_settings(settings)
     differences = [
-        f"{key} is {now[key]} now, but was {then}"
-        for key, then in checkpoint.header.settings.items()
-        if key.startswith(_BINDING) and now.get(key, then) != then
+        f"{key} is {current[key]} now, but was {stored}"
+        for key, stored in checkpoint.header.settings.items()
+        if key.startswith(_FIXED_PREFIXES) and current.get(key, stored) != stored
     ]
     if differences:
-        complaint = f"the settings do not fit policy {checkpoint.header.policy!r} in {settings.data_dir}:"
+        problem = f"the settings do not fit policy {checkpoint.header.policy!r} in {settings.data_dir}:"
         advice = "Set them back, or begin another run with another --data-dir."
-        raise InputError("\n  ".join([complaint, *differences]) + f"\n{advice}")
+        raise InputError("\n  ".join([problem, *differences]) + f"\n{advice}")

@@ -1,4 +1,7 @@
-"""TensorBoard's event files. SummaryWriter would write them on a thread that dies unseen on a full disk."""
+"""Writes TensorBoard's event files.
+
+`SummaryWriter` is not used, because its background thread stops silently when the disk is full.
+"""
 
 import contextlib
 import time
@@ -14,7 +17,10 @@ from rl_server.storage.data_folder import StorageError
 
 
 class TensorBoardWriter:
-    """One file for each start of the server, and a new one after a failed write."""
+    """Writes one event file for each start of the server, and a new one after a failed write.
+
+    Disk threads call `add`, one at a time. The event loop calls `close` after the last of them.
+    """
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
@@ -27,7 +33,7 @@ class TensorBoardWriter:
                 self._folder.mkdir(parents=True, exist_ok=True)
                 self._writer = RecordWriter(str(self._folder / f"events.out.tfevents.{time.time():.6f}"))
                 self._write(file_version="brain.Event:2")
-                # By this TensorBoard drops the later steps that a crash has undone.
+                # A START event makes TensorBoard discard later steps, which were lost in a crash.
                 self._write(step=point.steps, session_log=SessionLog(status=SessionLog.START))
             self._write(step=point.steps, summary=Summary(value=values))
             self._writer.flush()
