@@ -1,3 +1,4 @@
+// Draws a policy's training curves with uPlot.
 import { element } from "./dom.js";
 import { bytes, count, number } from "./format.js";
 
@@ -18,11 +19,11 @@ const LEARNER = [
 
 function chartsFor(series) {
   const names = Object.keys(series).map((key) => /^(?:evaluation_)?metrics\/(.*)/s.exec(key)?.[1]);
-  const own = [...new Set(names.filter((name) => name != null))].sort().map((name) => ({
+  const gameMetrics = [...new Set(names.filter((name) => name != null))].sort().map((name) => ({
     title: name,
     lines: { [`metrics/${name}`]: "training", [`evaluation_metrics/${name}`]: "evaluation" },
   }));
-  return [RETURN, ...own, ...LEARNER]
+  return [RETURN, ...gameMetrics, ...LEARNER]
     .map((chart) => ({ ...chart, keys: Object.keys(chart.lines).filter((key) => key in series) }))
     .filter((chart) => chart.keys.length);
 }
@@ -35,7 +36,7 @@ function plot({ title, lines, keys, log, show = number }, parent) {
     ticks: { show: false },
     values: (_, ticks) => ticks.map((tick) => (tick == null ? "" : format(tick))),
   });
-  // Without the cursor on a point, the legend shows the newest.
+  // When the cursor is not on a point, the legend shows the newest value.
   const legend = (format) => (chart, value, index, at) =>
     format(at == null ? chart.data[index]?.findLast((each) => each != null) : value);
   const options = {
@@ -57,9 +58,9 @@ function plot({ title, lines, keys, log, show = number }, parent) {
     ],
   };
   const chart = new uPlot(options, [[], ...keys.map(() => [])], card.appendChild(element("div")));
-  const watcher = new ResizeObserver(([box]) => chart.setSize({ width: box.contentRect.width, height: HEIGHT }));
-  watcher.observe(card);
-  return { chart, keys, watcher };
+  const observer = new ResizeObserver(([box]) => chart.setSize({ width: box.contentRect.width, height: HEIGHT }));
+  observer.observe(card);
+  return { chart, keys, observer };
 }
 
 export class Charts {
@@ -74,8 +75,8 @@ export class Charts {
     const wanted = chartsFor(series);
     const layout = JSON.stringify(wanted.map((chart) => chart.keys));
     if (layout !== this.#layout) {
-      for (const { chart, watcher } of this.#plots) {
-        watcher.disconnect();
+      for (const { chart, observer } of this.#plots) {
+        observer.disconnect();
         chart.destroy();
       }
       this.parent.replaceChildren();

@@ -1,3 +1,4 @@
+// The table of clients. Rates are computed from samples of their counters over a sliding window.
 import { element } from "./dom.js";
 import { count, number, rate } from "./format.js";
 
@@ -13,24 +14,24 @@ const REASONS = {
   no_policy: "before the first policy",
   unfinished: "in abandoned episodes",
 };
-let looks = [];
+let samples = [];
 
-export function noteClients(clients) {
+export function sampleClients(clients) {
   const at = performance.now() / 1000;
-  looks = looks.filter((look, index) => at - look.at < WINDOW_S || index === looks.length - 1);
-  looks.push({ at, clients: new Map(clients.map((client) => [client.id, client])) });
+  samples = samples.filter((sample, index) => at - sample.at < WINDOW_S || index === samples.length - 1);
+  samples.push({ at, clients: new Map(clients.map((client) => [client.id, client])) });
 }
 
 function perSecond(client, key) {
-  // A reconnect starts the counts again.
-  const isBefore = (look) => look.clients.get(client.id)?.bytes_received <= client.bytes_received;
-  const [then, now] = [looks.find(isBefore), looks.at(-1)];
+  // A reconnect resets the counters, so samples with a higher count are skipped.
+  const isSameConnection = (sample) => sample.clients.get(client.id)?.bytes_received <= client.bytes_received;
+  const [then, now] = [samples.find(isSameConnection), samples.at(-1)];
   return then === now ? null : Math.max(0, client[key] - then.clients.get(client.id)[key]) / (now.at - then.at);
 }
 
-export function reasons(counts) {
-  const said = ([reason, steps]) => `${count(steps)} ${Object.hasOwn(REASONS, reason) ? REASONS[reason] : reason}`;
-  return Object.entries(counts).map(said).join(", ");
+export function formatDropReasons(counts) {
+  const describe = ([reason, steps]) => `${count(steps)} ${Object.hasOwn(REASONS, reason) ? REASONS[reason] : reason}`;
+  return Object.entries(counts).map(describe).join(", ");
 }
 
 function row(client, newest) {
@@ -48,7 +49,7 @@ function row(client, newest) {
     cell(bits("bytes_sent")),
     cell(bits("bytes_received")),
     cell(rate(client.link_bps) + (client.stream === "detour" ? ", too slow" : ""), client.stream === "detour"),
-    cell(lost.map(([where, counts]) => `${where}: ${reasons(counts)}`).join("\n") || "none", "invalid" in client.steps_dropped),
+    cell(lost.map(([where, counts]) => `${where}: ${formatDropReasons(counts)}`).join("\n") || "none", "invalid" in client.steps_dropped),
   );
 }
 

@@ -1,9 +1,10 @@
+// Polls the server's status, renders the dashboard and handles its controls.
 import { Charts } from "./charts.js";
-import { clientRows, noteClients, reasons } from "./clients.js";
+import { clientRows, sampleClients, formatDropReasons } from "./clients.js";
 import { byId, element, showText } from "./dom.js";
 import { bytes, count, number } from "./format.js";
 import { History } from "./history.js";
-import { ask, forgive, rest } from "./link.js";
+import { callApi, resetSpentBytes, waitForNextPoll } from "./link.js";
 
 const charts = new Charts(byId("charts"));
 const caps = [...byId("limits").querySelectorAll("input")];
@@ -12,8 +13,8 @@ let status, curves, noticeTimer;
 const query = (more) => new URLSearchParams({ policy: curves.name, ...more });
 
 async function refresh() {
-  status = await ask("status");
-  noteClients(status.clients);
+  status = await callApi("status");
+  sampleClients(status.clients);
   const names = Object.keys(status.policies);
   const chosen = new URLSearchParams(location.hash.slice(1)).get("policy");
   const name = names.includes(chosen) ? chosen : names[0];
@@ -22,7 +23,7 @@ async function refresh() {
   if (!curves) return;
   const [shown, policy] = [curves, status.policies[name]];
   showPolicy(policy);
-  await shown.follow(policy);
+  await shown.update(policy);
   const whole = shown.series.update_bytes && { weights_bytes: shown.steps.map(() => policy.weights_bytes) };
   if (shown === curves) charts.show(shown.steps, { ...shown.series, ...whole });
 }
@@ -33,7 +34,7 @@ function showFrame(names) {
   byId("policies").replaceChildren(...names.map(tab));
   byId("empty").hidden = Boolean(curves);
   byId("policy").hidden = !curves;
-  // Setting the default leaves alone what the admin is typing.
+  // Setting defaultValue does not overwrite what the admin is typing.
   for (const input of caps) {
     const bps = status.limits[`${input.name}_bps`];
     input.defaultValue = bps ? `${bps / 1000} kbit/s` : "";
@@ -51,15 +52,15 @@ function showPolicy(policy) {
   byId("download").href = `api/export?${query()}`;
   Object.assign(byId("download-best"), { href: `api/export?${query({ best: true })}`, hidden: !policy.best });
   byId("tiles").replaceChildren(...tiles(policy));
-  const own = status.clients.filter((client) => client.policy === curves.name);
-  byId("clients").replaceChildren(...clientRows(own, policy.version));
+  const policyClients = status.clients.filter((client) => client.policy === curves.name);
+  byId("clients").replaceChildren(...clientRows(policyClients, policy.version));
 }
 
 function tiles(policy) {
   const { best, update_bytes: update, weights_bytes: whole } = policy;
   const evaluated = `${count(policy.evaluation_episodes)} episodes`;
   const learners = status.learners.length > 1 ? `${status.learners.length} learners` : policy.device;
-  const dropped = reasons(policy.steps_dropped);
+  const dropped = formatDropReasons(policy.steps_dropped);
   return [
     ["Return", number(policy.return_mean), `${count(policy.episodes)} episodes`],
     ["Evaluation", number(policy.evaluation_return_mean), best ? `best ${number(best.return_mean)}` : evaluated],
@@ -71,7 +72,7 @@ function tiles(policy) {
   );
 }
 
-async function act(control, work) {
+async function runAction(control, work) {
   control.disabled = true;
   try {
     notify(await work());
@@ -90,18 +91,18 @@ function notify(text) {
 }
 
 byId("pause").onclick = (event) =>
-  act(event.target, async () => {
-    const { paused } = await ask(`training?${query()}`, "PATCH", { paused: !status.policies[curves.name].paused });
+  runAction(event.target, async () => {
+    const { paused } = await callApi(`training?${query()}`, "PATCH", { paused: !status.policies[curves.name].paused });
     return paused ? "Paused. Games play on." : "Resumed.";
   });
 
 byId("checkpoint").onclick = (event) =>
-  act(event.target, async () => `Saved version ${(await ask(`checkpoint?${query()}`, "POST")).version}.`);
+  runAction(event.target, async () => `Saved version ${(await callApi(`checkpoint?${query()}`, "POST")).version}.`);
 
 byId("limits").onsubmit = (event) => {
   event.preventDefault();
-  act(event.target.querySelector("button"), async () => {
-    await ask("limits", "PATCH", Object.fromEntries(caps.map((input) => [input.name, input.value.trim() || null])));
+  runAction(event.target.querySelector("button"), async () => {
+    await callApi("limits", "PATCH", Object.fromEntries(caps.map((input) => [input.name, input.value.trim() || null])));
     event.target.reset();
     return "The caps hold until the server stops.";
   });
@@ -121,8 +122,8 @@ addEventListener("hashchange", () => {
   poll();
 });
 await poll();
-forgive();
+resetSpentBytes();
 for (;;) {
-  await rest();
+  await waitForNextPoll();
   await poll();
 }

@@ -1,3 +1,4 @@
+// Renders the API reference from openapi.json.
 import { element } from "./dom.js";
 
 function typeOf(schema = {}) {

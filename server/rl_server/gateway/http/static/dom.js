@@ -1,8 +1,8 @@
-// Strings always become text nodes, so nothing that a client names can be taken for markup.
+// Strings always become text nodes, so a name from a client is never parsed as HTML.
 export function element(tag, properties, ...children) {
-  const made = Object.assign(document.createElement(tag), properties);
-  made.append(...children);
-  return made;
+  const node = Object.assign(document.createElement(tag), properties);
+  node.append(...children);
+  return node;
 }
 
 export const byId = (id) => document.getElementById(id);

@@ -1,3 +1,4 @@
+// Formats numbers, sizes and rates for display.
 const formatter = (options) => new Intl.NumberFormat("en", options).format;
 const short = formatter({ maximumSignificantDigits: 3 });
 const compact = formatter({ notation: "compact", maximumSignificantDigits: 3 });

@@ -1,10 +1,10 @@
-// The page shares the server's upload with the games, so it counts what it costs and waits to make up for it.
+// Calls the API. The page shares the server's upload with the games, so polling is paced by the bytes received.
 const BYTES_PER_S = 700;
-const OVERHEAD_BYTES = 400; // Of one answer: HTTP, TLS and TCP/IP headers.
-const SHORTEST_S = 2;
+const OVERHEAD_BYTES = 400; // The HTTP, TLS and TCP/IP headers of one response.
+const MIN_INTERVAL_S = 2;
 let spentBytes = 0;
 
-export async function ask(path, method = "GET", body = undefined) {
+export async function callApi(path, method = "GET", body = undefined) {
   const headers = { "Content-Type": "application/json", "X-Dashboard": "1" };
   const signal = AbortSignal.timeout(120_000);
   const response = await fetch(`api/${path}`, { method, headers, signal, body: JSON.stringify(body) });
@@ -16,14 +16,14 @@ export async function ask(path, method = "GET", body = undefined) {
   return answer;
 }
 
-// The first load has an allowance of its own.
-export function forgive() {
+// Called after the first load, whose bytes should not delay the next poll.
+export function resetSpentBytes() {
   spentBytes = 0;
 }
 
-export async function rest() {
-  const seconds = Math.max(SHORTEST_S, spentBytes / BYTES_PER_S);
+export async function waitForNextPoll() {
+  const seconds = Math.max(MIN_INTERVAL_S, spentBytes / BYTES_PER_S);
   spentBytes = 0;
-  await new Promise((wake) => setTimeout(wake, 1000 * seconds));
-  if (document.hidden) await new Promise((wake) => addEventListener("visibilitychange", wake, { once: true }));
+  await new Promise((resolve) => setTimeout(resolve, 1000 * seconds));
+  if (document.hidden) await new Promise((resolve) => addEventListener("visibilitychange", resolve, { once: true }));
 }
