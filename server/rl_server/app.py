@@ -41,7 +41,7 @@ def build_server(
     folder = DataFolder(settings.data_dir)
     # These steps come first, so that a mistake shows before the seconds that torch takes to load.
     with (
-        folder.claimed(),
+        folder.locked(),
         Listener(settings.host, settings.port) as listener,
         contextlib.ExitStack() as stack,
     ):
@@ -49,7 +49,7 @@ def build_server(
         if (admin_token := settings.token) is None:
             admin_token = folder.read(ADMIN_TOKEN_FILE) or secrets.token_hex(16)
             folder.write(ADMIN_TOKEN_FILE, admin_token)
-        Players(folder).begin()
+        Players(folder).ensure_default()
         server = _connect_parts(settings, listener, identity, admin_token, after_model_built, stack)
         local = _local_link(settings, listener, identity)
         address = local if settings.address is None else local.at(settings.address)

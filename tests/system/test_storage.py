@@ -216,7 +216,9 @@ def test_a_few_played_steps_do_not_hold_up_the_warm_start(serve, join):
 
 def test_to_a_policy_started_afresh_all_demonstrations_are_new(tmp_path):
     Demonstrations(tmp_path / "shown", FAR_OFF).add(b"client", 1, 1, b"", trained_steps=900)
-    assert [Demonstrations(tmp_path / "shown", FAR_OFF, steps).newest_at for steps in (999, 0, 500)] == [
+    assert [
+        Demonstrations(tmp_path / "shown", FAR_OFF, steps).trained_steps_at_newest for steps in (999, 0, 500)
+    ] == [
         900,
         0,
         0,

@@ -1,4 +1,4 @@
-"""The commands of `rl-server`."""
+"""The commands and flags of `rl-server`."""
 
 import gc
 import logging
@@ -32,7 +32,7 @@ app.add_typer(players, name="players")
 
 
 def _flag(key: str, metavar: str) -> Any:
-    """Flags stay text until `config` has them, so that their mistakes are reported with all the others."""
+    """Declares a setting's flag. Its value stays text, so that `config` reports all mistakes together."""
     field = config.declared()[key]
     shown = False if field.default is None else str(field.default)
     return typer.Option(
@@ -201,7 +201,7 @@ def _greeting(settings: Settings, place: Link) -> Iterator[str]:
     if token := Players(DataFolder(settings.data_dir)).tokens().get(DEFAULT_PLAYER):
         join = replace(place, token=token).with_secret()
         yield f"Join link: {join}"
-        # Under a name of its own: a policy keeps its first spaces, and "default" is for the user's game.
+        # The trial gets its own policy, because a policy keeps its first spaces and "default" is the user's.
         yield f"Try it:    rl-client play CartPole-v1 --policy cartpole --server {join}"
     else:
         yield "Join link: `rl-server players add NAME` makes one, and `link --player NAME` prints it again"
@@ -210,7 +210,7 @@ def _greeting(settings: Settings, place: Link) -> Iterator[str]:
 
 
 def _freeze_heap() -> None:
-    """Or each full collection would stop the event loop while it walks all of torch and Ray."""
+    """Hides existing objects from the garbage collector, whose walk through torch would stall the loop."""
     gc.collect()
     gc.freeze()
 
@@ -222,6 +222,6 @@ def _folder(file: Path | None, data_dir: str | None) -> DataFolder:
 def main() -> None:
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
     try:
-        app(["--version"] if "--version" in sys.argv else None)  # After any command too.
+        app(["--version"] if "--version" in sys.argv else None)  # It works after any command.
     except Error as error:
         sys.exit(f"rl-server: {error}")

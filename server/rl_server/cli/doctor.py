@@ -72,7 +72,7 @@ def _check_ray(settings: Settings) -> tuple[str, str]:
 
 
 def _check_port(settings: Settings) -> tuple[str, str]:
-    if DataFolder(settings.data_dir).is_claimed():
+    if DataFolder(settings.data_dir).is_locked():
         require_health(settings)
         return f"this data folder's server runs on {settings.port}, and is healthy", ""
     with Listener(settings.host, settings.port) as listener:

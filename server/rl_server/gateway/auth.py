@@ -14,7 +14,7 @@ class Auth:
 
     def __init__(self, admin_token: str, players: Players) -> None:
         self._admin, self._players = admin_token.encode(), players
-        self._stamp, self._tokens = players.stamp(), players.tokens()
+        self._file_signature, self._tokens = players.file_signature(), players.tokens()
         self.cookie_name = f"rl-{self._signed('name')[:8]}"
         """It differs between servers, because browsers share cookies between the ports of one host."""
 
@@ -43,9 +43,9 @@ class Auth:
 
         A refused client never retries, so a file that is missing or unreadable must not revoke anyone.
         """
-        if (stamp := self._players.stamp()) in (None, self._stamp):
+        if (signature := self._players.file_signature()) in (None, self._file_signature):
             return
-        self._stamp = stamp
+        self._file_signature = signature
         try:
             self._tokens = self._players.tokens()
         except Error as error:

@@ -12,7 +12,7 @@ from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 
 from rl_server.config.settings import Settings
-from rl_server.storage.data_folder import write_whole
+from rl_server.storage.data_folder import write_atomically
 from rl_shared.errors import InputError
 from rl_shared.protocol.link import pin_of
 
@@ -71,7 +71,7 @@ def _create_self_signed(certificate: Path, key: Path) -> None:
         .sign(secret, hashes.SHA256())
     )
     pem = serialization.Encoding.PEM
-    write_whole(
+    write_atomically(
         key, secret.private_bytes(pem, serialization.PrivateFormat.PKCS8, serialization.NoEncryption())
     )
-    write_whole(certificate, signed.public_bytes(pem))
+    write_atomically(certificate, signed.public_bytes(pem))

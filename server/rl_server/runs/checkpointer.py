@@ -38,7 +38,7 @@ class Checkpointer:
         """Writes the first checkpoint and starts the journal. It blocks, before any client has joined."""
         run = self._run
         self._checkpoint(run.counters())()
-        self._journal.begin(run.id, run.policy.model, run.policy.keyframe, run.counters())
+        self._journal.create(run.id, run.policy.model, run.policy.keyframe, run.counters())
 
     def mark_checkpoint_current(self) -> None:
         """Skips checkpoints until something changes, so that repeated restarts do not push out older ones."""

@@ -8,7 +8,7 @@ from rl_server.runs.health import Health
 from rl_server.runs.run import Run
 from rl_server.runs.waiting import wait_at_most
 from rl_server.storage import policy_file
-from rl_server.storage.data_folder import PolicyFiles, write_whole
+from rl_server.storage.data_folder import PolicyFiles, write_atomically
 from rl_server.storage.policy_file import SavedPolicy
 from rl_shared.weights.manifest import FORMAT, Manifest
 from rl_shared.weights.replica import Replica
@@ -63,7 +63,7 @@ class PolicyExporter:
         earlier_return = None if earlier is None else earlier.manifest.evaluation_return
         if earlier is not None and earlier_return is not None and leader.return_mean <= earlier_return:
             if stats.best is not None:  # More evaluations have put this run's best behind the earlier one.
-                await asyncio.to_thread(write_whole, self._files.best, earlier.data)
+                await asyncio.to_thread(write_atomically, self._files.best, earlier.data)
                 stats.best = None
             return
         replica = self._best_replica

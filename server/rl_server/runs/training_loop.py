@@ -151,7 +151,9 @@ class TrainingLoop:
         """Reads what the update needs from the run, and returns the work for the training thread."""
         run, settings, store = self._run, self._run.settings.imitation, self._run.intake.demonstrations
         new_steps = self._warm_start_steps(demonstration_steps)
-        faded = min(max((run.intake.inbox.trained - store.newest_at) / settings.fade_steps, 0), 1)
+        faded = min(
+            max((run.intake.inbox.trained - store.trained_steps_at_newest) / settings.fade_steps, 0), 1
+        )
         weight = settings.weight * (1 - faded) if demonstration_steps else 0.0
         wanted = _WARM_START_STEPS if new_steps else max(run.settings.train.batch_size, _MIN_IMITATION_STEPS)
         wanted = min(wanted, _MAX_IMITATION_BYTES // run.policy.spaces.observations.dtype.itemsize)
@@ -159,7 +161,7 @@ class TrainingLoop:
 
         def train() -> UpdateResult:
             imitation = (
-                ImitationBatch(store.draw(wanted, rng), new_steps, weight) if new_steps or weight else None
+                ImitationBatch(store.sample(wanted, rng), new_steps, weight) if new_steps or weight else None
             )
             return self._trainer.train(batch, imitation, budget_bytes)
 

@@ -15,7 +15,7 @@ from pathlib import Path
 import numpy as np
 
 from rl_server.storage.counters import Counters
-from rl_server.storage.data_folder import NewerFormatError, StorageError, replacing
+from rl_server.storage.data_folder import NewerFormatError, StorageError, atomic_writer
 from rl_shared import schema
 from rl_shared.packing import Array
 from rl_shared.spaces.description import Description
@@ -54,7 +54,7 @@ def write(folder: Path, header: CheckpointHeader, arrays: Mapping[str, Array], k
     """Writes the next checkpoint. Only once it is complete are all but the newest `keep` deleted."""
     older = _newest_first(folder)
     serial = int(older[0].stem) + 1 if older else 1
-    with replacing(folder / f"{serial:08}.zip") as file, zipfile.ZipFile(file, "w") as archive:
+    with atomic_writer(folder / f"{serial:08}.zip") as file, zipfile.ZipFile(file, "w") as archive:
         archive.writestr(_HEADER_FILE, json.dumps(asdict(header) | {"arrays": list(arrays)}, indent=1))
         for name, array in arrays.items():
             with archive.open(f"{name}.npy", "w", force_zip64=True) as member:

@@ -55,7 +55,7 @@ class DataFolder:
         self.path = path
 
     @contextlib.contextmanager
-    def claimed(self) -> Iterator[None]:
+    def locked(self) -> Iterator[None]:
         """Locks the folder for this server, and deletes the policies' files from interrupted writes.
 
         The operating system releases the lock when the process ends, even in a crash.
@@ -76,7 +76,7 @@ class DataFolder:
         finally:
             lock.release()
 
-    def is_claimed(self) -> bool:
+    def is_locked(self) -> bool:
         """Whether a running server holds the folder's lock."""
         try:
             with (self.path / "lock").open() as file:
@@ -123,17 +123,17 @@ class DataFolder:
     def write(self, name: str, text: str) -> None:
         """Writes a text file only if its contents differ, so that a server can start on a full disk."""
         if self.read(name) != text.strip():
-            write_whole(self.path / name, f"{text.strip()}\n".encode())
+            write_atomically(self.path / name, f"{text.strip()}\n".encode())
 
 
-def write_whole(path: Path, data: bytes) -> None:
+def write_atomically(path: Path, data: bytes) -> None:
     """Replaces a file atomically."""
-    with replacing(path) as file:
+    with atomic_writer(path) as file:
         file.write(data)
 
 
 @contextlib.contextmanager
-def replacing(path: Path) -> Iterator[IO[bytes]]:
+def atomic_writer(path: Path) -> Iterator[IO[bytes]]:
     """Yields a temporary file of mode 0600, which atomically replaces `path` once it is synced to disk."""
     try:
         path.parent.mkdir(parents=True, exist_ok=True)

@@ -34,7 +34,7 @@ _BLOCK_STEPS = 64
 class Demonstrations:
     """One policy's stored demonstrations.
 
-    One disk thread calls `add`, and the training thread calls `draw`. The event loop only reads the counts.
+    One disk thread calls `add`, and the training thread calls `sample`. The event loop only reads the counts.
     """
 
     def __init__(self, path: Path, spaces: Spaces, trained_steps: int = 0) -> None:
@@ -42,7 +42,7 @@ class Demonstrations:
         self._connect = partial(transaction, path, "the demonstrations")
         self._description = json.dumps(spaces.descriptions)
         self.steps = 0
-        self.newest_at = 0
+        self.trained_steps_at_newest = 0
         """How many steps the policy had been trained on when the newest upload arrived."""
         if path.exists():
             self._open(trained_steps)
@@ -56,9 +56,9 @@ class Demonstrations:
             row = client, sequence % 2**63, steps, trained_steps, data
             added = database.execute("INSERT OR IGNORE INTO uploads VALUES (?, ?, ?, ?, ?)", row).rowcount
         if added:
-            self.newest_at, self.steps = trained_steps, self.steps + steps
+            self.trained_steps_at_newest, self.steps = trained_steps, self.steps + steps
 
-    def draw(self, steps: int, rng: random.Random) -> list[Fragment]:
+    def sample(self, steps: int, rng: random.Random) -> list[Fragment]:
         """Samples random blocks that total about `steps` steps, or all blocks if there are too few."""
         with self._connect() as database:
             blocks: list[list[tuple[int, int]]] = [[]]
@@ -94,6 +94,6 @@ class Demonstrations:
             database.execute(
                 "UPDATE uploads SET trained_steps = ?1 WHERE trained_steps > ?1", (trained_steps,)
             )
-            ((self.steps, self.newest_at),) = database.execute(
+            ((self.steps, self.trained_steps_at_newest),) = database.execute(
                 "SELECT coalesce(sum(steps), 0), coalesce(max(trained_steps), 0) FROM uploads"
             )

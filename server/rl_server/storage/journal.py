@@ -37,7 +37,7 @@ Upload cursors are stored as text, because numbers from a client can exceed SQLi
 """
 
 
-class DamagedError(StorageError):
+class DamagedJournalError(StorageError):
     """The journal is corrupt or does not match the checkpoint, so retrying will not help."""
 
 
@@ -60,7 +60,7 @@ class Journal:
     def __init__(self, path: Path) -> None:
         self._path = path
 
-    def begin(self, run: bytes, model: Model, keyframe: Keyframe, counters: Counters) -> None:
+    def create(self, run: bytes, model: Model, keyframe: Keyframe, counters: Counters) -> None:
         """Starts the journal of a new run. Any earlier journal is renamed with the suffix `.old`."""
         with contextlib.suppress(FileNotFoundError):
             self._path.replace(self._path.with_suffix(".old"))
@@ -91,7 +91,7 @@ class Journal:
     def read(self) -> JournalState:
         """Reads the whole journal.
 
-        Raises `DamagedError` if it is corrupt, and a plain `StorageError` if it is locked or inaccessible.
+        Raises `DamagedJournalError` if it is corrupt, and a plain `StorageError` if it is locked or inaccessible.
         """
         with transaction(self._path, "the journal") as database:
             try:
@@ -101,7 +101,7 @@ class Journal:
             except sqlite3.OperationalError:
                 raise
             except (sqlite3.DatabaseError, ProtocolError, ValueError, TypeError, LookupError) as error:
-                raise DamagedError(f"the journal {self._path} is damaged: {error}") from error
+                raise DamagedJournalError(f"the journal {self._path} is damaged: {error}") from error
 
 
 def _insert(database: sqlite3.Connection, version: int | None, message: Welcome | Delta | Keyframe) -> None:

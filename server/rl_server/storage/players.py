@@ -37,7 +37,7 @@ class Players:
             raise StorageError(f"{path} is damaged: {error}") from error
         return {name: token for name, token in tokens.items() if token}
 
-    def stamp(self) -> object:
+    def file_signature(self) -> object:
         """Returns a value that changes whenever the file does.
 
         It is None if the file is missing or empty, as it briefly is while some editors save it.
@@ -51,7 +51,7 @@ class Players:
     def token(self, name: str) -> str:
         return _find(self.tokens(), name)
 
-    def begin(self) -> None:
+    def ensure_default(self) -> None:
         """Adds the default player in a new data folder. A revoked default player is not added again."""
         if not self._folder.read(_FILE):
             self.add(DEFAULT_PLAYER)

@@ -7,7 +7,7 @@ import onnx
 import zstandard
 from google.protobuf.message import DecodeError
 
-from rl_server.storage.data_folder import DataFolder, write_whole
+from rl_server.storage.data_folder import DataFolder, write_atomically
 from rl_shared.errors import Error, InputError
 from rl_shared.protocol.messages import Model
 from rl_shared.spaces.layout import Spaces
@@ -36,7 +36,7 @@ def write(path: Path, model: Model, replica: Replica, manifest: Manifest) -> Non
     graph.input.extend(inputs)
     graph.initializer.extend(onnx.numpy_helper.from_array(values, name) for name, values in weights.items())
     onnx.helper.set_model_props(standalone, {KEY: manifest.dumps()})
-    write_whole(path, standalone.SerializeToString())
+    write_atomically(path, standalone.SerializeToString())
 
 
 def read(path: Path) -> SavedPolicy:

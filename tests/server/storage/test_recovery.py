@@ -246,9 +246,9 @@ def test_a_copy_of_a_policys_folder_is_not_trained_over_the_original(tmp_path):
 def test_one_server_at_a_time_has_the_folder_and_clears_what_a_crash_left_half_written(tmp_path):
     draft = Stored(tmp_path).files.checkpoints / ".draft-abc"
     draft.touch()
-    with DataFolder(tmp_path).claimed():
+    with DataFolder(tmp_path).locked():
         assert not draft.exists()
-        with pytest.raises(InputError, match="another server is using"), DataFolder(tmp_path).claimed():
+        with pytest.raises(InputError, match="another server is using"), DataFolder(tmp_path).locked():
             pass
-    with DataFolder(tmp_path).claimed():
+    with DataFolder(tmp_path).locked():
         pass

@@ -29,7 +29,7 @@ def routes(state: AppState) -> APIRouter:
     pages = {name: (_STATIC / f"{name}.html").read_text("utf-8") for name in ("dashboard", "docs", "sign-in")}
 
     def sign_in_form(problem: str = "") -> Response:
-        page = pages["sign-in"].replace("<!--complaint-->", problem)
+        page = pages["sign-in"].replace("<!--problem-->", problem)
         return HTMLResponse(page, 401, _HEADERS | {"WWW-Authenticate": "Bearer"})
 
     @router.get("/")

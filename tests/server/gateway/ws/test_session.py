@@ -123,7 +123,7 @@ def test_every_demonstration_is_stored_exactly_once_through_cuts_and_restarts(ev
         pair.settle()
         reopened = Demonstrations(Path(folder) / "shown.sqlite", DISCRETE)
         assert pair.demonstrated == pair.client.uploader.demonstrations_stored == reopened.steps
-        drawn = reopened.draw(10**6, random.Random(0))
+        drawn = reopened.sample(10**6, random.Random(0))
         assert [(f.start, f.steps) for f in drawn] == [(0, pair.demonstrated)]
 
 
