@@ -13,6 +13,7 @@ from fastapi import FastAPI, Request, Response, WebSocket
 from fastapi.exceptions import RequestValidationError
 from fastapi.middleware.gzip import GZipMiddleware
 from fastapi.responses import JSONResponse
+from starlette.types import ASGIApp, Receive, Scope, Send
 from uvicorn.protocols.websockets.websockets_sansio_impl import WebSocketsSansIOProtocol
 from websockets.exceptions import InvalidState
 
@@ -63,11 +64,6 @@ def build_app(state: AppState, background: list[BackgroundTask]) -> FastAPI:
         response.status_code = 503
         return {"status": "a policy cannot train; /api/status has the cause"}
 
-    @app.websocket("/")
-    async def play(websocket: WebSocket) -> None:
-        if socket := state.listener.socket_for(websocket.scope):
-            await Connection(websocket, socket, state).serve()
-
     @app.exception_handler(Error)
     async def server_error(_: Request, error: Error) -> Response:
         return JSONResponse({"detail": str(error)}, 503)
@@ -85,6 +81,21 @@ def build_app(state: AppState, background: list[BackgroundTask]) -> FastAPI:
 
     app.include_router(api.routes(state))
     app.include_router(pages.routes(state))
+    return app
+
+
+def _with_games(http_app: FastAPI, state: AppState) -> ASGIApp:
+    """Sends games' WebSockets straight to a `Connection`, and everything else to FastAPI.
+
+    FastAPI's middleware does nothing for a WebSocket, and would slow every connect and disconnect.
+    """
+
+    async def app(scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "websocket" or scope["path"] != "/":
+            await http_app(scope, receive, send)
+        elif socket := state.listener.socket_for(scope):
+            await Connection(WebSocket(scope, receive, send), socket, state).serve()
+
     return app
 
 
@@ -112,7 +123,7 @@ class Server(uvicorn.Server):
             state.manager.sample_bottlenecks,
         ]
         config = uvicorn.Config(
-            build_app(state, self.background),
+            _with_games(build_app(state, self.background), state),
             # The listener needs asyncio's own loop, which calls its sockets' methods, and the real addresses.
             loop="asyncio",
             proxy_headers=False,

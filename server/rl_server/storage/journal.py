@@ -91,7 +91,7 @@ class Journal:
     def read(self) -> JournalState:
         """Reads the whole journal.
 
-        Raises `DamagedJournalError` if it is corrupt, and a plain `StorageError` if it is locked or inaccessible.
+        Raises `DamagedJournalError` if it is corrupt, and `StorageError` if it is locked or out of reach.
         """
         with transaction(self._path, "the journal") as database:
             try:

@@ -249,3 +249,6 @@ async def _first_of(*work: Coroutine[Any, Any, object]) -> None:
         for task in tasks:
             task.cancel()
         await asyncio.gather(*tasks, return_exceptions=True)
+        # A failed task holds its exception, whose traceback holds this frame. That cycle would keep the whole
+        # connection alive until a full garbage collection, and make that collection long.
+        del tasks, task
