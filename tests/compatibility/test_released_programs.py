@@ -16,7 +16,7 @@ from rl_client import Client
 from tests.compatibility import bot
 from tests.support.prerequisites import require
 from tests.support.programs import run, started
-from tests.support.waiting import eventually
+from tests.support.waiting import bounded_by_steps, eventually
 
 ROOT = Path(__file__).parents[2]
 RELEASES = {"format-1": "db80fe1"}
@@ -96,6 +96,7 @@ def start_server(stack, tmp_path):
 
 
 @pytest.mark.parametrize("released_side", ["client", "server"])
+@bounded_by_steps
 def test_a_released_side_trains_with_todays_other_side(released_side, released, start_server):
     client_code, server_code = (released, TODAY) if released_side == "client" else (TODAY, released)
     server = start_server(server_code)
@@ -111,6 +112,7 @@ def test_a_released_side_trains_with_todays_other_side(released_side, released, 
 
 
 @pytest.mark.parametrize("stop", [signal.SIGTERM, signal.SIGKILL], ids=["stopped", "killed"])
+@bounded_by_steps
 def test_todays_server_goes_on_from_a_run_that_the_released_one_left(stop, released, start_server, stack):
     old = start_server(released)
     client = stack.enter_context(Client(old.link, **bot.SPACES))

@@ -5,6 +5,7 @@ import shutil
 import subprocess
 import sys
 import tempfile
+import time
 from dataclasses import replace
 from pathlib import Path
 
@@ -41,23 +42,46 @@ def main() -> int:
             DataFolder(processes.data_dir).address(), token=processes.token
         ).with_secret()
         inherited = {name: value for name, value in os.environ.items() if not name.startswith("PYTHON")}
-        with subprocess.Popen(
-            [
-                *python,
-                "-m",
-                "pytest",
-                "--basetemp=scratch",
-                *("tests/client", "tests/shared", *for_pytest),
-            ],
-            cwd=folder,
-            env=inherited | variables,
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.PIPE,  # Wine's Python can write to a pipe, but not to a file.
-            stderr=subprocess.STDOUT,
-        ) as tests:
-            for line in tests.stdout:
-                print(line.decode(errors="replace").rstrip(), flush=True)
-        return tests.returncode
+        command = (
+            *python,
+            "-m",
+            "pytest",
+            "--basetemp=scratch",
+            "--showlocals",
+            "tests/client",
+            "tests/shared",
+        )
+        status = _run_and_log([*command, *for_pytest], folder, inherited | variables)
+        if status:
+            _keep_evidence(options.platform, status, folder, processes)
+        return status
+
+
+def _run_and_log(command: list, folder: Path, environment: dict) -> int:
+    # Wine's Python can write to a pipe, but not to a file.
+    streams = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
+    with (
+        (folder / "pytest.log").open("wb") as log,
+        subprocess.Popen(command, cwd=folder, env=environment, **streams) as tests,
+    ):
+        for line in tests.stdout:
+            log.write(line)
+            print(line.decode(errors="replace").rstrip(), flush=True)
+    return tests.returncode
+
+
+def _keep_evidence(platform: str, status: int, folder: Path, processes: Processes) -> None:
+    """Keeps both logs and every file that the tests wrote, since a rare failure may not come again."""
+    kept = ROOT / ".platforms" / "failures" / f"{platform}-{time.strftime('%Y%m%d-%H%M%S')}"
+    kept.mkdir(parents=True)
+    shutil.copy(folder / "pytest.log", kept)
+    shutil.copy(processes.data_dir.parent / "server.log", kept)
+    if (folder / "scratch").exists():
+        shutil.copytree(folder / "scratch", kept / "files", symlinks=True)
+    server_status = processes.children["server"].poll()
+    server = "is still running" if server_status is None else f"ended with status {server_status}"
+    print(f"The server {server}. Its log ends:\n{processes.log('server')}")
+    print(f"pytest ended with status {status} at a load of {os.getloadavg()[0]:.1f}. The logs are in {kept}")
 
 
 if __name__ == "__main__":

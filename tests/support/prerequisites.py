@@ -4,8 +4,14 @@ Continuous integration sets REQUIRE_PREREQUISITES=1, so that there a missing one
 """
 
 import os
+import sys
 
 import pytest
+
+needs_windows = pytest.mark.skipif(
+    sys.platform != "win32",
+    reason="needs Windows: `make test-windows` runs it under Wine; see docs/windows.md for what to install",
+)
 
 
 def require(present, what, how):

@@ -22,13 +22,13 @@ with filelock.FileLock(sys.argv[1]):
 """
 
 
-def diary(folder, target):
+def call_log(folder, target):
     path = Path(folder) / f"{target}.jsonl"
     return [json.loads(line) for line in path.read_text().split("\n")[:-1]] if path.exists() else []
 
 
 def calls(folder, target, name):
-    return [entry for entry in diary(folder, target) if entry["call"] == name]
+    return [entry for entry in call_log(folder, target) if entry["call"] == name]
 
 
 def is_running(folder, name):
@@ -53,7 +53,7 @@ class Troubled:
     def __init__(self, target="steady"):
         self.observation_space = Box(-10, 10, (5 if target == "other" else 4,))
         self.action_space = Discrete(3)
-        self._target, self._first_life = target, not diary(".", target)
+        self._target, self._first_life = target, not call_log(".", target)
         self._alive = FileLock(f"{os.getpid()}.lock")
         self._alive.acquire()
         if str(target).startswith("launches"):

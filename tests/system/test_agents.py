@@ -9,7 +9,7 @@ from rl_shared.spaces.layout import Spaces
 from tests.support import models
 from tests.support.games import NESTED, play, play_until
 from tests.support.server import TOKEN
-from tests.support.waiting import eventually
+from tests.support.waiting import bounded_by_steps, eventually
 
 
 def test_agents_act_on_their_own_ticks_and_leave_with_their_own_memories(serve, join, trained_on):
@@ -35,6 +35,7 @@ def test_agents_act_on_their_own_ticks_and_leave_with_their_own_memories(serve, 
 
 
 @pytest.mark.parametrize("algo", ["algo=ppo", "algo=appo"])
+@bounded_by_steps
 def test_two_policies_train_against_each_other(algo, serve, join):
     """The taker grabs 1, 2 or 3 points. The guard sees that, and can block any grab but the smallest."""
     server = serve(algo, "train.lr=0.01", "train.epochs=4")

@@ -16,7 +16,7 @@ from rl_shared.errors import Error
 from rl_shared.protocol.link import Link
 from tests.support.programs import run, started
 from tests.support.server import TOKEN
-from tests.support.waiting import eventually
+from tests.support.waiting import bounded_by_steps, eventually
 
 
 def group(leader):
@@ -29,6 +29,7 @@ def group(leader):
     return members
 
 
+@bounded_by_steps
 def test_the_demo_solves_cartpole_with_ppo_and_leaves_no_process():
     with started("rl-server", "demo", "--seed", "0") as demo:
         output, errors = demo.communicate()
@@ -38,6 +39,7 @@ def test_the_demo_solves_cartpole_with_ppo_and_leaves_no_process():
     assert group(demo) == []
 
 
+@bounded_by_steps
 def test_appo_solves_cartpole_in_small_updates():
     result = learning.run("CartPole-v1", "appo", seed=0, max_steps=120_000, assignments=[])
     assert result.solved

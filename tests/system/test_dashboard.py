@@ -11,16 +11,17 @@ from rl_server.storage.data_folder import DataFolder
 from rl_server.storage.players import Players
 from tests.support.browser import CHROMIUM, new_page, sign_in
 from tests.support.games import DISCRETE, play, trains_further
+from tests.support.prerequisites import require
 from tests.support.proxy import HEADERS, total
 from tests.support.server import TOKEN
 
 MARKUP = "<img src=x onerror=alert(1)>"
-pytestmark = pytest.mark.skipif(CHROMIUM is None, reason="needs Chromium")
 expect.set_options(timeout=60_000)
 
 
 @pytest.fixture
 def page():
+    require(CHROMIUM, "Chromium on the PATH", "on Debian, `apt-get install chromium`")
     faults = []
     with new_page() as page:
         page.on("pageerror", faults.append)
@@ -29,7 +30,7 @@ def page():
     assert faults == []
 
 
-def test_the_admin_signs_in_watches_and_steers(serve, join, page, tmp_path):
+def test_the_admin_signs_in_watches_and_steers(page, serve, join, tmp_path):
     server = serve(f"data_dir={tmp_path / 'data'}")
     page.goto(f"http://127.0.0.1:{server.port}")
     sign_in(page, Players(DataFolder(server.data_dir)).token("default"))

@@ -5,7 +5,7 @@ from pathlib import Path
 from rl_shared.protocol.link import Link
 from tests.support.programs import run, started
 from tests.support.server import TOKEN
-from tests.support.waiting import eventually
+from tests.support.waiting import bounded_by_steps, eventually
 
 ROOT = Path(__file__).parents[2]
 
@@ -14,8 +14,9 @@ def example(name, server):
     return "python", ROOT / "examples" / name, Link(server.url, TOKEN).with_secret()
 
 
+@bounded_by_steps
 def test_connect_four_learns_to_beat_a_random_opponent(serve):
-    server = serve(small=False)
+    server = serve("stop.steps=150000", small=False)
     played = run(*example("connect_four.py", server))
     assert (played.returncode, played.stderr) == (0, "")
     assert float(re.findall(r"wins ([\d.]+)%", played.stdout)[-1]) > 85

@@ -1,7 +1,9 @@
 """Whatever breaks, the game plays on. A call that waited would hang these tests, so none measures time."""
 
+import gc
 import pickle  # noqa: TID251
 import threading
+import weakref
 
 import msgpack
 import numpy as np
@@ -12,10 +14,12 @@ from websockets.sync.client import connect
 from rl_client import RefusedError
 from rl_client.buffer.outbox import MAX_STEPS
 from rl_client.sync.session import Session
+from rl_server.gateway.ws.connection import Connection
+from rl_server.storage.demonstrations import Demonstrations
 from rl_server.training.trainer import Trainer
 from rl_shared.protocol import wire
 from rl_shared.protocol.messages import PROTOCOL, Grant, Hello, Outcome, Refusal, Upload
-from rl_shared.rollouts.fragment import encode
+from rl_shared.rollouts.fragment import decode, encode
 from tests.support.games import CONTINUOUS, DISCRETE, fragment, play, play_until, trains_further
 from tests.support.server import TOKEN
 from tests.support.waiting import eventually
@@ -51,6 +55,50 @@ def test_with_the_learner_frozen_the_game_plays_on_and_uploads_stop(serve, join,
     assert policy["steps_received"] <= 3 * 128
     thaw.set()
     trains_further(client)
+
+
+def test_while_a_demonstration_waits_for_the_disk_other_games_train_on(serve, join, monkeypatch, stack):
+    waiting, disk_is_back, add = threading.Event(), threading.Event(), Demonstrations.add
+    monkeypatch.setattr(Demonstrations, "add", lambda *a: waiting.set() or (disk_is_back.wait() and add(*a)))
+    server = serve("imitation.epochs=0")
+    stack.callback(disk_is_back.set)
+    teacher, player = join(server), join(server)
+    episode = teacher.episode()
+    episode.record(np.zeros(4), 1)
+    episode.end()
+    assert waiting.wait(60)
+    trains_further(player)
+    assert (server.health(), teacher.status().demonstrations_stored) == (True, 0)
+    disk_is_back.set()
+    eventually(lambda: teacher.status().demonstrations_stored == server.policy()["demonstration_steps"] == 1)
+
+
+def test_the_server_answers_while_an_upload_is_being_decoded(serve, join, monkeypatch, stack):
+    decoding, go_on = threading.Event(), threading.Event()
+    monkeypatch.setattr(
+        "rl_shared.rollouts.fragment.decode",
+        lambda *a, **k: decoding.set() or (go_on.wait() and decode(*a, **k)),
+    )
+    server = serve()
+    stack.callback(go_on.set)
+    play(join(server), 10)
+    assert decoding.wait(60)
+    assert (server.health(), server.policy()["steps_received"]) == (True, 0)
+    go_on.set()
+    eventually(lambda: server.policy()["steps_received"] == 10)
+
+
+def test_a_cut_connection_is_freed_without_a_garbage_collection(serve, between, join, monkeypatch, stack):
+    """Reference cycles here would make the collections that follow an outage stall the event loop."""
+    alive, serve_one = weakref.WeakSet(), Connection.serve
+    monkeypatch.setattr(Connection, "serve", lambda self: alive.add(self) or serve_one(self))
+    proxy = between(serve())
+    trains_further(join(proxy))
+    stack.callback(gc.enable)
+    gc.disable()
+    assert len(alive) == 1
+    proxy.close()
+    eventually(lambda: not alive)
 
 
 def test_an_episode_that_spans_cut_connections_reports_its_exact_return_once(serve, between, join):

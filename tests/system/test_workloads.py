@@ -6,7 +6,7 @@ from gymnasium.spaces import Box, Discrete, MultiDiscrete, Tuple
 
 from rl_shared.spaces.layout import Spaces
 from tests.support.games import play
-from tests.support.waiting import eventually
+from tests.support.waiting import bounded_by_steps, eventually
 
 both = pytest.mark.parametrize("algo", ["algo=ppo", "algo=appo"])
 
@@ -62,6 +62,7 @@ def test_a_fighting_game_seen_as_a_large_picture(algo, memory, serve, join):
 
 
 @both
+@bounded_by_steps
 def test_an_engineering_program_with_a_custom_model_and_tiny_batches(algo, serve, join):
     tiny = "train.batch_size=8", "train.minibatch_size=2", "train.value_lr=0.003", "train.epochs=4"
     server = serve(algo, "model.custom=tests.support.models:three_by_64", *tiny)

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 from tests.support.programs import complaints
-from tests.support.troubled import calls, diary, is_running
+from tests.support.troubled import call_log, calls, is_running
 from tests.support.waiting import eventually
 
 TESTS = Path(__file__).parents[2]
@@ -66,13 +66,13 @@ def test_ctrl_c_closes_every_game_and_exits_quietly(targets, start, folder):
     _, errors = process.communicate(timeout=60)
     assert (process.returncode, complaints(errors)) == (0, b"")
     for target in targets or ["steady"]:
-        assert diary(folder, target)[-1]["call"] == "close"
+        assert call_log(folder, target)[-1]["call"] == "close"
     eventually(lambda: not any(is_running(folder, lock.stem) for lock in folder.glob("*.lock")))
 
 
 def test_killing_the_parent_leaves_no_worker_and_no_program(start, folder):
     process = start(sys.executable, "-m", "rl_client", *PLAY, "--targets", "launches and hangs", "steady")
-    eventually(lambda: len(calls(folder, "launches and hangs", "step")) == 3 and diary(folder, "steady"))
+    eventually(lambda: len(calls(folder, "launches and hangs", "step")) == 3 and call_log(folder, "steady"))
     names = [lock.stem for lock in folder.glob("*.lock")]
     assert [is_running(folder, name) for name in names] == [True] * 3
     process.kill()
@@ -108,7 +108,7 @@ def test_it_plays_with_no_console_at_all(folder):
         [*python, "-m", "rl_client", *arguments], cwd=folder, check=True, timeout=60, **platform_options
     )
     assert [entry["has_console"] for entry in calls(folder, "raises", "make")] == [False, False]
-    assert diary(folder, "raises")[-1]["call"] == "close"
+    assert call_log(folder, "raises")[-1]["call"] == "close"
 
 
 def test_the_doctor_measures_a_working_link_and_reports_a_dead_one(link, dead_link):

@@ -10,10 +10,11 @@ import pytest
 from rl_client.envs.loading import EnvSpec
 from rl_client.envs.pool.env_pool import EnvPool
 from rl_shared.protocol.link import Link
+from tests.support.prerequisites import needs_windows
 from tests.support.programs import complaints
 from tests.support.waiting import eventually
 
-pytestmark = pytest.mark.skipif(sys.platform != "win32", reason="needs Windows; see make test-windows")
+pytestmark = needs_windows
 
 APARTMENT = """
 import ctypes, pathlib, gymnasium

@@ -1,4 +1,6 @@
 import asyncio
+import os
+from types import SimpleNamespace
 
 import pytest
 
@@ -7,21 +9,27 @@ from rl_client.sync.download_lock import DownloadLock
 
 
 @pytest.mark.parametrize("busy", ["holder", "bystander"])
-def test_a_game_waits_only_while_the_one_with_the_turn_gets_on(busy, tmp_path, monkeypatch):
-    monkeypatch.setattr(download_lock, "_STALL_TIMEOUT_S", 0.5)
+def test_a_game_waits_only_while_the_locks_holder_makes_progress(busy, tmp_path, monkeypatch):
+    """Time is simulated, so a busy machine changes nothing. Each poll takes a third of the stall timeout."""
     games = {
         name: DownloadLock(tmp_path / "cache.sqlite", None) for name in ("holder", "bystander", "waiter")
     }
+    polls = 0
 
-    async def still_waits():
-        await games["holder"].acquire()
-        waiting = asyncio.create_task(games["waiter"].acquire())
-        for _ in range(30):
-            games[busy].write_progress()
-            await asyncio.sleep(0.05)
-        waits = not waiting.done()
-        games["holder"].release()
-        await waiting
-        return waits
+    async def sleep(_):
+        nonlocal polls
+        polls += 1
+        games[busy].write_progress()
+        for written in tmp_path.glob("*.pulse"):
+            os.utime(written, (polls, polls))
+        if polls == 30:
+            games["holder"].release()
 
-    assert asyncio.run(still_waits()) == (busy == "holder")
+    clock = SimpleNamespace(monotonic=lambda: polls * download_lock._STALL_TIMEOUT_S / 2.9)
+    monkeypatch.setattr(download_lock, "time", clock)
+    monkeypatch.setattr(download_lock, "asyncio", SimpleNamespace(sleep=sleep))
+    for name in ("holder", "waiter"):
+        asyncio.run(games[name].acquire())
+    for game in games.values():
+        game.release()
+    assert polls == (30 if busy == "holder" else 3)

@@ -77,7 +77,7 @@ def test_the_updates_after_a_restart_are_bit_identical_to_an_unbroken_runs(space
         np.testing.assert_equal(resumed.trainer.state(), unbroken.trainer.state())
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
 def test_a_run_moves_between_devices(tmp_path):
     for version, device in enumerate(["cuda", "cpu", "cuda"], 1):
         stored = Stored(tmp_path, device=torch.device(device))

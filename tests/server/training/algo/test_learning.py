@@ -5,9 +5,11 @@ import torch
 
 from tests.support import models, puzzles
 from tests.support.learners import Loop
+from tests.support.waiting import bounded_by_steps
 
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
 pytestmark = [
+    bounded_by_steps,
     pytest.mark.parametrize("algo", ["algo=ppo", "algo=appo"]),
     pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_cuda)]),
 ]

@@ -18,7 +18,7 @@ from rl_server.training.parallel.worker import to_arrays
 from tests.support import models, puzzles
 from tests.support.games import DISCRETE, fragment
 from tests.support.learners import Loop, settings
-from tests.support.waiting import eventually
+from tests.support.waiting import bounded_by_steps, eventually
 
 QUICK = "train.lr=0.003", "train.value_lr=0.003", "train.epochs=4", "train.minibatch_size=64"
 BATCH = [fragment(40, seed=seed) for seed in range(3)]
@@ -58,6 +58,7 @@ def test_the_learners_have_the_servers_own_priority(group):
 
 
 @pytest.mark.parametrize("algo", ["algo=ppo", "algo=appo"])
+@bounded_by_steps
 def test_it_learns_and_the_ranks_stay_identical(group, algo):
     game = puzzles.guessing(1, 1)
     loop = Loop(game.spaces, algo, *QUICK, "train.max_kl=0.02", distributed=group)
