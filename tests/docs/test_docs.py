@@ -31,6 +31,15 @@ def test_a_pages_example_loads(page, batch_size, tmp_path):
     assert config.load(tmp_path / "rl.toml").train.batch_size == batch_size
 
 
+def test_the_architecture_page_names_real_files_and_every_folder():
+    page = (DOCS / "architecture.md").read_text()
+    sources = [path for side in ("shared", "client", "server") for path in (DOCS.parent / side).rglob("*.py")]
+    named = re.findall(r"`(\w+/\w+\.py)`", page)
+    assert len(named) > 30
+    assert set(named) - {f"{path.parent.name}/{path.name}" for path in sources} == set()
+    assert {path.parent.name for path in sources if f"{path.parent.name}/" not in page} == set()
+
+
 def test_the_protocol_page_names_every_field():
     page = (DOCS / "protocol.md").read_text()
     parts = (

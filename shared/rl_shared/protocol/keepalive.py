@@ -13,7 +13,7 @@ DEAD_TICKS = 9
 
 
 class IdleCounter:
-    """Counts the ticks for which a byte count has not changed. One task owns it."""
+    """Counts the ticks for which a byte count has not changed. The thread that ticks it owns it."""
 
     def __init__(self) -> None:
         self._bytes = self._idle_ticks = 0
