@@ -51,7 +51,8 @@ class Policy(Schema):
     """The game's own numbers, as means over the same episodes."""
     evaluation_episodes: int
     evaluation_return_mean: float | None
-    """The last evaluated version's mean over at most 100 episodes. Earlier versions' fill them up to 10."""
+    """The mean over at most 100 episodes of the last evaluated version. If that version has fewer than 10,
+    episodes of earlier versions make up the number."""
     evaluation_metrics: dict[str, float]
     evaluation_steps: int
     """Steps played in evaluations. They do not count as received."""

@@ -126,7 +126,7 @@ class Pair:
             message = self.server.weights.finish_detour(message, message.encode())
         if message:
             data = wire.encode(message)
-            self.server.sending(message, len(data), self.now)
+            self.server.before_write(message, len(data), self.now)
             self.down.append((data, self.now + len(data) * self.seconds_per_byte))
 
     def server_reads(self):

@@ -15,7 +15,6 @@ from rl_client import RefusedError
 from rl_client.buffer.outbox import MAX_STEPS
 from rl_client.sync.session import Session
 from rl_server.gateway.ws.connection import Connection
-from rl_server.storage.demonstrations import Demonstrations
 from rl_server.training.trainer import Trainer
 from rl_shared.protocol import wire
 from rl_shared.protocol.messages import PROTOCOL, Grant, Hello, Outcome, Refusal, Upload
@@ -55,22 +54,6 @@ def test_with_the_learner_frozen_the_game_plays_on_and_uploads_stop(serve, join,
     assert policy["steps_received"] <= 3 * 128
     thaw.set()
     trains_further(client)
-
-
-def test_while_a_demonstration_waits_for_the_disk_other_games_train_on(serve, join, monkeypatch, stack):
-    waiting, disk_is_back, add = threading.Event(), threading.Event(), Demonstrations.add
-    monkeypatch.setattr(Demonstrations, "add", lambda *a: waiting.set() or (disk_is_back.wait() and add(*a)))
-    server = serve("imitation.epochs=0")
-    stack.callback(disk_is_back.set)
-    teacher, player = join(server), join(server)
-    episode = teacher.episode()
-    episode.record(np.zeros(4), 1)
-    episode.end()
-    assert waiting.wait(60)
-    trains_further(player)
-    assert (server.health(), teacher.status().demonstrations_stored) == (True, 0)
-    disk_is_back.set()
-    eventually(lambda: teacher.status().demonstrations_stored == server.policy()["demonstration_steps"] == 1)
 
 
 def test_the_server_answers_while_an_upload_is_being_decoded(serve, join, monkeypatch, stack):

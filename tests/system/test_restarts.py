@@ -22,6 +22,7 @@ from rl_server.storage import checkpoints
 from rl_server.storage.data_folder import DataFolder
 from rl_server.training.trainer import Trainer
 from rl_shared.protocol.messages import Keyframe
+from tests.support import models
 from tests.support.games import DISCRETE, play, play_until, trains_further
 from tests.support.programs import run
 from tests.support.server import SMALL, TOKEN
@@ -150,6 +151,23 @@ def test_a_dead_trainer_turns_health_red_and_the_status_says_why(fault, serve, j
         thaw.set()
         trains_further(client)
         eventually(lambda: server.health() is True)
+
+
+def test_a_hang_that_has_ended_is_cleared_though_nobody_asks_again(serve, join, monkeypatch, stack):
+    server, thaw, train = (
+        serve("on_update=tests.support.models:keep_status"),
+        threading.Event(),
+        Trainer.train,
+    )
+    client = join(server)
+    stack.callback(thaw.set)
+    monkeypatch.setattr(models, "STATUSES", [])
+    with monkeypatch.context() as patch:
+        patch.setattr(manager, "_HUNG_AFTER_S", 0.2)
+        patch.setattr(Trainer, "train", lambda *a: thaw.wait() and train(*a))
+        eventually(lambda: play(client, 20) or server.health() == 503)
+    thaw.set()
+    play_until(client, lambda: models.STATUSES and models.STATUSES[-1]["error"] is None)
 
 
 def test_a_hung_policy_holds_up_neither_the_stop_nor_the_others_checkpoints(

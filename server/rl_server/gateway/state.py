@@ -23,8 +23,8 @@ class ConnectedClient(Protocol):
 class WorkerThreads:
     """The threads to which the event loop hands connections' slow work.
 
-    Each kind of work has one thread. So a slow disk does not delay play, and no number of slow clients can
-    take more than one core from training.
+    Each kind of work has one thread. So a slow disk delays only the uploads of games that record, and
+    however many clients there are, one kind of work takes at most one core from training.
     """
 
     def __init__(self) -> None:

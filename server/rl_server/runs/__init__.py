@@ -2,5 +2,5 @@
 
 `run.py` lists that state and who writes each part. `training_loop.py` drives it.
 Thread: the event loop, so nothing here is locked. Training and disk writes are handed to other threads.
-May import: `storage`, `stream`, `config`, and of `training` only `interface.py`.
+May import: `storage`, `stream`, `config`, `status`, `logs`, and of `training` only `interface.py`.
 """

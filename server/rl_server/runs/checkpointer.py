@@ -15,7 +15,7 @@ from rl_shared.packing import Array
 from rl_shared.protocol.messages import Delta, Keyframe
 
 _MIN_INTERVAL_IN_WRITES = 10
-"""Training waits for a checkpoint, so the next is due no sooner than this many times as long as one took."""
+"""Training waits for each checkpoint, so the gap to the next is at least this multiple of its duration."""
 
 DiskJob = Callable[[], None]
 

@@ -22,7 +22,8 @@ _MIN_GRANT_SHARE = 0.25
 class Inbox:
     """One policy's queue of fragments. The event loop owns it.
 
-    Connections call `put`. The training loop calls `take` or `take_nothing`, then `finish` or `give_back`.
+    Connections call `put`. The training loop calls `take` or `take_for_warm_start`, and after that `finish`
+    or `give_back`.
     """
 
     def __init__(self, batch_steps: int, max_lag: int, history: History) -> None:
@@ -134,8 +135,8 @@ class Inbox:
             self.lags[self._history.version - fragment.version] += fragment.steps
         return join_consecutive(self._in_training)
 
-    def take_nothing(self) -> list[Fragment]:
-        """Starts an update on demonstrations alone, and drops the waiting steps that it will make stale."""
+    def take_for_warm_start(self) -> list[Fragment]:
+        """Starts an update on demonstrations alone, so the batch is empty. Drops what it will make stale."""
         self.training, self._given_back = True, 0
         stale = sum(each.steps for _, each in self._waiting if each.version < self.min_version)
         self._waiting = [entry for entry in self._waiting if entry[1].version >= self.min_version]

@@ -84,6 +84,7 @@ class RunManager:
         while True:
             # The interval is random, so that samples do not fall in step with updates or uploads.
             await asyncio.sleep(random.uniform(0, 2 * bottleneck.SAMPLE_EVERY_S))
+            self._check_for_hang()  # Otherwise a hang that has ended would stand until someone asks.
             for each in self.runs.values():
                 each.run.sample_bottleneck()
 

@@ -122,7 +122,7 @@ class TrainingLoop:
             return None
         # A warm start's versions make the waiting steps stale, so it goes first only if it has more steps.
         warm_start_first = self._warm_start_steps(demonstration_steps) > inbox.queued
-        return inbox.take_nothing() if warm_start_first else inbox.take()
+        return inbox.take_for_warm_start() if warm_start_first else inbox.take()
 
     def _warm_start_steps(self, demonstration_steps: int) -> int:
         """Returns the recorded steps that the warm start has not seen, or 0 once play is trained on."""

@@ -54,7 +54,7 @@ class JournalState(NamedTuple):
 class Journal:
     """One run's journal file.
 
-    The thread that builds the run calls `read` or `begin`. Then disk threads call `append`, one at a time.
+    The thread that builds the run calls `read` or `create`. Then disk threads call `append`, in turn.
     """
 
     def __init__(self, path: Path) -> None:

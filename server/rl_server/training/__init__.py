@@ -7,7 +7,7 @@
     model/      the actor and the critic
 
 Thread: the training thread. `interface.py` is all that the event loop sees of this folder.
-May import: `storage`, `stream`, `config`. Only this folder imports torch and Ray.
+May import: `storage`, `stream`, `config`, `status`. Only this folder imports torch and Ray.
 """
 
 import os

@@ -18,7 +18,7 @@ _MAX_FLOAT32 = float(np.finfo(np.float32).max)
 MAX_SAMPLE = 1e6
 """A Gaussian sample or an element of a memory is valid only if its magnitude is below this."""
 _MIN_LOG_PROB, _MAX_LOG_DENSITY = -100.0, 10.0
-"""Bounds for each branch or number of an action. No real sample is less likely, and no Gaussian narrower."""
+"""The valid log-probabilities for each component of an action. No real policy gives one outside them."""
 
 
 @dataclass(frozen=True, eq=False)

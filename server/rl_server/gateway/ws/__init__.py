@@ -1,7 +1,11 @@
 """The games' WebSocket protocol.
 
-`connection.py` does the I/O. `session.py` is the state machine that it drives, with `weight_sender.py` for
-the weights that go out and `upload_receiver.py` for the steps that come in. Those three do no I/O.
-Thread: the event loop.
+    connection.py       does the socket's I/O, and drives the session
+    session.py          is the state machine, and decides what is sent next
+    weight_sender.py    picks the weights that go out, when `link_meter.py` has room for them
+    upload_receiver.py  counts the steps that come in, and grants more
+    upload_job.py       decodes an upload, and stores it if it is a demonstration
+
+Thread: the event loop, except that an upload job runs on a worker thread.
 May import: the gateway's shared modules, and what the gateway may. Not `http`.
 """

@@ -29,6 +29,7 @@ from rl_shared.protocol.messages import (
     Probe,
     Pulse,
     Refusal,
+    Upload,
 )
 from rl_shared.rollouts import fragment
 
@@ -37,6 +38,8 @@ _log = logging.getLogger(__name__)
 MAX_MESSAGE_BYTES = fragment.MAX_BYTES + (1 << 20)
 _HELLO_S = 50.0
 """This is less than the listener's time limit, so that a slow client is told why it is refused."""
+_READ_AHEAD_BYTES = 256 << 10
+"""Each time this much has been read, reading waits for the uploads in it, so that they cannot pile up."""
 _CLOSE_S = 5.0
 _POLICY_VIOLATION = 1008
 _MAX_CLOSE_REASON_BYTES = 123
@@ -64,6 +67,9 @@ class Connection:
         self._may_send = asyncio.Event()
         """Set whenever the session may have something new to send."""
         self._replaced = asyncio.Event()
+        self._uploads: asyncio.Queue[Upload] = asyncio.Queue()
+        """The uploads that have been read, but not yet counted."""
+        self._is_reading = True
         self._bytes_sent = self._bytes_received = 0
 
     async def serve(self) -> None:
@@ -130,7 +136,12 @@ class Connection:
         active.subscribers.add(self._may_send)
         _log.info("%r joined policy %r", session.name, active.run.name)
         try:
-            await _first_of(self._receive(session, active), self._send(session), self._replaced.wait())
+            await _first_of(
+                self._receive(session),
+                self._process_uploads(session, active),
+                self._send(session),
+                self._replaced.wait(),
+            )
         finally:
             active.subscribers.remove(self._may_send)
             session.close(replaced=self._replaced.is_set())
@@ -138,17 +149,44 @@ class Connection:
                 del clients[session.client]
                 _log.info("%r left", session.name)
 
-    async def _receive(self, session: Session, active: ActiveRun) -> None:
+    async def _receive(self, session: Session) -> None:
+        """Reads on while earlier uploads wait for a worker thread.
+
+        Otherwise a slow disk would hold back the client's receipts, and what a closing game had sent would be
+        lost in the socket's buffer.
+        """
+        next_pause = _READ_AHEAD_BYTES
+        try:
+            while True:
+                message = await self._read()
+                if isinstance(message, Upload):
+                    self._uploads.put_nowait(message)
+                else:
+                    session.receive(message)
+                    self._uplink.asked_bps = session.max_download_bps
+                    self._may_send.set()
+                if self._bytes_received > next_pause:
+                    await self._wait_for_uploads()
+                    next_pause = self._bytes_received + _READ_AHEAD_BYTES
+                # A message that has already arrived is read without a wait, so a flood would starve the loop.
+                await asyncio.sleep(0)
+        except (WebSocketDisconnect, ProtocolError):
+            await self._wait_for_uploads()
+            raise
+
+    async def _wait_for_uploads(self) -> None:
+        self._is_reading = False
+        await self._uploads.join()
+        self._is_reading = True
+
+    async def _process_uploads(self, session: Session, active: ActiveRun) -> None:
         workers = self._app.workers
         while True:
-            if job := session.receive(await self._read()):
+            if job := session.receive(await self._uploads.get()):
                 thread = workers.demonstrations if job.writes_to_disk else workers.uploads
                 session.uploads.finish(job, await asyncio.wrap_future(thread.submit(job.run)))
                 active.notify_upload()
-            else:
-                # A message that has already arrived is read without a wait, so a flood would starve the loop.
-                await asyncio.sleep(0)
-            self._uplink.asked_bps = session.max_download_bps
+            self._uploads.task_done()
             self._may_send.set()
 
     async def _send(self, session: Session) -> None:
@@ -160,12 +198,13 @@ class Connection:
                         encoded = await asyncio.wrap_future(self._app.workers.detours.submit(message.encode))
                         message = session.weights.finish_detour(message, encoded)
                     data = wire.encode(message)
-                    session.sending(message, len(data), time.monotonic(), self._uplink.cap_bps)
+                    session.before_write(message, len(data), time.monotonic(), self._uplink.cap_bps)
                     await self._write_paced(data, catching_up=session.is_catching_up(message))
-                    session.sent(time.monotonic())
+                    session.after_write(time.monotonic())
                 await self._may_send.wait()
-        # Sending fails once the client has closed, but its last uploads may still be unread.
-        await asyncio.sleep(_CLOSE_S)
+        # Sending fails once the client has closed, but its last uploads may still be unread. So it is left to
+        # `_receive` to end the connection, when it comes to the close.
+        await asyncio.Event().wait()
 
     async def _answer_probes(self) -> None:
         """Answers keep to the caps and have a low priority, so that a measurement does not harm training."""
@@ -188,7 +227,9 @@ class Connection:
             if self._state is not State.PLAYING:
                 if self._socket.fileno() < 0:  # While a policy is built, no read would notice the close.
                     raise WebSocketDisconnect
-            elif hello.pulses and idle.tick(self._socket.bytes_read) >= keepalive.DEAD_TICKS:
+            elif not (hello.pulses and self._is_reading):
+                continue  # Silence means nothing then.
+            elif idle.tick(self._socket.bytes_read) >= keepalive.DEAD_TICKS:
                 _log.warning(
                     "%r has been silent for %.0f s", self._name, keepalive.DEAD_TICKS * keepalive.TICK_S
                 )

@@ -83,7 +83,7 @@ class Session:
         return None
 
     def next_message(self) -> Message | DetourJob | None:
-        """Returns what to send now, if anything. Call `sending` and `sent` around the writing of it."""
+        """Returns what to send now, if anything. Call `before_write` and `after_write` as it is sent."""
         if self._turn is Turn.WELCOME:
             self._turn = Turn.GRANT
             return self._welcome
@@ -98,11 +98,11 @@ class Session:
         self._turn = Turn.GRANT
         return self.weights.next_message() if has_weights else None
 
-    def sending(self, message: Message, size: int, now: float, cap_bps: int | None = None) -> None:
+    def before_write(self, message: Message, size: int, now: float, cap_bps: int | None = None) -> None:
         self._meter.cap_bps = cap_bps
         self._meter.sent(now, size if isinstance(message, Delta | Keyframe | Detour) else 0)
 
-    def sent(self, now: float) -> None:
+    def after_write(self, now: float) -> None:
         if not self._sends_receipts:  # Without receipts, only the delay that the caps add can be measured.
             self.weights.note_arrival(now)
 

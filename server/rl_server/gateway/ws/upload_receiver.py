@@ -18,7 +18,7 @@ from rl_shared.protocol.messages import Acknowledged, Grant, Upload
 _log = logging.getLogger(__name__)
 
 _ACK_EVERY = 32
-"""A grant is sent only to acknowledge uploads when this many have gone without one."""
+"""After this many unacknowledged uploads, a grant is sent just to acknowledge them."""
 _MAX_REASONS, _MAX_REASON_LENGTH = 16, 64
 
 

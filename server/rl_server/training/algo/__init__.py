@@ -1,6 +1,7 @@
 """The learning algorithm. `update.py` is one PPO or APPO update, from top to bottom.
 
-A new loss is a module beside `imitation.py`, and one line in the minibatch loop of `update.py`.
+A new loss is a module beside `imitation.py`. `update.py` sets it up, adds it in the minibatch loop and
+reports it. If it needs data besides the rollout, `parallel/worker.py` must carry that to other processes.
 Thread: the training thread.
 May import: `rllib`, `model`, `config`.
 """

@@ -73,7 +73,7 @@ class Learner:
     def snapshot(self) -> dict[str, Tensor]:
         """Returns a copy of the state, for a checkpoint or for undoing an update.
 
-        RLlib's `set_state` could not undo one, because it ignores older weights and accepts wrong names.
+        RLlib's `set_state` cannot undo one: it skips weights older than its own, and ignores unknown keys.
         """
         state = {f"module.{name}": tensor for name, tensor in self.module.state_dict().items()}
         for prefix, optimiser, parameter in self._optimised_parameters():

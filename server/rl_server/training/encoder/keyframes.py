@@ -17,8 +17,8 @@ from rl_shared.weights.edits import Edit, Round
 from rl_shared.weights.replica import Replica
 
 _STEPS_PER_RMS = 20
-"""Rounding leaves from this many to twice as many quantisation steps in a tensor's root mean square. A weight
-then takes about 7 bits, and fewer if it is near its seeded value."""
+"""A tensor is rounded to a power of two between 1/40 and 1/20 of its root mean square. A weight then takes
+about 7 bits, and fewer if it is near its seeded value."""
 _UNROUNDED_WEIGHTS, _UNROUNDED_SHARE = 2048, 0.02
 """The smallest tensors are not rounded, up to this many weights or this share of all, whichever is more."""
 _JOIN_BYTES_PER_WEIGHT = 0.93

@@ -14,7 +14,7 @@ from tests.support.pair import Pair
 
 def welcomed(pair, **model):
     welcome = pair.server.next_message()
-    pair.server.sending(welcome, 0, 0)
+    pair.server.before_write(welcome, 0, 0)
     pair.client.receive(dataclasses.replace(welcome, model=dataclasses.replace(welcome.model, **model)), 0)
     pair.exchange()
 
