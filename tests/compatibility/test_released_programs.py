@@ -22,8 +22,9 @@ ROOT = Path(__file__).parents[2]
 RELEASES = {"format-1": "db80fe1"}
 """The commit of each release. Add to it, and never remove from it."""
 TOKEN = "admin"
+# At a learning rate of 0.01, a late update now and then undoes what was learned, in the released server too.
 SETTINGS = (
-    *("model.hidden=32", "train.batch_size=128", "train.lr=0.01", "train.fragment_s=0.05"),
+    *("model.hidden=32", "train.batch_size=128", "train.lr=0.002", "train.fragment_s=0.05"),
     *("imitation.epochs=0", "device=cpu", f"token={TOKEN}"),
 )
 STEPS = 3000
