@@ -20,6 +20,10 @@ class StoppingError(Error):
         super().__init__("the server is stopping")
 
 
+class OutOfMemoryError(Error):
+    """A policy needs more memory than there is, on the host or the GPU. The message says what to change."""
+
+
 @dataclass(frozen=True)
 class PolicyInfo:
     """What a trainer reports about the policy that it has built. Immutable, so any thread may read it."""

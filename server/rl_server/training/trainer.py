@@ -25,6 +25,7 @@ from rl_server.training.interface import ImitationBatch, PolicyInfo, StoppingErr
 from rl_server.training.model.actor_critic import Actor
 from rl_server.training.model.bodies import Factory, ModelError
 from rl_server.training.model.onnx_export import export_graph
+from rl_server.training.out_of_memory import naming_settings, release_frames
 from rl_server.training.parallel.distributed_learner import DistributedLearner
 from rl_shared.packing import Array, compress
 from rl_shared.protocol.messages import MAX_MEMORY, Model
@@ -40,6 +41,7 @@ class Trainer:
     updates.
     """
 
+    @naming_settings()
     def __init__(
         self,
         settings: Settings,
@@ -86,9 +88,12 @@ class Trainer:
         self.last_progress_at = -math.inf
         """When the model last ran, by `time.monotonic()`. The event loop reads it to detect a hang."""
         self._steps, self._stopping = steps, False
+        self._before_update: dict[str, torch.Tensor] | None = None
+        """The learner's state before an update that has neither succeeded nor been undone."""
         self._update = partial(distributed.update, self._heartbeat) if distributed else update
         actor.network.register_forward_pre_hook(lambda *_: self._heartbeat())
 
+    @naming_settings()
     def train(
         self,
         fragments: Sequence[Fragment],
@@ -96,24 +101,21 @@ class Trainer:
         budget_bytes: float = math.inf,
     ) -> UpdateResult:
         """Trains on play, demonstrations or both, and encodes a delta. If it raises, nothing has changed."""
-        learner = self.learner
-        started, before = time.perf_counter(), learner.snapshot()
+        self._undo()
+        self._before_update = self.learner.snapshot()
         try:
-            trained_on, result = self._learn(fragments, imitation)
-            learned = time.perf_counter()
-            state_pool = copy.copy(self._state_pool)
-            samples = state_pool.renew(trained_on, result.rows)
-            encoded, kls = self._encoder.encode(learner.module.actor.weights(), *samples, budget_bytes)
-        except Exception:
-            learner.restore(before)
+            result = self._train(fragments, imitation, budget_bytes)
+        except Exception as error:
+            release_frames(error)
+            self._undo()
             raise
-        self._state_pool = state_pool
-        self._steps += sum(fragment.steps for fragment in fragments)
-        seconds = {"train_s": learned - started, "encode_s": time.perf_counter() - learned}
-        return UpdateResult(encoded, result.metrics | kls._asdict() | seconds)
+        self._before_update = None
+        return result
 
+    @naming_settings()
     def state(self) -> dict[str, Array]:
         """Returns the arrays of a checkpoint: all that the next update depends on."""
+        self._undo()
         sections = {
             "learner": self.learner.snapshot(),
             "encoder": self._encoder.state(),
@@ -126,6 +128,27 @@ class Trainer:
     def interrupt(self) -> None:
         """Makes the running update, and every later one, raise `StoppingError` at its next forward pass."""
         self._stopping = True
+
+    def _undo(self) -> None:
+        """Undoes a failed update, if there is one. If even that fails, the next call tries again."""
+        if self._before_update is not None:
+            self.learner.module.zero_grad()
+            self.learner.restore(self._before_update)
+            self._before_update = None
+
+    def _train(
+        self, fragments: Sequence[Fragment], imitation: ImitationBatch | None, budget_bytes: float
+    ) -> UpdateResult:
+        started = time.perf_counter()
+        trained_on, result = self._learn(fragments, imitation)
+        learned = time.perf_counter()
+        state_pool = copy.copy(self._state_pool)
+        samples = state_pool.renew(trained_on, result.rows)
+        encoded, kls = self._encoder.encode(self.learner.module.actor.weights(), *samples, budget_bytes)
+        self._state_pool = state_pool
+        self._steps += sum(fragment.steps for fragment in fragments)
+        seconds = {"train_s": learned - started, "encode_s": time.perf_counter() - learned}
+        return UpdateResult(encoded, result.metrics | kls._asdict() | seconds)
 
     def _learn(
         self, fragments: Sequence[Fragment], imitation: ImitationBatch | None
