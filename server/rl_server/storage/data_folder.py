@@ -8,6 +8,7 @@ import re
 import tempfile
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import takewhile
 from pathlib import Path
 from typing import IO
 
@@ -62,7 +63,7 @@ class DataFolder:
         """
         lock = filelock.FileLock(self.path / "lock")
         try:
-            self.path.mkdir(parents=True, exist_ok=True)
+            make_folder(self.path)
             lock.acquire(blocking=False)
             for unfinished in self.path.glob(f"policies/**/{_TEMPORARY_PREFIX}*"):
                 unfinished.unlink()
@@ -136,7 +137,7 @@ def write_atomically(path: Path, data: bytes) -> None:
 def atomic_writer(path: Path) -> Iterator[IO[bytes]]:
     """Yields a temporary file of mode 0600, which atomically replaces `path` once it is synced to disk."""
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
+        make_folder(path.parent)
         descriptor, temporary = tempfile.mkstemp(prefix=_TEMPORARY_PREFIX, dir=path.parent)
         try:
             with os.fdopen(descriptor, "wb") as file:
@@ -149,6 +150,14 @@ def atomic_writer(path: Path) -> Iterator[IO[bytes]]:
         _sync_folder(path.parent)
     except OSError as error:
         raise StorageError(f"cannot write {path} in the data folder: {error.strerror}") from error
+
+
+def make_folder(folder: Path) -> None:
+    """Creates a folder and its missing parents, and syncs them so that they outlive a power cut."""
+    missing = list(takewhile(lambda each: not each.exists(), (folder, *folder.parents)))
+    folder.mkdir(parents=True, exist_ok=True)
+    for each in missing:
+        _sync_folder(each.parent)
 
 
 def _sync_folder(folder: Path) -> None:

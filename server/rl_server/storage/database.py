@@ -5,7 +5,14 @@ import sqlite3
 from collections.abc import Iterator
 from pathlib import Path
 
-from rl_server.storage.data_folder import NewerFormatError, StorageError
+from rl_server.storage.data_folder import NewerFormatError, StorageError, make_folder
+
+_DAMAGE_MESSAGES = "no such table", "no such column", "unsupported file format", "Could not decode"
+"""SQLite reports these as `OperationalError`, as it does a full disk or a lock."""
+
+
+class DamagedError(StorageError):
+    """A file's contents are not what was written, so retrying will not help."""
 
 
 @contextlib.contextmanager
@@ -13,13 +20,26 @@ def transaction(path: Path, label: str) -> Iterator[sqlite3.Connection]:
     """Opens a new connection for one transaction, so any thread may call it.
 
     The writes are on disk when the context ends. `label` names the file's contents in error messages.
+    Raises `DamagedError` if the file is corrupt, and `StorageError` if it is locked, full or out of reach.
     """
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
+        make_folder(path.parent)
         with contextlib.closing(sqlite3.connect(path)) as database, database:
+            # Deleting the rollback journal is what commits. Only EXTRA syncs that deletion, and without it a
+            # power cut could undo a transaction that had ended.
+            database.execute("PRAGMA synchronous = EXTRA")
             yield database
     except (OSError, sqlite3.Error) as error:
+        if is_damage(error):
+            raise DamagedError(f"{path} is damaged: {error}") from error
         raise StorageError(f"cannot use {label} in {path}: {error}") from error
+
+
+def is_damage(error: Exception) -> bool:
+    """Whether SQLite has found a file corrupt, or without the tables that its format has."""
+    if isinstance(error, sqlite3.OperationalError):
+        return str(error).startswith(_DAMAGE_MESSAGES)
+    return type(error) is sqlite3.DatabaseError  # Only a corrupt file raises the base class itself.
 
 
 def stored_format(database: sqlite3.Connection, path: Path, newest: int) -> int:

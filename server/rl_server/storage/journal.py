@@ -14,8 +14,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from rl_server.storage.counters import MAX_CURSORS, Counters, UploadCursor
-from rl_server.storage.data_folder import StorageError
-from rl_server.storage.database import stored_format, transaction
+from rl_server.storage.database import DamagedError, stored_format, transaction
 from rl_server.stream.history import History
 from rl_shared import schema
 from rl_shared.errors import ProtocolError
@@ -35,10 +34,6 @@ PRAGMA user_version = {_FORMAT};
 
 Upload cursors are stored as text, because numbers from a client can exceed SQLite's signed 64-bit integers.
 """
-
-
-class DamagedJournalError(StorageError):
-    """The journal is corrupt or does not match the checkpoint, so retrying will not help."""
 
 
 class JournalState(NamedTuple):
@@ -91,17 +86,15 @@ class Journal:
     def read(self) -> JournalState:
         """Reads the whole journal.
 
-        Raises `DamagedJournalError` if it is corrupt, and `StorageError` if it is locked or out of reach.
+        Raises `DamagedError` if it is corrupt, and `StorageError` if it is locked or out of reach.
         """
         with transaction(self._path, "the journal") as database:
             try:
                 if not stored_format(database, self._path, _FORMAT):
                     raise ValueError("it is empty")
                 return _read_state(database)
-            except sqlite3.OperationalError:
-                raise
-            except (sqlite3.DatabaseError, ProtocolError, ValueError, TypeError, LookupError) as error:
-                raise DamagedJournalError(f"the journal {self._path} is damaged: {error}") from error
+            except (ProtocolError, ValueError, TypeError, LookupError) as error:
+                raise DamagedError(f"{self._path} is damaged: {error}") from error
 
 
 def _insert(database: sqlite3.Connection, version: int | None, message: Welcome | Delta | Keyframe) -> None:

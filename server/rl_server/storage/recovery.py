@@ -10,7 +10,8 @@ from rl_server.storage import checkpoints
 from rl_server.storage.backlog import Backlog, from_arrays
 from rl_server.storage.checkpoints import Checkpoint
 from rl_server.storage.data_folder import PolicyFiles
-from rl_server.storage.journal import DamagedJournalError, Journal, JournalState
+from rl_server.storage.database import DamagedError
+from rl_server.storage.journal import Journal, JournalState
 from rl_shared.errors import InputError
 from rl_shared.spaces.layout import Spaces
 
@@ -66,8 +67,8 @@ def _read_journal(files: PolicyFiles, checkpoint: Checkpoint) -> JournalState | 
     try:
         journal = Journal(files.journal).read()
         if journal.run.hex() != header.run or journal.history.version < header.version:
-            raise DamagedJournalError(f"the journal {files.journal} does not lead up to {checkpoint.path}")
-    except DamagedJournalError as error:
+            raise DamagedError(f"the journal {files.journal} does not lead up to {checkpoint.path}")
+    except DamagedError as error:
         _log.error("Policy %r: %s. Clients will have to download it again.", header.policy, error)
         return None
     if journal.history.version > header.version:

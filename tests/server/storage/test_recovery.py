@@ -193,14 +193,16 @@ def test_a_later_releases_checkpoint_is_not_taken_for_a_damaged_one(tmp_path, mo
         Stored(tmp_path)
 
 
-@pytest.mark.parametrize("damage", ["lost", "garbled", "one bit"])
+@pytest.mark.parametrize("damage", ["lost", "garbled", "one bit", "table", "column"])
 def test_without_its_journal_a_learner_goes_on_in_a_new_run(damage, tmp_path, caplog):
     first = Stored(tmp_path)
     data = first.train(2).data
     first.save()
     whole = first.files.journal.read_bytes()
     flipped = whole.replace(data, bytes([data[0] ^ 1]) + data[1:])
-    first.files.journal.write_bytes({"lost": b"", "garbled": whole[::-1], "one bit": flipped}[damage])
+    damaged = {"lost": b"", "garbled": whole[::-1], "one bit": flipped}
+    damaged |= {"table": whole.replace(b"tally", b"tallz"), "column": whole.replace(b"crc32", b"crc33")}
+    first.files.journal.write_bytes(damaged[damage])
     resumed = Stored(tmp_path)
     assert "download it again" in caplog.text
     assert (resumed.run.id != first.run.id, resumed.run.intake.inbox.trained) == (True, 48)
