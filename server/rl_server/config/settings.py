@@ -64,12 +64,17 @@ def _parse_exponent(value: object) -> object:
     return float(value) if isinstance(value, str) and re.fullmatch(r"[\d.]+[eE]\+?\d+", value) else value
 
 
+def _parse_none(value: object) -> object:
+    return None if str(value).strip().lower() == "none" else value
+
+
 Count = Annotated[int, BeforeValidator(_parse_exponent)]
 Importable = Annotated[str, AfterValidator(_importable)]
 Location = Annotated[Path, AfterValidator(Path.expanduser)]
 LearningRate = Annotated[Schedule, PlainValidator(partial(Schedule.parse, max_value=1))]
 Rate = Annotated[int, BeforeValidator(parse_rate)]
 """Bits per second."""
+Cap = Annotated[Rate | None, BeforeValidator(_parse_none)]
 WrittenSpace = Annotated[Space[Any], PlainValidator(parse_space)]
 AnyCase = BeforeValidator(_lower)
 
@@ -205,7 +210,7 @@ class Settings(Section):
     """All of the server's settings: the top-level ones, and one field for each group."""
 
     host: str = Field(default="127.0.0.1", min_length=1)
-    """The address to listen on. Use 0.0.0.0 to let other machines in."""
+    """The address to listen on. Use 0.0.0.0 to let other machines in, or `::` for both IPv6 and IPv4."""
     port: int = Field(default=DEFAULT_PORT, ge=0, le=65535)
     """The one port, for games and HTTP. 0 picks a free one."""
     token: str | None = Field(default=None, min_length=1, repr=False)
@@ -226,9 +231,9 @@ class Settings(Section):
     """`host:port` of a Ray cluster's head, for the learners. Left out, several get a private Ray."""
     threads: int | None = Field(default=None, ge=1, le=1024)
     """CPU threads for each learner. Left out, half the cores, and at most 4."""
-    max_upload: Rate | None = None
-    """The cap on what the server sends to all clients together, such as 256kbit."""
-    max_upload_per_client: Rate | None = None
+    max_upload: Cap = None
+    """The cap on what the server sends to all clients together, such as 256kbit, or `none`."""
+    max_upload_per_client: Cap = None
     """The cap on what the server sends to any one client."""
     seed: int | None = Field(default=None, ge=0, lt=1 << 31)
     """Fixes the first weights and the learner's randomness."""

@@ -7,6 +7,7 @@ their number is limited too, so they can displace each other but never a game.
 import asyncio
 import contextlib
 import errno
+import ipaddress
 import select
 import socket
 import time
@@ -36,7 +37,7 @@ class AcceptedSocket(socket.socket):
 
     def __init__(self, listener: "Listener", accepted: socket.socket, peer: Any) -> None:
         self.addresses: _Addresses = peer[:2], accepted.getsockname()[:2]
-        self.peer_host: str = peer[0]
+        self.peer_host, self.peer_network = _identify(peer[0])
         super().__init__(accepted.family, accepted.type, accepted.proto, accepted.detach())
         self.bytes_read = 0
         self._listener = listener
@@ -76,6 +77,19 @@ class AcceptedSocket(socket.socket):
         self._listener.check_byte_limits(self)
 
 
+def _identify(host: str) -> tuple[str, str]:
+    """Returns a peer's address as people write it, and the network by which its connections are counted.
+
+    An IPv6 socket sees an IPv4 peer as `::ffff:a.b.c.d`. One IPv6 host can use any address of its /64.
+    """
+    address = ipaddress.ip_address(host)
+    if isinstance(address, ipaddress.IPv4Address):
+        return host, host
+    if address.ipv4_mapped:
+        return _identify(str(address.ipv4_mapped))
+    return host, str(ipaddress.IPv6Network((int(address), 64), strict=False))
+
+
 class _Allowance(NamedTuple):
     """The point from which an unauthenticated connection's time and bytes are counted."""
 
@@ -87,10 +101,10 @@ class Listener(socket.socket):
     """The server's port. It tracks which connections have shown a token. The event loop owns it."""
 
     def __init__(self, host: str, port: int) -> None:
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        dual_stack = family == socket.AF_INET6 and socket.has_dualstack_ipv6()
         try:
-            plain = socket.create_server(
-                (host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET
-            )
+            plain = socket.create_server((host, port), family=family, dualstack_ipv6=dual_stack)
         except OSError as error:
             advice = "Try another --host or --port"
             raise InputError(f"cannot listen on {host} port {port}: {error.strerror}. {advice}") from error
@@ -143,9 +157,9 @@ class Listener(socket.socket):
         self._unauthenticated.pop(accepted, None)
         self._unauthenticated[accepted] = _Allowance(time.monotonic(), accepted.bytes_read)
         if len(self._unauthenticated) > MAX_UNAUTHENTICATED:
-            # The oldest connection of the host that has the most makes room.
-            ((busiest, _),) = Counter(each.peer_host for each in self._unauthenticated).most_common(1)
-            self._evict(next(each for each in self._unauthenticated if each.peer_host == busiest))
+            # The oldest connection of the network that has the most makes room.
+            ((busiest, _),) = Counter(each.peer_network for each in self._unauthenticated).most_common(1)
+            self._evict(next(each for each in self._unauthenticated if each.peer_network == busiest))
 
     def check_byte_limits(self, accepted: AcceptedSocket) -> None:
         """Raises from within asyncio's read, which closes the connection, if it has sent too much."""

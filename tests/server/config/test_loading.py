@@ -87,6 +87,12 @@ def test_a_bad_value_names_the_cause(assignment, message):
     assert message in problem
 
 
+def test_none_lifts_a_cap_that_a_variable_has_set():
+    capped = {"RL_MAX_UPLOAD": "8kbit", "RL_MAX_UPLOAD_PER_CLIENT": "2kbit"}
+    settings = config.load(environment=capped, flags={"max_upload": "None"})
+    assert (settings.max_upload, settings.max_upload_per_client) == (None, 2000)
+
+
 def test_a_count_may_be_written_with_an_exponent():
     assert config.load(assignments=["stop.steps=1.5e6"]).stop.steps == 1_500_000
 
