@@ -143,3 +143,5 @@ class Status(Schema):
     learners: list[Learner]
     """Empty when the server's own process trains."""
     limits: Limits
+    error: str | None = None
+    """The faults of the server itself. Each policy has its own."""

@@ -3,7 +3,6 @@
 import gc
 import logging
 import os
-import signal
 import sys
 from collections.abc import Iterator
 from dataclasses import replace
@@ -16,7 +15,7 @@ import typer
 
 from rl_server import config, logs
 from rl_server.app import ADMIN_TOKEN_FILE, build_server
-from rl_server.cli import doctor, terminal
+from rl_server.cli import doctor, signals, terminal
 from rl_server.cli.demo import show_demo
 from rl_server.config.settings import Settings
 from rl_server.storage.data_folder import DataFolder
@@ -92,9 +91,10 @@ def serve(
     with build_server(settings, after_model_built=_freeze_heap) as (server, place):
         print(*_greeting(settings, place), sep="\n", flush=True)
         if sys.stderr.isatty():
-            server.background.append(partial(terminal.show_live, server.state.status))
+            server.background["the live table"] = partial(terminal.show_live, server.state.status)
         try:
-            server.run_until_stopped()
+            with signals.exit_after(server.stop):
+                server.run_until_stopped()
         finally:
             if server.state.manager.is_training_thread_busy:
                 os._exit(1)
@@ -220,7 +220,6 @@ def _folder(file: Path | None, data_dir: str | None) -> DataFolder:
 
 
 def main() -> None:
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
     try:
         app(["--version"] if "--version" in sys.argv else None)  # It works after any command.
     except Error as error:

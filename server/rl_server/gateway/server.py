@@ -2,9 +2,9 @@
 
 import asyncio
 import contextlib
-import logging
 import ssl
-from collections.abc import AsyncIterator, Callable, Coroutine
+from collections.abc import AsyncIterator, Callable, Coroutine, Generator
+from functools import partial
 from importlib.metadata import version
 from typing import Any
 
@@ -20,29 +20,34 @@ from websockets.exceptions import InvalidState
 from rl_server.gateway.http import api, pages
 from rl_server.gateway.state import AppState
 from rl_server.gateway.ws.connection import MAX_MESSAGE_BYTES, Connection
+from rl_server.runs import watchdog
+from rl_server.runs.workers import Workers
 from rl_shared.errors import Error
 
-_log = logging.getLogger(__name__)
-
 BackgroundTask = Callable[[], Coroutine[Any, Any, None]]
-"""A coroutine function that runs on the event loop for as long as the server does."""
+"""A coroutine function that runs on the event loop for as long as the server does, and again if it fails."""
 
 _HTTP_KEEP_ALIVE_S = 55
 """The dashboard keeps its connection between polls, because a TLS handshake costs as much as a poll."""
 
 
-def build_app(state: AppState, background: list[BackgroundTask]) -> FastAPI:
+def build_app(state: AppState, background: dict[str, BackgroundTask]) -> FastAPI:
     manager = state.manager
 
     @contextlib.asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[None]:
-        manager.open()
-        tasks = [asyncio.create_task(_log_failure(each)) for each in background]
-        yield
-        for task in tasks:
-            task.cancel()
-        state.workers.close()
-        await manager.close()
+        monitor, disk = manager.monitor, Workers("files", threads=None)
+        asyncio.get_running_loop().set_default_executor(disk)
+        hangs = partial(watchdog.watch_for_hangs, [disk, *state.workers.all], monitor)
+        work = background | {"watching for hangs": hangs}
+        with watchdog.reporting_uncaught(monitor):
+            manager.open()
+            tasks = [asyncio.create_task(monitor.supervise(name, task)) for name, task in work.items()]
+            yield
+            for task in tasks:
+                task.cancel()
+            state.workers.close()
+            await manager.close()
 
     about = "Every route but /healthz needs the header 'Authorization: Bearer TOKEN', with the admin's token."
     app = FastAPI(
@@ -54,15 +59,15 @@ def build_app(state: AppState, background: list[BackgroundTask]) -> FastAPI:
     )
     app.add_middleware(GZipMiddleware, minimum_size=200, compresslevel=6)
 
-    @app.get("/healthz", responses={503: {"description": "A policy cannot train."}})
+    @app.get("/healthz", responses={503: {"description": "A policy cannot train. `fault` names the kind."}})
     async def health(response: Response) -> dict[str, str]:
         """200 once clients can join, and 503 while a policy cannot train."""
         # The listener would close a kept connection that never shows a token, perhaps during a later check.
         response.headers["Connection"] = "close"
-        if manager.health().can_train:
+        if (worst := manager.health()).can_train:
             return {"status": "ok"}
         response.status_code = 503
-        return {"status": "a policy cannot train; /api/status has the cause"}
+        return {"status": "a policy cannot train; /api/status has the cause", "fault": worst.name.lower()}
 
     @app.exception_handler(Error)
     async def server_error(_: Request, error: Error) -> Response:
@@ -99,13 +104,6 @@ def _with_games(http_app: FastAPI, state: AppState) -> ASGIApp:
     return app
 
 
-async def _log_failure(task: BackgroundTask) -> None:
-    try:
-        await task()
-    except Exception:
-        _log.exception("A background task has stopped")
-
-
 class _WebSockets(WebSocketsSansIOProtocol):
     def shutdown(self) -> None:
         # uvicorn raises here for a client that has closed its WebSocket but not yet its TLS connection. That
@@ -118,10 +116,11 @@ class Server(uvicorn.Server):
     """Serves the application on the listener. The thread that runs it becomes the event loop."""
 
     def __init__(self, state: AppState, tls: ssl.SSLContext | None) -> None:
-        self.background: list[BackgroundTask] = [
-            state.listener.evict_expired,
-            state.manager.sample_bottlenecks,
-        ]
+        self.background: dict[str, BackgroundTask] = {
+            "closing connections without a token": state.listener.evict_expired,
+            "sampling the bottleneck": state.manager.sample_bottlenecks,
+        }
+        """Each task by the name that its errors are reported under."""
         config = uvicorn.Config(
             _with_games(build_app(state, self.background), state),
             # The listener needs asyncio's own loop, which calls its sockets' methods, and the real addresses.
@@ -145,3 +144,12 @@ class Server(uvicorn.Server):
 
     def run_until_stopped(self) -> None:
         self.run([self.state.listener])
+
+    def stop(self) -> None:
+        """Makes `run_until_stopped` write the checkpoints and return. A signal handler may call it."""
+        self.should_exit = True
+
+    @contextlib.contextmanager
+    def capture_signals(self) -> Generator[None, None, None]:
+        """Leaves signals to the caller. uvicorn's own handler prints a traceback at a second Ctrl+C."""
+        yield

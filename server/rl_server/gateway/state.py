@@ -1,7 +1,6 @@
 """What all connections and HTTP routes share."""
 
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import Protocol
 
@@ -10,6 +9,7 @@ from rl_server.gateway.auth import Auth
 from rl_server.gateway.listener import Listener
 from rl_server.gateway.uplink import Uplink
 from rl_server.runs.manager import RunManager
+from rl_server.runs.workers import Workers
 
 
 class ConnectedClient(Protocol):
@@ -28,12 +28,11 @@ class WorkerThreads:
     """
 
     def __init__(self) -> None:
-        self.uploads = ThreadPoolExecutor(1, thread_name_prefix="uploads")
-        self.demonstrations = ThreadPoolExecutor(1, thread_name_prefix="demonstrations")
-        self.detours = ThreadPoolExecutor(1, thread_name_prefix="detours")
+        self.all = Workers("uploads"), Workers("demonstrations"), Workers("detours")
+        self.uploads, self.demonstrations, self.detours = self.all
 
     def close(self) -> None:
-        for thread in (self.uploads, self.demonstrations, self.detours):
+        for thread in self.all:
             thread.shutdown(wait=False, cancel_futures=True)
 
 
@@ -62,4 +61,5 @@ class AppState:
             clients=[each.status() for each in self.clients.values()],
             learners=self.learners(),
             limits=self.limits(),
+            error=self.manager.monitor.error,
         )

@@ -1,6 +1,7 @@
 """A run together with the background tasks that train it, export it and record its curves."""
 
 import asyncio
+from functools import partial
 
 from rl_server.runs.exporter import PolicyExporter
 from rl_server.runs.factory import BuiltRun
@@ -21,7 +22,13 @@ class ActiveRun:
         )
         self.metrics_logger = MetricsLogger(self.run, self.files)
         self._exporter = PolicyExporter(self.run, self.files, built.best)
-        loops = self._train(), self._exporter.loop(), self.metrics_logger.loop()
+        self._training_ended = asyncio.Event()
+        supervise = partial(self.run.health.supervise, stop=self._training_ended)
+        loops = (
+            self._train(),
+            supervise("exporting", self._exporter.loop),
+            supervise("recording the curves", self.metrics_logger.loop),
+        )
         self.tasks = [asyncio.create_task(each) for each in loops]
         """They end after `training_loop.close()`, with everything on disk."""
 
@@ -38,5 +45,6 @@ class ActiveRun:
         try:
             await self.training_loop.loop()
         finally:
+            self._training_ended.set()
             self._exporter.close()
             self.metrics_logger.close()

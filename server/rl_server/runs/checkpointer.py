@@ -53,7 +53,9 @@ class Checkpointer:
 
     def checkpoint_job(self) -> DiskJob:
         """Returns a job that writes a checkpoint, if anything has changed since the last one."""
-        counters, every_s = self._run.counters(), self._run.settings.checkpoint.every_s
+        every_s = self._run.settings.checkpoint.every_s
+        self.due_at = time.monotonic() + every_s  # Even if no job comes of this call.
+        counters = self._run.counters()
         # The journal goes first, so that it has counted every step that the checkpoint holds.
         jobs = self._journal_entry([], counters), self._checkpoint(counters)
 

@@ -12,7 +12,7 @@ from rl_server.config.settings import Settings
 from rl_server.runs import bottleneck
 from rl_server.runs.active_run import ActiveRun
 from rl_server.runs.factory import DEFAULT_POLICY, BuiltRun, MakeTrainer, RunFactory
-from rl_server.runs.health import Health
+from rl_server.runs.health import Health, HealthMonitor
 from rl_server.runs.training_loop import UpdateCallback
 from rl_server.runs.training_thread import TrainingThread
 from rl_server.storage.data_folder import StorageError
@@ -27,6 +27,7 @@ _log = logging.getLogger(__name__)
 MAX_POLICIES = 16
 _STOP_S, _HUNG_AFTER_S, _DISK_FULL_S = 20.0, 600.0, 60.0
 _MAX_NAME = 64
+_CREATING = "starting a new policy"
 
 
 class RunManager:
@@ -37,10 +38,12 @@ class RunManager:
     ) -> None:
         """Builds every policy in the data folder, and raises if one does not fit the settings."""
         self.runs: dict[str, ActiveRun] = {}
+        self.monitor = HealthMonitor()
+        """The faults that belong to no one run."""
         self._settings, self._on_update = settings, on_update
         self._thread = TrainingThread()
         self._creating, self._closing = asyncio.Lock(), False
-        self._disk_full_until = -math.inf
+        self._disk_full_until, self._disk_problem = -math.inf, ""
         self._factory = RunFactory(make_trainer, settings)
         self._resumed = self._factory.resume_all()
 
@@ -71,9 +74,9 @@ class RunManager:
         return self._thread.busy_since is not None
 
     def health(self) -> Health:
-        """Returns the worst health of any run, or `HUNG` if the very first is still being built."""
-        thread_health = self._check_for_hang()
-        return max([thread_health, *(each.run.health.state for each in self.runs.values())])
+        """Returns the worst health of the server and its runs."""
+        self._check_for_hang()
+        return max(each.state for each in self._monitors())
 
     def statuses(self) -> dict[str, status.Policy]:
         self._check_for_hang()
@@ -95,14 +98,16 @@ class RunManager:
             await asyncio.shield(self._create_once(hello))
         return self.runs[hello.policy]
 
-    def _check_for_hang(self) -> Health:
-        """Reports a hang to every run, since they share the thread, or clears it."""
+    def _monitors(self) -> list[HealthMonitor]:
+        return [self.monitor, *(each.run.health for each in self.runs.values())]
+
+    def _check_for_hang(self) -> None:
+        """Reports a hang to the server and to every run, since they share the thread, or clears it."""
         since = self._thread.busy_since
         progress = (each.training_loop.last_progress_at for each in self.runs.values())
         hung = since is not None and time.monotonic() - max([since, *progress]) > _HUNG_AFTER_S
-        for each in self.runs.values():
-            (each.run.health.report if hung else each.run.health.clear)(Health.HUNG)
-        return Health.HUNG if hung else Health.OK
+        for monitor in self._monitors():
+            (monitor.report if hung else monitor.clear)(Health.HUNG)
 
     async def _create_once(self, hello: Hello) -> None:
         async with self._creating:
@@ -134,18 +139,23 @@ class RunManager:
             raise RefusedError("spaces", str(error)) from error
 
     async def _create(self, name: str, spaces: Spaces) -> None:
+        """Raises only `RefusedError`. It reports each failure itself, because the client may have left."""
         # Clients retry often, and each attempt would take seconds of the training thread from other policies.
-        if time.monotonic() < self._disk_full_until:
-            raise StorageError(f"policy {name!r} waits for room in the data folder")
-        try:
-            self._activate(await self._thread.run(partial(self._factory.create, name, spaces)))
-        except StorageError:
-            self._disk_full_until = time.monotonic() + _DISK_FULL_S
-            raise
-        except StoppingError as error:
-            raise RefusedError("busy", str(error)) from error
-        except Error as error:
-            raise RefusedError("policy", f"policy {name!r} cannot start: {error}") from error
+        if time.monotonic() >= self._disk_full_until:
+            try:
+                return self._activate(await self._thread.run(partial(self._factory.create, name, spaces)))
+            except StorageError as error:
+                self._disk_full_until, self._disk_problem = time.monotonic() + _DISK_FULL_S, str(error)
+            except StoppingError as error:
+                raise RefusedError("busy", str(error)) from error
+            except Error as error:
+                _log.error("Policy %r cannot start: %s", name, error)
+                raise RefusedError("policy", f"policy {name!r} cannot start: {error}") from error
+            except Exception as error:
+                self.monitor.report_crash(_CREATING, error)
+                raise RefusedError("internal", "the server failed; its log has the cause") from error
+        self.monitor.report_crash(_CREATING, StorageError(self._disk_problem))
+        raise RefusedError("storage", "the server cannot write to its disk; see its log")
 
     def _activate(self, built: BuiltRun) -> None:
         active = self.runs[built.run.name] = ActiveRun(built, self._thread, self._on_update)

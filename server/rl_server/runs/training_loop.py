@@ -55,7 +55,10 @@ class TrainingLoop:
         return self._trainer.last_progress_at
 
     async def loop(self) -> None:
-        """Trains until `close` is called, and then writes a last checkpoint."""
+        """Trains until `close` is called, and then writes a last checkpoint.
+
+        It is not started again after a crash, because the learner may then be out of step with the stream.
+        """
         run = self._run
         try:
             while not self._closing.is_set():
@@ -122,7 +125,13 @@ class TrainingLoop:
             return None
         # A warm start's versions make the waiting steps stale, so it goes first only if it has more steps.
         warm_start_first = self._warm_start_steps(demonstration_steps) > inbox.queued
-        return inbox.take_for_warm_start() if warm_start_first else inbox.take()
+        try:
+            return inbox.take_for_warm_start() if warm_start_first else inbox.take()
+        except MemoryError as error:  # Joining the fragments copies them.
+            self._run.health.report(Health.UPDATE_FAILED, error)
+            inbox.finish(succeeded=False)
+            self._on_change()
+            return None
 
     def _warm_start_steps(self, demonstration_steps: int) -> int:
         """Returns the recorded steps that the warm start has not seen, or 0 once play is trained on."""
@@ -133,9 +142,8 @@ class TrainingLoop:
     async def _update(self, batch: list[Fragment], demonstration_steps: int) -> bool:
         """Returns whether a new version was published."""
         run, update = self._run, None
-        job = self._training_job(batch, demonstration_steps)
         with run.health.attempt(Health.UPDATE_FAILED):
-            update = await self._thread.run(job)
+            update = await self._thread.run(self._training_job(batch, demonstration_steps))
         if update is None and self._closing.is_set():
             run.intake.inbox.give_back()
             return False
@@ -170,9 +178,8 @@ class TrainingLoop:
     async def _write_journal(self, update: UpdateResult) -> bool:
         """Retries until the journal has the update. Returns False if the server stops first."""
         while True:
-            job = self._checkpointer.journal_job(update)
             with self._run.health.attempt(Health.JOURNAL_FAILED):
-                await asyncio.to_thread(job)
+                await asyncio.to_thread(self._checkpointer.journal_job(update))
                 return True
             if await wait_at_most(self._closing, _JOURNAL_RETRY_S):
                 return False
@@ -194,8 +201,7 @@ class TrainingLoop:
     async def _checkpoint(self) -> None:
         # A request that comes from now on waits for the next checkpoint.
         done, self._checkpoint_done, self._checkpoint_wanted = self._checkpoint_done, asyncio.Event(), False
-        job = self._checkpointer.checkpoint_job()
         with self._run.health.attempt(Health.CHECKPOINT_FAILED):
-            await asyncio.to_thread(job)
+            await asyncio.to_thread(self._checkpointer.checkpoint_job())
         self._checkpointed_version = self._run.stream.version
         done.set()

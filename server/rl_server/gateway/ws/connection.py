@@ -62,6 +62,8 @@ class Connection:
     def __init__(self, websocket: WebSocket, socket: AcceptedSocket, app: AppState) -> None:
         self._websocket, self._socket, self._app = websocket, socket, app
         self._state, self._name = State.AWAITING_HELLO, ""
+        self._health = app.manager.monitor
+        """Where a crash is reported: the server's health, and its policy's once it has one."""
         self._uplink = ClientUplink(app.uplink)
         self._reader = wire.Reader(MAX_HELLO_BYTES)
         self._may_send = asyncio.Event()
@@ -90,8 +92,8 @@ class Connection:
                 await self._refuse(Refusal("storage", "the server cannot write to its disk; see its log"))
             except WebSocketDisconnect:
                 raise
-            except Exception:
-                _log.exception("A connection failed")
+            except Exception as error:
+                self._health.report_crash("a connection", error)
                 await self._refuse(Refusal("internal", "the server failed; its log has the cause"))
             finally:
                 self._app.listener.end_session(self._socket)
@@ -127,6 +129,7 @@ class Connection:
 
     async def _play(self, hello: Hello) -> None:
         clients, active = self._app.clients, await self._app.manager.run_for(hello)
+        self._health = active.run.health
         session = self._session = Session(hello, active.run, len(clients))
         self._state = State.PLAYING
         # A client that reconnects has abandoned its old connection, which this side may not have noticed.
