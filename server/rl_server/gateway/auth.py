@@ -2,11 +2,16 @@
 
 import hmac
 import logging
+import secrets
+import time
 
 from rl_server.storage.players import Players
+from rl_server.storage.sign_outs import SignOuts
 from rl_shared.errors import Error
 
 _log = logging.getLogger(__name__)
+
+SIGNED_IN_S = 7 * 86_400
 
 
 class Auth:
@@ -15,16 +20,24 @@ class Auth:
     def __init__(self, admin_token: str, players: Players) -> None:
         self._admin, self._players = admin_token.encode(), players
         self._file_signature, self._tokens = players.file_signature(), players.tokens()
+        self._sign_outs = SignOuts(players.folder, int(time.time()) + SIGNED_IN_S - 1)
         self.cookie_name = f"rl-{self._signed('name')[:8]}"
         """It differs between servers, because browsers share cookies between the ports of one host."""
 
     def cookie(self, until: int) -> str:
         """Returns a cookie value that counts as the admin's token until that Unix time."""
-        return f"{until}.{self._signed(str(until))}"
+        # The random part lets one browser sign out without another that signed in during the same second.
+        claim = f"{until}-{secrets.token_hex(8)}"
+        return f"{claim}.{self._signed(claim)}"
 
     def is_cookie(self, value: str, now: float) -> bool:
-        until, _, signature = value.partition(".")
-        return hmac.compare_digest(signature.encode(), self._signed(until).encode()) and now < int(until)
+        signature, until = self._verified(value)
+        return now < until and not self._sign_outs.includes(signature, until)
+
+    def sign_out(self, value: str, now: float) -> None:
+        """Refuses this cookie from now on. A disk thread calls it. Raises if it cannot be stored."""
+        if self.is_cookie(value, now):
+            self._sign_outs.add(*self._verified(value), now)
 
     def is_admin(self, token: bytes) -> bool:
         return hmac.compare_digest(token, self._admin)
@@ -34,6 +47,13 @@ class Auth:
         # Every token is compared, so that the time taken does not reveal which one matched.
         matches = [hmac.compare_digest(token, each.encode()) for each in self._tokens.values()]
         return self.is_admin(token) or any(matches)
+
+    def _verified(self, cookie: str) -> tuple[str, int]:
+        """Returns a cookie's signature and its expiry, which is 0 if this server did not make it."""
+        claim, _, signature = cookie.partition(".")
+        until = claim.partition("-")[0]
+        is_genuine = hmac.compare_digest(signature.encode(), self._signed(claim).encode())
+        return signature, int(until) if is_genuine else 0
 
     def _signed(self, text: str) -> str:
         return hmac.digest(self._admin, text.encode(), "sha256").hex()[:32]

@@ -96,6 +96,9 @@ def _with_games(http_app: FastAPI, state: AppState) -> ASGIApp:
     """
 
     async def app(scope: Scope, receive: Receive, send: Send) -> None:
+        # A proxy that takes its path off without the final slash, and puts its own there, leaves two.
+        if scope.get("path", "").startswith("//"):
+            scope["path"] = scope["path"][1:]
         if scope["type"] != "websocket" or scope["path"] != "/":
             await http_app(scope, receive, send)
         elif socket := state.listener.socket_for(scope):

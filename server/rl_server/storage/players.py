@@ -21,13 +21,13 @@ class Players:
     """The file of players' tokens. The event loop reads it, and commands change it under a file lock."""
 
     def __init__(self, folder: DataFolder) -> None:
-        self._folder = folder
+        self.folder = folder
 
     def tokens(self) -> dict[str, str]:
         """Reads the tokens from the file, by player name."""
-        if not (text := self._folder.read(_FILE)):
+        if not (text := self.folder.read(_FILE)):
             return {}
-        path = self._folder.path / _FILE
+        path = self.folder.path / _FILE
         try:
             stored = json.loads(text)
             if stored["format"] > _FORMAT:
@@ -43,7 +43,7 @@ class Players:
         It is None if the file is missing or empty, as it briefly is while some editors save it.
         """
         try:
-            status = (self._folder.path / _FILE).stat()
+            status = (self.folder.path / _FILE).stat()
         except OSError:
             return None
         return (status.st_ino, status.st_mtime_ns, status.st_size) if status.st_size else None
@@ -53,7 +53,7 @@ class Players:
 
     def ensure_default(self) -> None:
         """Adds the default player in a new data folder. A revoked default player is not added again."""
-        if not self._folder.read(_FILE):
+        if not self.folder.read(_FILE):
             self.add(DEFAULT_PLAYER)
 
     def add(self, name: str) -> str:
@@ -79,11 +79,11 @@ class Players:
     def _editing(self) -> Iterator[dict[str, str]]:
         """Yields the tokens under a file lock, and then writes them back."""
         try:
-            with filelock.FileLock(self._folder.path / "players.lock"):
+            with filelock.FileLock(self.folder.path / "players.lock"):
                 yield (tokens := self.tokens())
-                self._folder.write(_FILE, json.dumps({"format": _FORMAT, "players": tokens}, indent=1))
+                self.folder.write(_FILE, json.dumps({"format": _FORMAT, "players": tokens}, indent=1))
         except OSError as error:
-            raise StorageError(f"cannot use the data folder {self._folder.path}: {error.strerror}") from error
+            raise StorageError(f"cannot use the data folder {self.folder.path}: {error.strerror}") from error
 
 
 def _find(tokens: dict[str, str], name: str) -> str:

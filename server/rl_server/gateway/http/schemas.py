@@ -5,12 +5,17 @@ They are immutable, so any thread may read them.
 
 from typing import Annotated
 
-from pydantic import WithJsonSchema
+from pydantic import BeforeValidator, WithJsonSchema
 
 from rl_server.config.settings import Rate
 from rl_server.status import Schema
 
-_RateText = Annotated[Rate, WithJsonSchema({"type": "string"})]
+
+def _none_as_null(value: object) -> object:
+    return None if isinstance(value, str) and value.strip().lower() == "none" else value
+
+
+_Cap = Annotated[Annotated[Rate, WithJsonSchema({"type": "string"})] | None, BeforeValidator(_none_as_null)]
 
 
 class History(Schema):
@@ -23,10 +28,10 @@ class History(Schema):
 
 
 class NewLimits(Schema):
-    """A rate such as "256kbit" sets a cap, null lifts it, and a key that is left out stays as it is."""
+    """A rate such as "256kbit" sets a cap, null or "none" lifts it, and a key that is left out stays."""
 
-    max_upload: _RateText | None = None
-    max_upload_per_client: _RateText | None = None
+    max_upload: _Cap = None
+    max_upload_per_client: _Cap = None
 
 
 class Training(Schema):
