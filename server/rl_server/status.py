@@ -9,6 +9,7 @@ from typing import Literal
 from pydantic import BaseModel, ConfigDict
 
 LimitedBy = Literal["learner", "link", "steps"]
+TroubleKind = Literal["silent", "rejected", "upload_cap", "slow_download"]
 
 
 class Schema(BaseModel):
@@ -23,6 +24,7 @@ class Best(Schema):
     version: int
     return_mean: float
     episodes: int
+    """0 if best.onnx is from a release that did not record it."""
 
 
 class Policy(Schema):
@@ -57,7 +59,7 @@ class Policy(Schema):
     evaluation_steps: int
     """Steps played in evaluations. They do not count as received."""
     best: Best | None
-    """The best evaluated version, once this start of the server has found one."""
+    """The best evaluated version, which is the one in best.onnx."""
     demonstration_episodes: int
     """Episodes with at least one recorded action."""
     demonstration_return_mean: float | None
@@ -83,7 +85,11 @@ class Policy(Schema):
     update_bytes_mean: float | None
     """The mean size of those messages since the server started."""
     last_update: dict[str, float]
-    """The latest update's losses, entropy, learning rates, seconds and KLs."""
+    """The latest update's losses, entropy, learning rates, gradient norms, seconds, KLs and outliers."""
+    observation_outliers: int
+    """Observed values so far from the usual that they were clipped, and kept out of the statistics."""
+    reward_outliers: int
+    """The same for rewards. Both counts go on over restarts."""
 
     def summary(self) -> str:
         """Returns the main figures in one line."""
@@ -93,6 +99,14 @@ class Policy(Schema):
         if size := self.update_bytes:
             parts.append(f"update {size:,} B of {self.weights_bytes:,} B ({self.weights_bytes / size:.0f}x)")
         return ", ".join(parts)
+
+
+class Trouble(Schema):
+    """What keeps a connected game from playing its part."""
+
+    kind: TroubleKind
+    explanation: str
+    """The cause, for people."""
 
 
 class Client(Schema):
@@ -118,6 +132,21 @@ class Client(Schema):
     """Steps that the server dropped as they arrived, by reason."""
     steps_skipped: dict[str, int]
     """Steps that the client never uploaded, by reason, as of its last upload."""
+    trouble: Trouble | None = None
+    """The worst thing that is wrong with it now."""
+
+
+class LostClient(Schema):
+    """A game whose connection ended without the game closing it, and that has not come back."""
+
+    id: str
+    name: str
+    address: str
+    policy: str
+    lost_at: int
+    """The Unix time at which the connection ended."""
+    explanation: str
+    """How it ended, for people."""
 
 
 class Learner(Schema):
@@ -140,6 +169,8 @@ class Status(Schema):
 
     policies: dict[str, Policy]
     clients: list[Client]
+    lost_clients: list[LostClient]
+    """The latest 32 since the server started, oldest first."""
     learners: list[Learner]
     """Empty when the server's own process trains."""
     limits: Limits

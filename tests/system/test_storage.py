@@ -94,7 +94,7 @@ def test_the_best_evaluated_version_is_kept_though_training_has_moved_on(serve_h
     finish(client.episode(explore=False), 6)
     eventually(lambda: best() == 6)
     finish(client.episode(explore=False), 0)
-    eventually(lambda: best() is None)
+    eventually(lambda: best() == 5)
     server.stop()
     assert policy_file.read(folder.policy("default").best).manifest.evaluation_return == 5
 

@@ -1,5 +1,7 @@
 """What all connections and HTTP routes share."""
 
+import re
+from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Protocol
@@ -11,6 +13,8 @@ from rl_server.gateway.uplink import Uplink
 from rl_server.runs.manager import RunManager
 from rl_server.runs.workers import Workers
 
+MAX_LOST_CLIENTS = 32
+
 
 class ConnectedClient(Protocol):
     """A game's open connection, as the rest of the gateway sees it on the event loop."""
@@ -18,6 +22,23 @@ class ConnectedClient(Protocol):
     def status(self) -> status.Client: ...
 
     def replace(self) -> None: ...
+
+
+class LostClients:
+    """The latest games that have dropped out and not come back. The event loop owns it."""
+
+    def __init__(self) -> None:
+        self.listed: deque[status.LostClient] = deque(maxlen=MAX_LOST_CLIENTS)
+
+    def note_joined(self, client: status.Client) -> None:
+        """Takes this client off the list, or else one that it seems to be a restart of."""
+
+        def game(each: status.Client | status.LostClient) -> tuple[str, str]:
+            return each.policy, re.sub(r"-\d+$", "", each.name)  # A default name ends in the process id.
+
+        same = [each for each in self.listed if each.id == client.id]
+        if found := same or [each for each in self.listed if game(each) == game(client)]:
+            self.listed.remove(found[0])
 
 
 class WorkerThreads:
@@ -49,6 +70,7 @@ class AppState:
     """Returns the learner processes on Ray."""
     clients: dict[bytes, ConnectedClient] = field(default_factory=dict)
     """The games that are playing, by client id."""
+    lost_clients: LostClients = field(default_factory=LostClients)
     workers: WorkerThreads = field(default_factory=WorkerThreads)
 
     def limits(self) -> status.Limits:
@@ -59,6 +81,7 @@ class AppState:
         return status.Status(
             policies=self.manager.statuses(),
             clients=[each.status() for each in self.clients.values()],
+            lost_clients=list(self.lost_clients.listed),
             learners=self.learners(),
             limits=self.limits(),
             error=self.manager.monitor.error,

@@ -1,6 +1,5 @@
 """Stores a run: every version in the journal, and now and then the learner in a checkpoint."""
 
-import dataclasses
 import time
 from collections.abc import Callable, Sequence
 
@@ -46,9 +45,8 @@ class Checkpointer:
 
     def journal_job(self, update: UpdateResult) -> DiskJob:
         """Returns a job that journals the run as it will be once this update is published."""
-        run, counters = self._run, self._run.counters()
-        delta, keyframe = run.stream.history.next_messages(update.encoded)
-        counters = dataclasses.replace(counters, trained=counters.trained + run.intake.inbox.training_steps)
+        delta, keyframe = self._run.stream.history.next_messages(update.encoded)
+        counters = self._run.counters_after(update)
         return self._journal_entry([delta, keyframe] if keyframe else [delta], counters)
 
     def checkpoint_job(self) -> DiskJob:

@@ -2,10 +2,13 @@
 
 import asyncio
 import time
+from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
 from rl_server.runs.health import Health
 from rl_server.runs.run import Run
+from rl_server.runs.scores import VersionScore
 from rl_server.runs.waiting import wait_at_most
 from rl_server.storage import policy_file
 from rl_server.storage.data_folder import PolicyFiles, write_atomically
@@ -17,15 +20,35 @@ _PAUSE_IN_WRITES = 20
 """After a write the exporter pauses this many times as long, so that a large model costs little CPU."""
 
 
+class _Best(NamedTuple):
+    """The best version that this start of the server has written."""
+
+    score: VersionScore
+    steps: int
+    replica: Replica
+
+
+class _EarlierBest(NamedTuple):
+    """The best.onnx that an earlier start of the server left."""
+
+    score: VersionScore
+    data: bytes
+
+
 class PolicyExporter:
     """The task that writes one run's ONNX files. The event loop owns it, and disk threads do the writing."""
 
     def __init__(self, run: Run, files: PolicyFiles, earlier_best: SavedPolicy | None) -> None:
-        """`earlier_best` is the best.onnx that an earlier start of the server left."""
-        self._run, self._files, self._earlier_best = run, files, earlier_best
+        self._run, self._files = run, files
+        self._earlier_best: _EarlierBest | None = None
+        if earlier_best and (saved := earlier_best.manifest).evaluation_return is not None:
+            run.stats.best = VersionScore(
+                saved.evaluation_return, saved.version, saved.evaluation_episodes or 0
+            )
+            self._earlier_best = _EarlierBest(run.stats.best, earlier_best.data)
         # If a run begins from latest.onnx, its version 0 is that file rounded, and must not replace it.
         self._exported_version = 0 if files.latest.exists() else None
-        self._best_replica: Replica | None = None
+        self._best: _Best | None = None
         self._wakeup, self._closing = asyncio.Event(), asyncio.Event()
 
     async def loop(self) -> None:
@@ -50,31 +73,42 @@ class PolicyExporter:
         self._wakeup.clear()
         with self._run.health.attempt(Health.EXPORT_FAILED):
             if (version := history.version) != self._exported_version:
-                await self._write(self._files.latest, history.replica, version, None)
+                await self._write(
+                    self._files.latest, history.replica, version, self._run.intake.inbox.trained
+                )
                 self._exported_version = version
             await self._export_best()
 
     async def _export_best(self) -> None:
-        stats, history, earlier = self._run.stats, self._run.stream.history, self._earlier_best
-        exported = None if stats.best is None else stats.best.version
-        leader = stats.ranking.leader(history.oldest, exported)
-        if leader is None or leader == stats.best:
+        run, history, exported = self._run, self._run.stream.history, self._best
+        oldest = max(history.oldest, run.version_steps.oldest)
+        leader = run.stats.ranking.leader(oldest, None if exported is None else exported.score.version)
+        if leader is None or (exported is not None and leader == exported.score):
             return
-        earlier_return = None if earlier is None else earlier.manifest.evaluation_return
-        if earlier is not None and earlier_return is not None and leader.return_mean <= earlier_return:
-            if stats.best is not None:  # More evaluations have put this run's best behind the earlier one.
+        if (earlier := self._earlier_best) and leader.return_mean <= earlier.score.return_mean:
+            if exported is not None:  # More evaluations have put this start's best behind the earlier one.
                 await asyncio.to_thread(write_atomically, self._files.best, earlier.data)
-                stats.best = None
+                run.stats.best, self._best = earlier.score, None
             return
-        replica = self._best_replica
-        if replica is None or leader.version != exported:
-            replica = await asyncio.to_thread(history.rebuilder(leader.version))
-        await self._write(self._files.best, replica, leader.version, leader.return_mean)
-        stats.best, self._best_replica = leader, replica
+        if exported is not None and leader.version == exported.score.version:
+            best = exported._replace(score=leader)
+        else:
+            steps = run.version_steps[leader.version]
+            best = _Best(leader, steps, await asyncio.to_thread(history.rebuilder(leader.version)))
+        await self._write(self._files.best, best.replica, leader.version, best.steps, leader)
+        run.stats.best, self._best = leader, best
 
-    async def _write(self, path: Path, replica: Replica, version: int, score: float | None) -> None:
+    async def _write(
+        self, path: Path, replica: Replica, version: int, steps: int, score: VersionScore | None = None
+    ) -> None:
         run, model = self._run, self._run.policy.model
-        spaces, steps = (model.observation_space, model.action_space), run.intake.inbox.trained
-        names = tuple(spec.name for spec in replica.specs)
-        manifest = Manifest(FORMAT, run.name, *spaces, model.memory, names, version, steps, score)
+        spaces, names = (
+            (model.observation_space, model.action_space),
+            tuple(spec.name for spec in replica.specs),
+        )
+        manifest = Manifest(FORMAT, run.name, *spaces, model.memory, names, version, steps)
+        if score is not None:
+            manifest = replace(
+                manifest, evaluation_return=score.return_mean, evaluation_episodes=score.episodes
+            )
         await asyncio.to_thread(policy_file.write, path, model, replica, manifest)

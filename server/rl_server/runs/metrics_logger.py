@@ -16,7 +16,15 @@ from rl_server.storage.tensorboard import TensorBoardWriter
 _EVERY_S = 1.0
 _EVENT_GAP_SHARE, _MAX_EVENT_GAP_S = 0.01, 60.0
 """Event files only grow, so the gap between events is this share of the uptime, up to a limit."""
-_NUMBERS = "version", "return_mean", "evaluation_return_mean", "lag_mean", "update_bytes"
+_NUMBERS = (
+    "version",
+    "return_mean",
+    "evaluation_return_mean",
+    "lag_mean",
+    "update_bytes",
+    "observation_outliers",
+    "reward_outliers",
+)
 _GROUPS = "last_update", "metrics", "evaluation_metrics"
 """These fields of the status get curves. A number in a group has a name such as `last_update/entropy`."""
 

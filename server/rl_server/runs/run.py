@@ -8,15 +8,19 @@ progress   paused, finished, the warm start          the training loop
 health     the present faults                        each background task, for its own work
 """
 
+import math
 import secrets
+from dataclasses import replace
 
 from rl_server import status
 from rl_server.config.settings import Settings
+from rl_server.runs import outliers
 from rl_server.runs.bottleneck import Bottleneck
 from rl_server.runs.health import HealthMonitor
 from rl_server.runs.inbox import Inbox
 from rl_server.runs.intake import Intake, UploadCursors
 from rl_server.runs.progress import Progress
+from rl_server.runs.scores import VersionSteps
 from rl_server.runs.stats import Statistics
 from rl_server.storage.backlog import Backlog
 from rl_server.storage.counters import Counters
@@ -42,14 +46,18 @@ class Run:
         """Given a journal, that run goes on. Given only counters, a new run counts its steps on from them."""
         if not isinstance(earlier, JournalState):
             history = History(policy.replica, policy.model.seed, policy.keyframe)
-            earlier = JournalState(secrets.token_bytes(8), policy.model, history, earlier or Counters(), [])
+            counters = replace(earlier or Counters(), steps_by_version={})  # Versions count from 0 again.
+            earlier = JournalState(secrets.token_bytes(8), policy.model, history, counters, [])
         self.name, self.id, self.policy, self.settings = name, earlier.run, policy, settings
 
         inbox = Inbox(settings.train.batch_size, settings.train.max_lag, earlier.history)
         inbox.restore(earlier.counters, backlog or Backlog())
         self.stream = WeightStream(earlier.history)
         self.intake = Intake(inbox, UploadCursors(earlier.cursors), demonstrations)
-        self.stats = Statistics(earlier.counters.scores, settings.evaluation.episodes)
+        self.stats = Statistics(name, earlier.counters, settings.evaluation.episodes)
+        self.version_steps = VersionSteps(
+            earlier.counters.steps_by_version, self.stream.version, inbox.trained
+        )
         self.progress = Progress(settings.stop, earlier.counters)
         self.health = HealthMonitor(name)
         self._check_stop()
@@ -58,13 +66,15 @@ class Run:
         """Ends the update that is under way, and makes its result the newest version."""
         self.intake.inbox.finish(succeeded=True)
         self.stream.publish(update.encoded, now)
-        self.stats.last_update = update.metrics
+        self.version_steps.add(self.stream.version, self.intake.inbox.trained, self.stream.history.oldest)
+        # JSON has no NaN, which is what a figure such as the explained variance is when it is undefined.
+        self.stats.last_update = {key: value for key, value in update.metrics.items() if math.isfinite(value)}
+        self.stats.outliers.add(update.metrics, now)
         self._check_stop()
 
     def sample_bottleneck(self) -> None:
         inbox = self.intake.inbox
-        if not self.progress.paused:
-            self.stats.detector.sample(learner_busy=inbox.training or not inbox.room)
+        self.stats.detector.sample(learner_busy=inbox.training or not inbox.room, paused=self.progress.paused)
 
     def counters(self) -> Counters:
         """Returns what the journal and a checkpoint store about this moment."""
@@ -76,6 +86,19 @@ class Run:
             cloned=self.progress.cloned_steps,
             scores=self.stats.counters(),
             reached=self.progress.reached_return,
+            outliers=dict(self.stats.outliers.totals),
+            steps_by_version=self.version_steps.counters(),
+        )
+
+    def counters_after(self, update: UpdateResult) -> Counters:
+        """Returns the counters as they will be once the update that is under way is published."""
+        counters = self.counters()
+        trained = counters.trained + self.intake.inbox.training_steps
+        return replace(
+            counters,
+            trained=trained,
+            outliers=dict(self.stats.outliers.totals_with(update.metrics)),
+            steps_by_version=counters.steps_by_version | {str(self.stream.version + 1): trained},
         )
 
     def status(self) -> status.Policy:
@@ -114,6 +137,8 @@ class Run:
             update_bytes=self.stream.last_delta_bytes,
             update_bytes_mean=self.stream.mean_delta_bytes,
             last_update=stats.last_update,
+            observation_outliers=stats.outliers.totals[outliers.OBSERVATIONS],
+            reward_outliers=stats.outliers.totals[outliers.REWARDS],
         )
 
     def _state(self) -> tuple[str, Bottleneck]:

@@ -1,6 +1,7 @@
 """Episode returns: the recent mean, and the ranking of evaluated versions."""
 
 from collections import defaultdict, deque
+from collections.abc import Mapping
 from itertools import takewhile
 from statistics import fmean
 from typing import NamedTuple
@@ -10,6 +11,7 @@ from rl_shared.protocol.messages import Outcome
 
 WINDOW, _MIN_WINDOW = 100, 10
 _MAX_METRIC_NAMES = 256
+_STORED_VERSIONS = 32
 
 
 class Scores:
@@ -59,6 +61,31 @@ class VersionScore(NamedTuple):
     return_mean: float
     version: int
     episodes: int
+
+
+class VersionSteps:
+    """How many steps each recent version had been trained on. The event loop owns it."""
+
+    def __init__(self, stored: Mapping[str, int], newest: int, steps_trained: int) -> None:
+        self._steps = {int(version): steps for version, steps in stored.items()}
+        self._steps.setdefault(newest, steps_trained)
+
+    def __getitem__(self, version: int) -> int:
+        return self._steps[version]
+
+    @property
+    def oldest(self) -> int:
+        return next(iter(self._steps))
+
+    def add(self, version: int, steps_trained: int, oldest: int) -> None:
+        """Adds the newest version, and forgets those before `oldest`."""
+        self._steps[version] = steps_trained
+        for forgotten in range(self.oldest, oldest):
+            self._steps.pop(forgotten, None)
+
+    def counters(self) -> dict[str, int]:
+        """Returns the last few, which games may still be evaluating after a restart."""
+        return {str(version): steps for version, steps in list(self._steps.items())[-_STORED_VERSIONS:]}
 
 
 class Ranking:

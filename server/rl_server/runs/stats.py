@@ -1,24 +1,24 @@
 """The part of a run that measures how well it is going."""
 
-from collections.abc import Mapping
-
 from rl_server.runs.bottleneck import BottleneckDetector
+from rl_server.runs.outliers import Outliers
 from rl_server.runs.scores import Ranking, Scores, VersionScore
-from rl_server.storage.counters import ScoreCounters
+from rl_server.storage.counters import Counters, ScoreCounters
 from rl_shared.protocol.messages import DEMONSTRATION, EVALUATION, TRAINING, Outcome
 
 
 class Statistics:
-    """A run's scores, latest losses and bottleneck. The event loop owns it."""
+    """A run's scores, latest losses, outliers and bottleneck. The event loop owns it."""
 
-    def __init__(self, stored: Mapping[str, ScoreCounters], min_evaluation_episodes: int) -> None:
+    def __init__(self, policy_name: str, stored: Counters, min_evaluation_episodes: int) -> None:
         kinds = TRAINING, EVALUATION, DEMONSTRATION
-        self._scores = {kind: Scores(stored.get(kind, ScoreCounters())) for kind in kinds}
+        self._scores = {kind: Scores(stored.scores.get(kind, ScoreCounters())) for kind in kinds}
         self.training, self.evaluation, self.demonstration = self._scores.values()
         self.ranking = Ranking(min_evaluation_episodes)
         self.best: VersionScore | None = None
-        """The version of this run that is in best.onnx. The exporter writes it."""
+        """The version that is in best.onnx. The exporter writes it."""
         self.last_update: dict[str, float] = {}
+        self.outliers = Outliers(policy_name, stored.outliers)
         self.detector = BottleneckDetector()
 
     def add_outcome(self, outcome: Outcome, newest_version: int) -> None:

@@ -31,6 +31,10 @@ class Counters:
     scores: dict[str, ScoreCounters] = field(default_factory=dict)
     reached: float | None = None
     """The mean return at which training stopped, if `stop.return_mean` stopped it."""
+    outliers: dict[str, int] = field(default_factory=dict)
+    """The totals of `observation_outliers` and `reward_outliers`."""
+    steps_by_version: dict[str, int] = field(default_factory=dict)
+    """How many steps each of the last few versions had been trained on, oldest first."""
 
     @property
     def queued(self) -> int:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from rl_server.storage.database import stored_format, transaction
 
-MAX_POINTS, MAX_SERIES = 256, 96
+MAX_POINTS, MAX_SERIES = 256, 104
 _FORMAT = 1
 _SCHEMA = f"""
 BEGIN;

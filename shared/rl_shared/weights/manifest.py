@@ -25,8 +25,10 @@ class Manifest:
     """The names of the ONNX initializers that are weights. The others are constants of the graph."""
     version: int
     steps: int
-    """How many steps the policy had been trained on, over all starts of the server."""
+    """How many steps this version had been trained on, over all starts of the server."""
     evaluation_return: float | None = None
+    evaluation_episodes: int | None = None
+    """How many episodes `evaluation_return` is the mean of. Older files lack it."""
 
     def dumps(self) -> str:
         return json.dumps(asdict(self))

@@ -15,7 +15,7 @@ from rl_server.gateway.state import AppState
 from rl_server.gateway.uplink import ClientUplink
 from rl_server.runs.active_run import ActiveRun
 from rl_server.runs.factory import DEFAULT_POLICY
-from rl_server.status import Limits, Status
+from rl_server.status import Limits, LostClient, Status
 
 _BINARY = "application/octet-stream"
 _SAVE_S = 45.0
@@ -61,6 +61,14 @@ def routes(state: AppState) -> APIRouter:
             uplink.per_client_bps = wanted.max_upload_per_client
         return state.limits()
 
+    @router.delete("/api/lost-clients")
+    async def forget_lost_clients(active: Named) -> list[LostClient]:
+        """Takes a policy's lost clients off the status, and returns them."""
+        listed = state.lost_clients.listed
+        for each in (forgotten := [each for each in listed if each.policy == active.run.name]):
+            listed.remove(each)
+        return forgotten
+
     @router.patch("/api/training")
     async def pause(active: Named, wanted: schemas.Training) -> schemas.Training:
         """Pauses or resumes a policy's training, until the server stops. Games play on."""
@@ -92,8 +100,9 @@ def routes(state: AppState) -> APIRouter:
         if (socket := state.listener.socket_for(request.scope)) is None:
             return Response()
         state.listener.lift_limits(socket)
+        name = active.files.latest.parent.name + ("-best" if best else "")
         headers = {
-            "Content-Disposition": f'attachment; filename="{active.files.latest.parent.name}.onnx"',
+            "Content-Disposition": f'attachment; filename="{name}.onnx"',
             "Content-Length": str(len(data)),
             "Content-Encoding": "identity",
             "Connection": "close",

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, get_args
 
 from prometheus_client import CollectorRegistry, Metric, ProcessCollector, generate_latest
 
-from rl_server.status import LimitedBy, Policy, Status
+from rl_server.status import Client, LimitedBy, Policy, Status, TroubleKind
 
 
 class _Figure(NamedTuple):
@@ -17,6 +17,10 @@ class _Figure(NamedTuple):
     """If the field is a dict, the name of the label that its keys become."""
 
 
+_OF_SERVER = (
+    _Figure("clients", "gauge", "Connected clients."),
+    _Figure("lost_clients", "gauge", "Clients that have dropped out, and not come back."),
+)
 _OF_POLICIES = (
     _Figure("version", "gauge", "The newest version."),
     _Figure("parameters", "gauge", "The actor's parameters."),
@@ -37,7 +41,14 @@ _OF_POLICIES = (
     _Figure("lag_mean", "gauge", "Versions between playing and training, in the latest batch."),
     _Figure("update_bytes", "gauge", "The size of the latest delta."),
     _Figure("weights_bytes", "gauge", "The size of the whole actor."),
-    _Figure("last_update", "gauge", "Losses, entropy, KLs and seconds of the latest update.", "name"),
+    _Figure(
+        "last_update",
+        "gauge",
+        "Losses, entropy, gradient norms, KLs and seconds of the latest update.",
+        "name",
+    ),
+    _Figure("observation_outliers", "counter", "Observed values that were clipped as outliers."),
+    _Figure("reward_outliers", "counter", "Rewards that were clipped as outliers."),
 )
 _OF_CLIENTS = (
     _Figure("version", "gauge", "The version that it held at its last upload."),
@@ -46,6 +57,7 @@ _OF_CLIENTS = (
     _Figure("steps_received", "counter", "Steps received from it, on this connection."),
     _Figure("steps_dropped", "counter", "Of those, the ones dropped on arrival.", "reason"),
     _Figure("steps_skipped", "counter", "Steps that it never uploaded.", "reason"),
+    _Figure("trouble", "gauge", "1 for the worst thing that is wrong with it.", "kind"),
 )
 
 
@@ -56,12 +68,11 @@ class _Snapshot:
     def collect(self) -> Iterator[Metric]:
         policies = [({"policy": name}, _policy_values(each)) for name, each in self.status.policies.items()]
         clients = [
-            ({"policy": each.policy, "client": each.name, "id": each.id}, dict(each))
+            ({"policy": each.policy, "client": each.name, "id": each.id}, _client_values(each))
             for each in self.status.clients
         ]
-        yield _metric(
-            "rl", _Figure("clients", "gauge", "Connected clients."), [({}, {"clients": len(clients)})]
-        )
+        counts = {"clients": len(clients), "lost_clients": len(self.status.lost_clients)}
+        yield from (_metric("rl", figure, [({}, counts)]) for figure in _OF_SERVER)
         yield from (_metric("rl_policy", figure, policies) for figure in _OF_POLICIES)
         yield from (_metric("rl_client", figure, clients) for figure in _OF_CLIENTS)
 
@@ -78,6 +89,12 @@ def _policy_values(policy: Policy) -> dict[str, Any]:
     """Returns the policy's fields, with the error and the bottleneck as numbers."""
     causes = {cause: policy.limited_by == cause for cause in get_args(LimitedBy)}
     return dict(policy) | {"failing": policy.error is not None, "limited_by": causes}
+
+
+def _client_values(client: Client) -> dict[str, Any]:
+    """Returns the client's fields, with its trouble as numbers."""
+    present = client.trouble and client.trouble.kind
+    return dict(client) | {"trouble": {kind: kind == present for kind in get_args(TroubleKind)}}
 
 
 def _metric(prefix: str, figure: _Figure, sources: list[tuple[dict[str, str], dict[str, Any]]]) -> Metric:

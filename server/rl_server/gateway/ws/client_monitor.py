@@ -73,7 +73,9 @@ class ClientMonitor:
         is_late = min(silent_s, now - self._session.meter.weights_due_at) > tick_s
         if not (is_late or silent_s > limit_s):
             return None
-        return Trouble(kind="silent", explanation=f"It has been silent for {silent_s:.0f} s: {SILENT_CAUSES}.")
+        return Trouble(
+            kind="silent", explanation=f"It has been silent for {silent_s:.0f} s: {SILENT_CAUSES}."
+        )
 
     def _judge_uploads(self) -> Trouble | None:
         steps = sum(each.steps for each in self._window)

@@ -15,6 +15,7 @@ from rl_server import logs, status
 from rl_server.gateway.listener import AcceptedSocket
 from rl_server.gateway.state import AppState
 from rl_server.gateway.uplink import ClientUplink
+from rl_server.gateway.ws.client_monitor import SILENT_CAUSES, ClientMonitor
 from rl_server.gateway.ws.session import MAX_NAME_LENGTH, Session
 from rl_server.gateway.ws.weight_sender import DetourJob
 from rl_server.runs.active_run import ActiveRun
@@ -41,8 +42,10 @@ _HELLO_S = 50.0
 _READ_AHEAD_BYTES = 256 << 10
 """Each time this much has been read, reading waits for the uploads in it, so that they cannot pile up."""
 _CLOSE_S = 5.0
-_POLICY_VIOLATION = 1008
+_NORMAL_CLOSES, _POLICY_VIOLATION = (1000, 1001), 1008
 _MAX_CLOSE_REASON_BYTES = 123
+_MAX_LISTED_REASON = 200
+_BROKEN = "Its connection broke: its game crashed or was killed, or its link was cut."
 
 
 class State(enum.Enum):
@@ -73,6 +76,8 @@ class Connection:
         """The uploads that have been read, but not yet counted."""
         self._is_reading = True
         self._bytes_sent = self._bytes_received = 0
+        self._why_lost: str | None = None
+        """How the connection ended, unless the client closed it."""
 
     async def serve(self) -> None:
         """Returns when the connection has ended."""
@@ -97,10 +102,13 @@ class Connection:
                 await self._refuse(Refusal("internal", "the server failed; its log has the cause"))
             finally:
                 self._app.listener.end_session(self._socket)
+                self._list_if_lost()
 
     def status(self) -> status.Client:
         """Call it only while the state is `PLAYING`."""
-        return self._session.status(self._socket.peer_host, self._bytes_sent, self._bytes_received)
+        client = self._session.status(self._socket.peer_host, self._bytes_sent, self._bytes_received)
+        trouble = self._monitor.trouble()
+        return client.model_copy(update={"trouble": trouble}) if trouble else client
 
     def replace(self) -> None:
         """Ends this connection, because the same client has opened another."""
@@ -131,11 +139,16 @@ class Connection:
         clients, active = self._app.clients, await self._app.manager.run_for(hello)
         self._health = active.run.health
         session = self._session = Session(hello, active.run, len(clients))
+        self._monitor = ClientMonitor(
+            session, lambda: self._socket.bytes_read if self._is_reading else None, pulses=hello.pulses
+        )
         self._state = State.PLAYING
         # A client that reconnects has abandoned its old connection, which this side may not have noticed.
         if earlier := clients.get(session.client):
             earlier.replace()
         clients[session.client] = self
+        self._app.lost_clients.note_joined(self.status())
+        active.run.stats.detector.clients.add(self._monitor)
         active.subscribers.add(self._may_send)
         _log.info("%r joined policy %r", session.name, active.run.name)
         try:
@@ -147,10 +160,17 @@ class Connection:
             )
         finally:
             active.subscribers.remove(self._may_send)
+            active.run.stats.detector.clients.remove(self._monitor)
             session.close(replaced=self._replaced.is_set())
             if not self._replaced.is_set():
                 del clients[session.client]
                 _log.info("%r left", session.name)
+
+    def _list_if_lost(self) -> None:
+        if self._why_lost and self._state is State.PLAYING and self._session.client not in self._app.clients:
+            who = self.status().model_dump(include={"id", "name", "address", "policy"})
+            lost = status.LostClient(**who, lost_at=int(time.time()), explanation=self._why_lost)
+            self._app.lost_clients.listed.append(lost)
 
     async def _receive(self, session: Session) -> None:
         """Reads on while earlier uploads wait for a worker thread.
@@ -233,9 +253,9 @@ class Connection:
             elif not (hello.pulses and self._is_reading):
                 continue  # Silence means nothing then.
             elif idle.tick(self._socket.bytes_read) >= keepalive.DEAD_TICKS:
-                _log.warning(
-                    "%r has been silent for %.0f s", self._name, keepalive.DEAD_TICKS * keepalive.TICK_S
-                )
+                silent_s = keepalive.DEAD_TICKS * keepalive.TICK_S
+                _log.warning("%r has been silent for %.0f s", self._name, silent_s)
+                self._why_lost = f"It was dropped after being silent for {silent_s:.0f} s: {SILENT_CAUSES}."
                 self._socket.abort()
                 raise WebSocketDisconnect
 
@@ -254,6 +274,8 @@ class Connection:
         while True:
             event = await self._websocket.receive()
             if event["type"] == "websocket.disconnect":
+                if event["code"] not in _NORMAL_CLOSES:
+                    self._why_lost = self._why_lost or _BROKEN
                 raise WebSocketDisconnect(event["code"])
             frame = event["text"] if event.get("bytes") is None else event["bytes"]
             self._bytes_received += len(frame)
@@ -276,6 +298,7 @@ class Connection:
     async def _refuse(self, refusal: Refusal) -> None:
         log = logging.getLogger(logs.UNAUTHENTICATED) if self._state is State.AWAITING_HELLO else _log
         log.warning("Closing the connection of %r: %r", self._name or self._socket.peer_host, refusal.reason)
+        self._why_lost = f"The server closed its connection: {refusal.printable[:_MAX_LISTED_REASON]}."
         short = refusal.reason.encode("ascii", "replace")[:_MAX_CLOSE_REASON_BYTES].decode()
         with contextlib.suppress(asyncio.TimeoutError, RuntimeError):
             # A refusal is never cut into parts, because it may interrupt a message that is.

@@ -61,6 +61,14 @@ class LinkMeter:
         """Whether so many receipts are outstanding that nothing more should be sent."""
         return len(self._unconfirmed) >= _MAX_UNCONFIRMED
 
+    @property
+    def weights_due_at(self) -> float:
+        """When the weights in flight should have arrived, even at half the rate. Infinite if unknown."""
+        if not (self.in_flight_bytes and (rate := self.rate)):
+            return math.inf
+        oldest = next(each for each in self._unconfirmed if each.weights_bytes)
+        return oldest.at + 2 * self.in_flight_bytes / rate
+
     def sent(self, now: float, weights_bytes: int) -> None:
         """`now` is before any cap has delayed the message, so a cap is measured like any other limit."""
         self._unconfirmed.append(_Sent(now, weights_bytes))

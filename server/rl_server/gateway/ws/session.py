@@ -56,17 +56,16 @@ class Session:
         self.client, self.name = hello.client, hello.name[:MAX_NAME_LENGTH]
         self.max_download_bps = hello.max_download_bps
         """The cap that the client asks for."""
-        self._run, self._sends_receipts, self._meter = run, hello.receipts, LinkMeter()
+        self._run, self._sends_receipts, self.meter = run, hello.receipts, LinkMeter()
         holding = hello.holding
         if holding and (holding.run != run.id or run.stream.history.contradicts(holding)):
             holding = None
         self._turn, self._welcome = Turn.WELCOME, _welcome(run, other_clients, with_model=holding is None)
         self.weights = WeightSender(
-            run.stream, run.progress, self._meter, holding, takes_detours=hello.detours
+            run.stream, run.progress, self.meter, holding, takes_detours=hello.detours
         )
         self.uploads = UploadReceiver(run, self.client, self.name, hello.acknowledged)
         self._version_at_hello = self.weights.version
-        run.stats.detector.clients.add(self)
 
     def receive(self, message: Message) -> UploadJob | None:
         """Handles a message. For a new upload it returns a job, whose result goes to `uploads.finish`."""
@@ -87,7 +86,7 @@ class Session:
         if self._turn is Turn.WELCOME:
             self._turn = Turn.GRANT
             return self._welcome
-        if self._meter.overdue:
+        if self.meter.overdue:
             return None
         has_weights = self.weights.has_message
         if not (has_weights and self._turn is Turn.WEIGHTS) and (
@@ -99,8 +98,8 @@ class Session:
         return self.weights.next_message() if has_weights else None
 
     def before_write(self, message: Message, size: int, now: float, cap_bps: int | None = None) -> None:
-        self._meter.cap_bps = cap_bps
-        self._meter.sent(now, size if isinstance(message, Delta | Keyframe | Detour) else 0)
+        self.meter.cap_bps = cap_bps
+        self.meter.sent(now, size if isinstance(message, Delta | Keyframe | Detour) else 0)
 
     def after_write(self, now: float) -> None:
         if not self._sends_receipts:  # Without receipts, only the delay that the caps add can be measured.
@@ -115,17 +114,16 @@ class Session:
     def is_waiting_for_link(self) -> bool:
         """Whether weights are on their way, or the client's upload cap is holding steps back."""
         last = self.uploads.last_upload
-        return not self.weights.is_up_to_date or self._meter.in_flight_bytes > 0 or bool(last and last.capped)
+        return not self.weights.is_up_to_date or self.meter.in_flight_bytes > 0 or bool(last and last.capped)
 
     def close(self, *, replaced: bool = False) -> None:
         """`replaced` means that the same client already has a newer session."""
-        self._run.stats.detector.clients.discard(self)
         self.weights.close()
         if not replaced:
             self.uploads.close()
 
     def status(self, address: str, bytes_sent: int, bytes_received: int) -> status.Client:
-        uploads, rate = self.uploads, self._meter.rate
+        uploads, rate = self.uploads, self.meter.rate
         return status.Client(
             id=self.client[:6].hex(),
             name=self.name,

@@ -55,6 +55,8 @@ class UploadReceiver:
         self.steps_dropped: Counter[str] = Counter()
         self.steps_skipped: dict[str, int] = {}
         """The steps that the client says it has never uploaded, by reason."""
+        self.invalid_reason: str | None = None
+        """What was wrong with the last invalid fragment."""
         self._run, self._inbox, self._cursors = run, run.intake.inbox, run.intake.cursors
         self._client, self._name = client, name
         self._terms: _GrantTerms | None = None
@@ -132,6 +134,7 @@ class UploadReceiver:
             _log.warning(
                 "Dropping steps from %r: %s. The status counts any more.", self._name, invalid_reason
             )
+        self.invalid_reason = invalid_reason
         self.steps_dropped["invalid"] += fragment.steps
         self._inbox.reject(fragment.steps, "invalid")
 
