@@ -1,20 +1,25 @@
 // Draws a policy's training curves with uPlot.
 import { element } from "./dom.js";
-import { bytes, count, number } from "./format.js";
+import { bytes, count, number, roughBytes, tick } from "./format.js";
 
 const COLOURS = ["#2f7de1", "#e8833a", "#8a8f98"];
 const HEIGHT = 150;
 const DECADES = Array.from({ length: 10 }, (_, power) => 10 ** power);
 const decades = { splits: (_chart, _axis, low, high) => DECADES.filter((each) => low <= each && each <= high) };
+const labelsWidth = (_chart, labels) => 12 + 7.5 * Math.max(5, ...(labels ?? []).map((each) => each.length));
 const RETURN = { title: "Return", lines: { return_mean: "training", evaluation_return_mean: "evaluation" } };
 const LEARNER = [
-  { title: "Bytes per update", lines: { update_bytes: "delta", weights_bytes: "whole" }, log: true, show: bytes },
+  { title: "Bytes per update", lines: { update_bytes: "delta", weights_bytes: "whole" }, isSize: true },
   { title: "KL", lines: { "last_update/update_kl": "update", "last_update/replica_kl": "replica" } },
   { title: "Entropy", lines: { "last_update/entropy": "entropy" } },
   { title: "Policy loss", lines: { "last_update/policy_loss": "loss" } },
   { title: "Value loss", lines: { "last_update/vf_loss": "loss" } },
+  { title: "Explained variance", lines: { "last_update/explained_variance": "critic" } },
+  { title: "Clip fraction", lines: { "last_update/clip_fraction": "clipped" } },
+  { title: "Gradient norm", lines: { "last_update/grad_norm": "actor", "last_update/value_grad_norm": "critic" } },
   { title: "Imitation loss", lines: { "last_update/imitation_loss": "loss" } },
   { title: "Lag, in versions", lines: { lag_mean: "mean" } },
+  { title: "Outliers so far", lines: { observation_outliers: "observations", reward_outliers: "rewards" } },
 ];
 
 function chartsFor(series) {
@@ -28,13 +33,13 @@ function chartsFor(series) {
     .filter((chart) => chart.keys.length);
 }
 
-function plot({ title, lines, keys, log, show = number }, parent) {
+function plot({ title, lines, keys, isSize }, parent) {
   const card = parent.appendChild(element("section", { className: "card" }, element("h2", {}, title)));
   const axis = (format) => ({
     stroke: "#8a8f98",
     grid: { stroke: "#8882", width: 1 },
     ticks: { show: false },
-    values: (_, ticks) => ticks.map((tick) => (tick == null ? "" : format(tick))),
+    values: (_, ticks) => ticks.map((value) => (value == null ? "" : format(value))),
   });
   // When the cursor is not on a point, the legend shows the newest value.
   const legend = (format) => (chart, value, index, at) =>
@@ -43,8 +48,11 @@ function plot({ title, lines, keys, log, show = number }, parent) {
     width: 0,
     height: HEIGHT,
     padding: [8, 12, 0, 0],
-    scales: { x: { time: false }, y: log ? { distr: 3 } : {} },
-    axes: [{ ...axis(number), size: 28 }, { ...axis(show), size: 58, space: 24, ...(log && decades) }],
+    scales: { x: { time: false }, y: isSize ? { distr: 3 } : {} },
+    axes: [
+      { ...axis(tick), size: 28 },
+      { ...axis(isSize ? roughBytes : tick), size: labelsWidth, space: 24, ...(isSize && decades) },
+    ],
     cursor: { y: false, drag: { x: false }, sync: { key: "steps" } },
     series: [
       { label: "steps", value: legend((steps) => count(steps ?? 0)) },
@@ -53,7 +61,7 @@ function plot({ title, lines, keys, log, show = number }, parent) {
         stroke: COLOURS[Object.keys(lines).indexOf(key)],
         width: 1.5,
         spanGaps: true,
-        value: legend(show),
+        value: legend(isSize ? bytes : number),
       })),
     ],
   };

@@ -1,8 +1,9 @@
 // The table of clients. Rates are computed from samples of their counters over a sliding window.
 import { element } from "./dom.js";
-import { count, number, rate } from "./format.js";
+import { count, rate, tenths, time } from "./format.js";
 
 const WINDOW_S = 30;
+const COLUMNS = [...document.querySelectorAll("thead th")].slice(2).map((heading) => heading.textContent);
 const REASONS = {
   stale: "too old",
   inbox_full: "sent past its grant",
@@ -34,27 +35,47 @@ export function formatDropReasons(counts) {
   return Object.entries(counts).map(describe).join(", ");
 }
 
-function row(client, newest) {
-  const cell = (text, warn = false) => element("td", { className: warn ? "warn" : "" }, text);
-  const bits = (key) => rate(perSecond(client, key) == null ? null : 8 * perSecond(client, key));
-  const behind = newest - (client.version ?? newest);
-  const losses = { "Not uploaded": client.steps_skipped, "Dropped here": client.steps_dropped };
-  const lost = Object.entries(losses).filter(([, counts]) => Object.keys(counts).length);
-  return element(
-    "tr",
-    {},
-    element("th", { scope: "row" }, element("bdi", {}, client.name), element("small", {}, client.address)),
-    cell(`${client.version ?? "–"}${behind > 2 ? ` (${behind} behind)` : ""}`, behind > 2),
-    cell(number(perSecond(client, "steps_received")), perSecond(client, "steps_received") === 0),
-    cell(bits("bytes_sent")),
-    cell(bits("bytes_received")),
-    cell(rate(client.link_bps) + (client.stream === "detour" ? ", too slow" : ""), client.stream === "detour"),
-    cell(lost.map(([where, counts]) => `${where}: ${formatDropReasons(counts)}`).join("\n") || "none", "invalid" in client.steps_dropped),
-  );
+const nameCell = (client) =>
+  element("th", { scope: "row" }, element("bdi", {}, client.name), element("small", {}, client.address));
+
+// A narrow screen has no table header, so each figure also carries its column's name.
+function figureCell(text, column, warns = false) {
+  const cell = element("td", { className: warns ? "warn" : "" }, text);
+  cell.dataset.label = COLUMNS[column];
+  return cell;
 }
 
-export function clientRows(clients, newest) {
+function row(client, policy) {
+  const bits = (key) => rate(perSecond(client, key) == null ? null : 8 * perSecond(client, key));
+  const behind = policy.version - (client.version ?? policy.version);
+  const steps = perSecond(client, "steps_received");
+  const lacksSteps = ["steps", "link"].includes(policy.limited_by);
+  const losses = { "Not uploaded": client.steps_skipped, "Dropped here": client.steps_dropped };
+  const lost = Object.entries(losses).filter(([, counts]) => Object.keys(counts).length);
+  const figures = [
+    [`${client.version ?? "–"}${behind > 2 ? ` (${behind} behind)` : ""}`],
+    [steps == null ? "–" : tenths(steps), steps === 0 && lacksSteps],
+    [bits("bytes_sent")],
+    [bits("bytes_received")],
+    [rate(client.link_bps)],
+    [
+      lost.map(([where, counts]) => `${where}: ${formatDropReasons(counts)}`).join("\n") || "none",
+      "invalid" in client.steps_dropped,
+    ],
+  ];
+  const state = element("td", { className: client.trouble ? "warn" : "" }, client.trouble?.explanation ?? "Connected");
+  return element("tr", {}, nameCell(client), state, ...figures.map(([text, warns], at) => figureCell(text, at, warns)));
+}
+
+function lostRow(client) {
+  const text = `Lost since ${time(1000 * client.lost_at)}. ${client.explanation}`;
+  return element("tr", {}, nameCell(client), element("td", { className: "warn", colSpan: COLUMNS.length + 1 }, text));
+}
+
+// Those in trouble come first, then the lost, so that a long list still begins with what needs attention.
+export function clientRows(clients, lost, policy) {
   const sorted = clients.toSorted((a, b) => a.name.localeCompare(b.name, "en", { numeric: true }));
-  const none = element("tr", {}, element("td", { colSpan: 7 }, "None is connected."));
-  return clients.length ? sorted.map((client) => row(client, newest)) : [none];
+  const rows = (troubled) => sorted.filter((each) => Boolean(each.trouble) === troubled).map((each) => row(each, policy));
+  const none = element("tr", {}, element("td", { colSpan: COLUMNS.length + 2 }, "None is connected."));
+  return [...rows(true), ...lost.toReversed().map(lostRow), ...(clients.length ? rows(false) : [none])];
 }

@@ -1,44 +1,64 @@
 // Polls the server's status, renders the dashboard and handles its controls.
+import { applyCaps, showCaps } from "./caps.js";
 import { Charts } from "./charts.js";
 import { clientRows, sampleClients, formatDropReasons } from "./clients.js";
-import { byId, element, showText } from "./dom.js";
-import { bytes, count, number } from "./format.js";
+import { byId, element, showText, update } from "./dom.js";
+import { bytes, count, number, roughBytes, time } from "./format.js";
 import { History } from "./history.js";
-import { callApi, resetSpentBytes, waitForNextPoll } from "./link.js";
+import { callApi, resetSpentBytes, silentSince, waitForNextPoll } from "./link.js";
 
 const charts = new Charts(byId("charts"));
-const caps = [...byId("limits").querySelectorAll("input")];
-let status, curves, noticeTimer;
+const histories = new Map();
+let status, shownName, pollFailure, noticeTimer;
+let [lastAsked, lastAnswered] = [0, 0];
 
-const query = (more) => new URLSearchParams({ policy: curves.name, ...more });
+const query = (more) => new URLSearchParams({ policy: shownName, ...more });
+const ofPolicy = (clients, name) => clients.filter((client) => client.policy === name);
 
 async function refresh() {
-  status = await callApi("status");
+  const asked = ++lastAsked;
+  const answer = await callApi("status");
+  if (asked < lastAnswered) return; // On a slow link, an action's refresh can overtake a poll.
+  [status, lastAnswered, pollFailure] = [answer, asked, null];
   sampleClients(status.clients);
+  showFreshness();
+  await show();
+}
+
+// Shows the chosen policy from what is at hand, and then fetches what its curves lack.
+async function show() {
   const names = Object.keys(status.policies);
   const chosen = new URLSearchParams(location.hash.slice(1)).get("policy");
   const name = names.includes(chosen) ? chosen : names[0];
-  if (name !== curves?.name) curves = name === undefined ? undefined : new History(name);
+  const hasSwitched = name !== shownName;
+  shownName = name;
   showFrame(names);
-  if (!curves) return;
-  const [shown, policy] = [curves, status.policies[name]];
-  showPolicy(policy);
-  await shown.update(policy);
-  const whole = shown.series.update_bytes && { weights_bytes: shown.steps.map(() => policy.weights_bytes) };
-  if (shown === curves) charts.show(shown.steps, { ...shown.series, ...whole });
+  if (name === undefined) return;
+  if (!histories.has(name)) histories.set(name, new History(name));
+  showPolicy(status.policies[name]);
+  if (hasSwitched) showCurves();
+  await histories.get(name).update(status.policies[name]);
+  if (name === shownName) showCurves();
+}
+
+function showCurves() {
+  const { steps, series } = histories.get(shownName);
+  const whole = series.update_bytes && { weights_bytes: steps.map(() => status.policies[shownName].weights_bytes) };
+  charts.show(steps, { ...series, ...whole });
 }
 
 function showFrame(names) {
-  const tab = (name) =>
-    element("a", { href: `#${new URLSearchParams({ policy: name })}`, ariaCurrent: name === curves.name }, name);
-  byId("policies").replaceChildren(...names.map(tab));
-  byId("empty").hidden = Boolean(curves);
-  byId("policy").hidden = !curves;
-  // Setting defaultValue does not overwrite what the admin is typing.
-  for (const input of caps) {
-    const bps = status.limits[`${input.name}_bps`];
-    input.defaultValue = bps ? `${bps / 1000} kbit/s` : "";
-  }
+  const troubled = [...status.clients.filter((client) => client.trouble), ...status.lost_clients];
+  const tab = (name) => {
+    const hasTrouble = status.policies[name].error || ofPolicy(troubled, name).length;
+    const href = `#${new URLSearchParams({ policy: name })}`;
+    return element("a", { href, ariaCurrent: name === shownName, ...(hasTrouble && { title: "In trouble" }) }, name);
+  };
+  update(byId("policies"), names.map(tab));
+  showText("server-error", status.error);
+  byId("empty").hidden = names.length > 0;
+  byId("policy").hidden = !names.length;
+  showCaps(status.limits);
 }
 
 function showPolicy(policy) {
@@ -47,40 +67,55 @@ function showPolicy(policy) {
   const gathered = policy.batch_size - policy.steps_wanted;
   Object.assign(byId("batch"), { max: policy.batch_size, value: gathered });
   showText("batch-text", `${count(gathered)} of ${count(policy.batch_size)} steps for the next batch`);
+  showText("pause", policy.paused ? "Resume training" : "Pause training");
   byId("batch").parentNode.hidden = byId("pause").hidden = policy.state.startsWith("finished");
-  byId("pause").textContent = policy.paused ? "Resume training" : "Pause training";
   byId("download").href = `api/export?${query()}`;
   Object.assign(byId("download-best"), { href: `api/export?${query({ best: true })}`, hidden: !policy.best });
-  byId("tiles").replaceChildren(...tiles(policy));
-  const policyClients = status.clients.filter((client) => client.policy === curves.name);
-  byId("clients").replaceChildren(...clientRows(policyClients, policy.version));
+  update(byId("tiles"), tiles(policy));
+  const lost = ofPolicy(status.lost_clients, shownName);
+  update(byId("clients"), clientRows(ofPolicy(status.clients, shownName), lost, policy));
+  byId("forget").hidden = !lost.length;
 }
 
 function tiles(policy) {
-  const { best, update_bytes: update, weights_bytes: whole } = policy;
-  const evaluated = `${count(policy.evaluation_episodes)} episodes`;
+  const { best, update_bytes: delta, weights_bytes: whole } = policy;
+  const { observation_outliers: observed, reward_outliers: rewarded } = policy;
+  const evaluated = best
+    ? `best ${number(best.return_mean)}, by version ${count(best.version)}`
+    : `${count(policy.evaluation_episodes)} episodes`;
   const learners = status.learners.length > 1 ? `${status.learners.length} learners` : policy.device;
   const dropped = formatDropReasons(policy.steps_dropped);
+  const saving = delta ? `${count(whole / delta)}× less than` : "whole:";
+  const outliers = observed + rewarded;
   return [
     ["Return", number(policy.return_mean), `${count(policy.episodes)} episodes`],
-    ["Evaluation", number(policy.evaluation_return_mean), best ? `best ${number(best.return_mean)}` : evaluated],
-    ["Version", count(policy.version), `${number(policy.parameters)} parameters on ${learners}`],
+    ["Evaluation", number(policy.evaluation_return_mean), evaluated],
+    ["Version", count(policy.version), `${count(policy.parameters)} parameters on ${learners}`],
     ["Steps trained", count(policy.steps_trained), `dropped: ${dropped || "none"}`],
-    ["Update", bytes(update), update ? `${count(whole / update)}× less than ${bytes(whole)}` : `whole: ${bytes(whole)}`],
-  ].map(([label, value, note]) =>
-    element("div", { className: "card" }, element("dt", {}, label), element("dd", {}, value, element("small", {}, note))),
-  );
+    ["Update", bytes(delta), `${saving} ${roughBytes(whole)}`],
+    ["Outliers", count(outliers), `${count(observed)} in observations, ${count(rewarded)} in rewards`, outliers],
+  ].map(([label, value, note, warns]) => {
+    const figure = element("dd", { className: warns ? "warn" : "" }, value, element("small", {}, note));
+    return element("div", { className: "card" }, element("dt", {}, label), figure);
+  });
 }
 
+function showFreshness() {
+  const problem = pollFailure ?? (silentSince() && `nothing has come from the server since ${time(silentSince())}`);
+  showText("offline", problem && `These figures are not current: ${problem}. Trying again.`);
+}
+
+// A busy control is not `disabled`, because that would take the keyboard's focus from it.
 async function runAction(control, work) {
-  control.disabled = true;
+  if (control.ariaDisabled) return;
+  control.ariaDisabled = true;
   try {
     notify(await work());
-    await refresh();
+    await reportFailure(refresh);
   } catch (error) {
     notify(`That failed: ${error.message}`);
   } finally {
-    control.disabled = false;
+    control.ariaDisabled = null;
   }
 }
 
@@ -90,40 +125,46 @@ function notify(text) {
   noticeTimer = setTimeout(() => showText("notice", ""), 10_000);
 }
 
+async function reportFailure(work) {
+  try {
+    await work();
+  } catch (error) {
+    pollFailure = error.message;
+    showFreshness();
+  }
+}
+
 byId("pause").onclick = (event) =>
   runAction(event.target, async () => {
-    const { paused } = await callApi(`training?${query()}`, "PATCH", { paused: !status.policies[curves.name].paused });
+    const { paused } = await callApi(`training?${query()}`, "PATCH", { paused: !status.policies[shownName].paused });
     return paused ? "Paused. Games play on." : "Resumed.";
   });
 
 byId("checkpoint").onclick = (event) =>
   runAction(event.target, async () => `Saved version ${(await callApi(`checkpoint?${query()}`, "POST")).version}.`);
 
+byId("forget").onclick = (event) =>
+  runAction(event.target, async () => {
+    await callApi(`lost-clients?${query()}`, "DELETE");
+    return "The lost clients are off the list.";
+  });
+
 byId("limits").onsubmit = (event) => {
   event.preventDefault();
   runAction(event.target.querySelector("button"), async () => {
-    await callApi("limits", "PATCH", Object.fromEntries(caps.map((input) => [input.name, input.value.trim() || null])));
-    event.target.reset();
+    await applyCaps();
     return "The caps hold until the server stops.";
   });
 };
 
-async function poll() {
-  try {
-    await refresh();
-    showText("offline", "");
-  } catch (error) {
-    showText("offline", `These figures are not current: ${error.message}. Trying again.`);
-  }
-}
-
 addEventListener("hashchange", () => {
   showText("notice", "");
-  poll();
+  if (status) reportFailure(show);
 });
-await poll();
+setInterval(showFreshness, 500);
+await reportFailure(refresh);
 resetSpentBytes();
 for (;;) {
   await waitForNextPoll();
-  await poll();
+  await reportFailure(refresh);
 }
