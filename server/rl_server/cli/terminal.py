@@ -35,9 +35,14 @@ def _view(status: Status) -> Group:
         clients = sum(each.policy == name for each in status.clients)
         table.add_row(Text(name, "bold"), Text(policy.summary()))
         table.add_row("", Text(f"Clients: {clients}. {policy.explanation}", "dim"))
-        troubles = [(each, each.trouble.explanation) for each in status.clients if each.trouble]
-        lost = [(each, each.explanation) for each in reversed(status.lost_clients)]
-        lines = [f"{each.name!r}: {why}" for each, why in (*troubles, *lost) if each.policy == name]
+        lines = [
+            f"{each.name!r}: {each.trouble.explanation}"
+            for each in status.clients
+            if each.policy == name and each.trouble
+        ]
+        lines += [
+            f"{each.name!r}: {each.explanation}" for each in status.lost_clients[::-1] if each.policy == name
+        ]
         for line in [line for line in lines if line not in policy.explanation][:_MAX_TROUBLES]:
             table.add_row("", Text(line, "yellow"))
     return Group("", table if status.policies else Text("Waiting for the first game.", "dim"))

@@ -8,7 +8,7 @@ import torch
 from gymnasium.spaces import Box, Dict, Discrete
 from ray.rllib.core.columns import Columns
 
-from rl_server.training.algo.update import SLOT
+from rl_server.training.algo.minibatches import SLOT
 from rl_server.training.encoder.first_version import as_tensors
 from rl_server.training.model.actor_critic import DivergedError
 from rl_server.training.model.running_mean_std import RunningMeanStd
@@ -36,7 +36,7 @@ def log_probs_in_rllibs_loss(loop, fragments, weights, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(trained.rllib, "compute_loss_for_module", spy)
         patch.setattr(trained.rllib, "apply_gradients", lambda _: None)
-        patch.setattr(trained.module, "update_normalisers", lambda _: None)
+        patch.setattr("rl_server.training.algo.normalisation.plan_move", lambda _: None)
         trained.set_actor_weights(weights)
         update(trained, fragments, spaces=loop.spaces)
     return [found[slot] for slot in sorted(found)]

@@ -14,6 +14,8 @@ class Predictions(NamedTuple):
 
     rows: Rows
     """The rollout's steps cut into rows, each with the memory that the model has at its start."""
+    outputs: Tensor
+    """[slots, outputs]: the parameters of the action distribution, with masks applied."""
     log_probs: Tensor
     """[slots]: the log-probability of each action that was taken."""
     values: Tensor
@@ -36,6 +38,7 @@ def forward_pass(rollout: RolloutBatch, actor: Actor, critic: Critic | None, row
     rows = Rows(starts, slots_left.clamp(max=row_steps), whole.memory[fragment])
 
     log_probs, values = torch.zeros(2, len(rollout.is_step), device=rollout.device)
+    outputs = torch.zeros(len(rollout.is_step), actor.distributions.size, device=rollout.device)
     chunk_rows = max(1, rollout.chunk_slots // int(rows.lengths.max()))
     # With a memory, all first rows are run before all second rows, and so on.
     stage = place if actor.memory_size else torch.zeros_like(place)
@@ -44,8 +47,8 @@ def forward_pass(rollout: RolloutBatch, actor: Actor, critic: Critic | None, row
             steps, slots = rollout.steps(rows.pick(chunk))
             inputs = actor.preprocessor(steps.observations)
             output = actor.network(inputs, steps)
-            policy = actor.distribution(output.outputs, rollout.masks(slots))
-            log_probs[slots] = policy.logp(rollout.actions[slots])
+            outputs[slots] = masked = actor.distributions.masked(output.outputs, rollout.masks(slots))
+            log_probs[slots] = actor.distributions.from_logits(masked).logp(rollout.actions[slots])
             if critic is not None:
                 values[slots] = critic(inputs, output.memory_outputs)
             if output.memory is not None:
@@ -54,4 +57,4 @@ def forward_pass(rollout: RolloutBatch, actor: Actor, critic: Critic | None, row
 
     without_final_slots = rows._replace(lengths=(slots_left - 1).clamp(max=row_steps))
     values = values if critic is None else critic.in_reward_units(values)
-    return Predictions(without_final_slots.pick(without_final_slots.lengths > 0), log_probs, values)
+    return Predictions(without_final_slots.pick(without_final_slots.lengths > 0), outputs, log_probs, values)

@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from rl_server.training.algo import normalisation
 from rl_server.training.algo.forward_pass import forward_pass
 from rl_server.training.algo.learner import Learner, TrainResult
 from rl_server.training.algo.rollout_batch import RolloutBatch
@@ -54,7 +55,9 @@ def warm_start(learner: Learner, demonstrations: RolloutBatch, new_steps: int) -
     """Trains the actor on demonstrations alone, for as long as `imitation.epochs` over `new_steps` take."""
     settings, actor, network = learner.settings, learner.module.actor, learner.module.actor.network
     learner.reseed(new_steps)
-    learner.module.update_normalisers(demonstrations.step_observations())
+    outliers = normalisation.add_observations(learner.module, demonstrations)
+    if move := normalisation.plan_move(learner.module):
+        move(1.0)
     cloning = BehaviourCloning(demonstrations, actor, settings.model.memory_steps)
     optimiser = torch.optim.Adam(network.parameters(), settings.imitation.lr)
     minibatches = math.ceil(new_steps * settings.imitation.epochs / _MINIBATCH_STEPS)
@@ -69,6 +72,6 @@ def warm_start(learner: Learner, demonstrations: RolloutBatch, new_steps: int) -
     network.clamp_log_std()
     learner.sync_target_network()
 
-    metrics = {"imitation_loss": cloning.last_loss}
+    metrics = outliers | {"imitation_loss": cloning.last_loss}
     learner.require_finite(metrics)
     return TrainResult(metrics, forward_pass(demonstrations, actor, None, settings.model.memory_steps).rows)

@@ -81,14 +81,21 @@ class Learner:
         return {name: tensor.clone() for name, tensor in state.items()}
 
     def restore(self, snapshot: Mapping[str, Tensor]) -> None:
-        def under(prefix: str) -> dict[str, Tensor]:
-            return {k.removeprefix(prefix): v.clone() for k, v in snapshot.items() if k.startswith(prefix)}
+        """Loads a snapshot in place, because it may have to undo an update that ran out of memory."""
 
-        module_state = under("module.")
-        require_same_shapes(module_state, self.module.state_dict())
+        def under(prefix: str) -> dict[str, Tensor]:
+            return {k.removeprefix(prefix): v for k, v in snapshot.items() if k.startswith(prefix)}
+
+        own_state = self.module.state_dict()
+        module_state = _migrated(under("module."), own_state)
+        require_same_shapes(module_state, own_state)
         self.module.load_state_dict(module_state)
         for prefix, optimiser, parameter in self._optimised_parameters():
-            optimiser.state[parameter] = {k: v.to(parameter.device) for k, v in under(prefix).items()}
+            own = optimiser.state[parameter]
+            optimiser.state[parameter] = {
+                key: own[key].copy_(stored) if key in own else stored.to(parameter.device, copy=True)
+                for key, stored in under(prefix).items()
+            }
 
     def _optimised_parameters(self) -> list[tuple[str, torch.optim.Optimizer, Tensor]]:
         """Lists each parameter with its optimiser and the prefix of its optimiser state in a snapshot."""
@@ -97,6 +104,21 @@ class Learner:
             for network in NETWORKS
             for name, parameter in getattr(self.module, network).named_parameters()
         ]
+
+
+def _migrated(stored: dict[str, Tensor], own: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Brings the module's state from checkpoint format 1 up to date. A later format is returned as it is.
+
+    Format 1 has no sample of recent values, and one count for all the features of a normaliser.
+    """
+    if "recent_rewards.bounds" in stored:
+        return stored
+    counts = {
+        name: count.expand_as(stored[name.removesuffix("count") + "mean"])
+        for name, count in stored.items()
+        if name.startswith("observed.") and name.endswith(".count")
+    }
+    return stored | counts | {name: tensor for name, tensor in own.items() if name.startswith("recent_")}
 
 
 def require_same_shapes(stored: Mapping[str, Tensor], own: Mapping[str, Tensor]) -> None:

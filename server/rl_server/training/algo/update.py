@@ -11,10 +11,8 @@ and RLlib computes that loss. They differ in the ratio r and the advantage A, as
 `_appo_batch` describe.
 """
 
-import math
-from collections.abc import Iterator
+from functools import partial
 
-import numpy as np
 import torch
 from ray.rllib.core.columns import Columns
 from ray.rllib.utils.postprocessing.value_predictions import compute_value_targets
@@ -22,21 +20,21 @@ from torch import Tensor
 from torch.nn.utils import clip_grad_norm_
 
 from rl_server.config.settings import TrainSettings
+from rl_server.training.algo import minibatches, normalisation
 from rl_server.training.algo.forward_pass import Predictions, forward_pass
 from rl_server.training.algo.imitation import BehaviourCloning
 from rl_server.training.algo.learner import Learner, TrainResult
-from rl_server.training.algo.rollout_batch import RolloutBatch, Rows
+from rl_server.training.algo.minibatches import SLOT, Batch
+from rl_server.training.algo.rollout_batch import RolloutBatch
+from rl_server.training.algo.trust_region import TrustRegion, straight_line
 from rl_server.training.model.actor_critic import Critic
 from rl_server.training.rllib.learners import ZERO_WEIGHT_LOG_PROB
-from rl_server.training.rllib.module import ACTION_MASK, MEMORY, PRESENT, VALUE_SCALE
+from rl_server.training.rllib.module import ACTION_MASK, PRESENT, VALUE_SCALE
 
-Batch = dict[str, Tensor]
-"""Columns by name. Each is [steps, ...], or [rows, T, ...] where the order of steps matters."""
-
-SLOT = "slot"
-"""The column that says where each step's observation is in the `RolloutBatch`."""
-_PROXIMAL_LOG_PROB = "proximal_log_prob"
-_MAX_IMPORTANCE_WEIGHT = 2.0
+_MIN_IMPORTANCE_WEIGHT, _MAX_IMPORTANCE_WEIGHT = 1e-6, 2.0
+_NORMALISER_KL_SHARE = 0.25
+_DIAGNOSTICS = "grad_norm", "value_grad_norm", "clip_fraction"
+"""The metrics that are means over all minibatches."""
 
 
 def update(
@@ -60,15 +58,24 @@ def update(
     rllib.set_learning_rate("critic", value_lr)
     rllib.set_entropy_weight(entropy_weight)
 
-    # 2. Update the observation normalisers.
-    learner.module.update_normalisers(rollout.step_observations())
+    # 2. Update the running statistics, and keep outliers out of them.
+    metrics = normalisation.add_observations(learner.module, rollout)
+    rewards = rollout.rewards
+    if train.normalise_returns:
+        rewards, reward_metrics = normalisation.clip_rewards(learner.module, rollout, train.gamma)
+        metrics |= reward_metrics
 
-    # 3. Run the proximal policy and the critic over the rollout, for log pi_old(a | s) and V(s).
+    # 3. Run the actor and the critic over the rollout, for log pi_old(a | s) and V(s). Moving the normalisers
+    # changes the policy too, so it may use only a share of the update's KL.
     row_steps = settings.model.memory_steps if settings.algo == "ppo" else train.vtrace_steps
-    old = forward_pass(rollout, actor, critic, row_steps)
+    predict = partial(forward_pass, rollout, actor, row_steps=row_steps)
+    old = predict(critic)
+    region = TrustRegion(old, rollout, actor.distributions)
+    if move := normalisation.plan_move(learner.module):
+        old, _ = region.line_search(move, partial(predict, critic), _NORMALISER_KL_SHARE * train.max_kl)
 
     # 4. Estimate returns with GAE, and fit the critic's output scale to them (PopArt).
-    returns = _lambda_returns(rollout, old.values, train)
+    returns = _lambda_returns(rollout, rewards, old.values, train)
     if train.normalise_returns:
         critic.rescale(returns[rollout.is_step])
 
@@ -76,10 +83,10 @@ def update(
     if settings.algo == "ppo":
         batch = _ppo_batch(rollout, old, returns, critic)
     else:
-        batch = _appo_batch(rollout, old, returns, critic, train)
-    minibatch_rows = _minibatch_rows(batch, train.minibatch_size // learner.world_size)
+        batch = _appo_batch(rollout, old, rewards, returns, critic, train)
+    minibatch_rows = minibatches.rows_for(batch, train.minibatch_size // learner.world_size)
     if learner.world_size > 1:
-        batch = _shard(batch, learner.rank, learner.world_size)
+        batch = minibatches.shard(batch, learner.rank, learner.world_size)
         learner.reseed(steps_after + learner.rank + 1)
 
     cloning = None
@@ -87,44 +94,59 @@ def update(
         cloning = BehaviourCloning(demonstrations, actor, settings.model.memory_steps)
 
     # 6. Optimise for some epochs of minibatch gradient descent.
-    max_kl_reached = False
-    for minibatch in _minibatches(batch, minibatch_rows, train.epochs):
-        slots = minibatch[SLOT][minibatch[PRESENT]] if PRESENT in minibatch else minibatch[SLOT]
-        minibatch[Columns.OBS] = rollout.observations(slots)
-        loss, log_probs = rllib.loss(minibatch)
+    weights_before = [parameter.detach().clone() for parameter in actor.parameters()]
+    stopped_early, diagnostics = False, []
+    for minibatch in minibatches.epochs(batch, minibatch_rows, train.epochs):
+        slots = minibatch[SLOT]
+        minibatch[Columns.OBS] = rollout.observations(
+            slots[minibatch[PRESENT]] if PRESENT in minibatch else slots
+        )
+        loss, outputs = rllib.loss(minibatch)
         if cloning is not None:
             loss = loss + imitation_weight * cloning.loss()
+        if (is_step := minibatch.get(Columns.LOSS_MASK)) is not None:
+            slots, outputs = slots[is_step], outputs[is_step]
 
-        # Early stopping, for the actor alone. Clipping by itself lets a confident policy drift far enough in
-        # one update to forget a game that it had solved.
-        if _approximate_kl(log_probs, minibatch, learner.world_size) > train.max_kl:
-            max_kl_reached = True
+        # Early stopping, for the actor alone. All learner processes must stop it at the same minibatch.
+        if _mean_over_learners(region.kl(outputs, slots), learner.world_size) > train.max_kl:
+            stopped_early = True
             rllib.set_learning_rate("actor", 0.0)
 
         gradients = rllib.backward(loss)
         # Each network is clipped by itself, so that a large value error cannot shrink the actor's gradient.
-        for network in (actor, critic):
-            clip_grad_norm_(network.parameters(), train.grad_clip, foreach=True)
+        norms = [
+            clip_grad_norm_(each.parameters(), train.grad_clip, foreach=True) for each in (actor, critic)
+        ]
         rllib.apply_gradients(gradients)
         actor.network.clamp_log_std()
 
-    # 7. APPO's target network is the next update's proximal policy.
+        log_probs = actor.distributions.from_logits(outputs).logp(rollout.actions[slots])
+        clipped = (log_probs - old.log_probs[slots]).expm1().abs() > train.clip
+        diagnostics.append(torch.stack([*norms, clipped.float().mean()]))
+
+    # 7. Early stopping sees a step only after it is taken, so go back along the update until it is in bounds.
+    update_so_far = straight_line(weights_before, list(actor.parameters()))
+    _, cut_short = region.line_search(update_so_far, partial(predict, None), train.max_kl)
+
+    # 8. APPO's target network is the next update's proximal policy.
     learner.sync_target_network()
 
-    metrics = rllib.last_losses() | {"lr": lr, "value_lr": value_lr, "entropy_weight": entropy_weight}
-    metrics["max_kl_reached"] = int(max_kl_reached)
+    metrics |= rllib.last_losses() | {"lr": lr, "value_lr": value_lr, "entropy_weight": entropy_weight}
+    metrics |= dict(zip(_DIAGNOSTICS, torch.stack(diagnostics).mean(0).tolist(), strict=True))
+    metrics["explained_variance"] = _explained_variance(returns[rollout.is_step], old.values[rollout.is_step])
+    metrics["max_kl_reached"] = int(stopped_early or cut_short)
     if cloning is not None:
         metrics |= {"imitation_loss": cloning.last_loss, "imitation_weight": imitation_weight}
     learner.require_finite(metrics)
     return TrainResult(metrics, old.rows)
 
 
-def _lambda_returns(rollout: RolloutBatch, values: Tensor, train: TrainSettings) -> Tensor:
+def _lambda_returns(rollout: RolloutBatch, rewards: Tensor, values: Tensor, train: TrainSettings) -> Tensor:
     """Returns V(s) plus the generalised advantage estimate (GAE): [slots], in the game's reward units.
 
     A terminated episode is worth 0 after its end. Any other fragment bootstraps from its last observation.
     """
-    columns = values, rollout.rewards, rollout.terminated, rollout.truncated
+    columns = values, rewards, rollout.terminated, rollout.truncated
     arrays = (column.double().cpu().numpy() for column in columns)
     return torch.from_numpy(compute_value_targets(*arrays, train.gamma, train.gae_lambda)).to(values)
 
@@ -138,22 +160,26 @@ def _ppo_batch(rollout: RolloutBatch, old: Predictions, returns: Tensor, critic:
     importance = (old.log_probs - rollout.log_probs).exp().clamp(max=_MAX_IMPORTANCE_WEIGHT)
     advantages = (returns - old.values) / critic.returns.std
     advantages = (advantages - advantages[rollout.is_step].mean()) / _std(advantages[rollout.is_step])
-    columns = _common_columns(rollout, old) | {
-        Columns.ACTION_LOGP: old.log_probs,
+    columns = _common_columns(rollout) | {
+        # A step whose weight is as good as 0 may have a ratio that overflows, and 0 * inf is NaN.
+        Columns.ACTION_LOGP: old.log_probs.where(importance > _MIN_IMPORTANCE_WEIGHT, ZERO_WEIGHT_LOG_PROB),
         Columns.ADVANTAGES: advantages.float() * importance,
         Columns.VALUE_TARGETS: critic.standardised(returns),
         # RLlib requires this column, but reads it only for its KL penalty, which is off.
         Columns.ACTION_DIST_INPUTS: torch.zeros_like(old.log_probs),
     }
     if old.rows.memory.numel():
-        return _shuffled_rows(columns, old.rows, with_next_observation=False)
-    steps = rollout.is_step.nonzero()[:, 0]
-    order = steps[torch.randperm(len(steps))]
-    return {name: column[order] for name, column in columns.items()} | {SLOT: order}
+        return minibatches.shuffled_rows(columns, old.rows, with_next_observation=False)
+    return minibatches.shuffled_steps(columns, rollout.is_step)
 
 
 def _appo_batch(
-    rollout: RolloutBatch, old: Predictions, returns: Tensor, critic: Critic, train: TrainSettings
+    rollout: RolloutBatch,
+    old: Predictions,
+    rewards: Tensor,
+    returns: Tensor,
+    critic: Critic,
+    train: TrainSettings,
 ) -> Batch:
     """APPO:  r = min(mu / pi_old, 2) * pi / mu,  A = the V-trace advantage of pi_old against mu.
 
@@ -165,78 +191,35 @@ def _appo_batch(
     # (V - mean) / std.
     gamma, lambda_ = train.gamma, train.gae_lambda
     future = gamma * ((1 - lambda_) * old.values.roll(-1) + lambda_ * critic.returns.mean)
-    rewards = critic.standardised(rollout.rewards + future * ~rollout.terminated)
+    rewards = critic.standardised(rewards + future * ~rollout.terminated)
     # RLlib's APPO does not normalise advantages. Scaling rewards and values alike has that effect.
     scale = 1 / _std((returns - old.values)[rollout.is_step] / critic.returns.std)
-    columns = _common_columns(rollout, old) | {
-        Columns.ACTION_LOGP: rollout.log_probs,
+    columns = _common_columns(rollout) | {
+        # Below pi_old, mu cancels out of the loss. A far smaller one would make pi / mu overflow first.
+        Columns.ACTION_LOGP: rollout.log_probs.maximum(old.log_probs - 1),
         Columns.REWARDS: scale * rewards,
         Columns.TERMINATEDS: rollout.terminated,
         VALUE_SCALE: torch.full_like(rewards, scale),
     }
-    batch = _shuffled_rows(columns, old.rows, with_next_observation=True)
-    is_step = batch[Columns.LOSS_MASK]
-    batch[Columns.ACTION_LOGP] = batch[Columns.ACTION_LOGP].where(is_step, ZERO_WEIGHT_LOG_PROB)
-    return batch
+    return minibatches.shuffled_rows(columns, old.rows, with_next_observation=True)
 
 
-@torch.no_grad()
-def _approximate_kl(log_probs: Tensor, minibatch: Batch, world_size: int) -> float:
-    """Estimates KL(pi_old, pi) as the mean of r - 1 - log r, where r = pi / pi_old for the actions taken."""
-    log_ratios = log_probs - minibatch[_PROXIMAL_LOG_PROB]
-    if Columns.LOSS_MASK in minibatch:
-        log_ratios = log_ratios[minibatch[Columns.LOSS_MASK]]
-    kl = (log_ratios.expm1() - log_ratios).mean()
-    if world_size > 1:  # All learner processes must stop the actor at the same minibatch.
-        torch.distributed.all_reduce(kl.div_(world_size))
-    return float(kl)
+def _common_columns(rollout: RolloutBatch) -> Batch:
+    columns = {Columns.ACTIONS: rollout.actions}
+    return columns if rollout.action_masks is None else columns | {ACTION_MASK: rollout.action_masks}
 
 
 def _std(advantages: Tensor) -> float:
     return max(float(advantages.std(correction=0)), 1e-4)
 
 
-def _common_columns(rollout: RolloutBatch, old: Predictions) -> Batch:
-    columns = {Columns.ACTIONS: rollout.actions, _PROXIMAL_LOG_PROB: old.log_probs}
-    return columns if rollout.action_masks is None else columns | {ACTION_MASK: rollout.action_masks}
+def _mean_over_learners(value: Tensor, world_size: int) -> float:
+    if world_size > 1:
+        torch.distributed.all_reduce(value.div_(world_size))
+    return float(value)
 
 
-def _shuffled_rows(columns: Batch, rows: Rows, *, with_next_observation: bool) -> Batch:
-    """Arranges [slots] columns as padded [rows, T], for a memory or for V-trace. The rows are shuffled."""
-    rows = rows.pick(torch.randperm(len(rows.starts)))
-    grid, present = rows._replace(lengths=rows.lengths + with_next_observation).grid()
-    return {name: column[grid] for name, column in columns.items()} | {
-        SLOT: grid,
-        PRESENT: present,
-        MEMORY: rows.memory,
-        Columns.SEQ_LENS: rows.lengths,
-        Columns.LOSS_MASK: torch.arange(grid.shape[1], device=grid.device) < rows.lengths[:, None],
-    }
-
-
-def _minibatch_rows(batch: Batch, steps: int) -> int:
-    """Returns how many whole rows hold about `steps` steps. In a flat batch, a row is one step."""
-    if Columns.SEQ_LENS not in batch:
-        return max(steps, 1)
-    rows, longest = batch[SLOT].shape
-    return int(rows * (max(steps, longest + 1) / int(batch[Columns.SEQ_LENS].sum())))
-
-
-def _shard(batch: Batch, rank: int, world_size: int) -> Batch:
-    """Returns one learner process's rows. The first rows are used twice where that makes the shards equal."""
-    rows = len(batch[SLOT])
-    own = torch.arange(rank, math.ceil(rows / world_size) * world_size, world_size) % rows
-    return {name: column[own] for name, column in batch.items()}
-
-
-def _minibatches(batch: Batch, size: int, epochs: int) -> Iterator[Batch]:
-    """Yields minibatches of `size` rows. One that reaches the end of an epoch is filled from the next."""
-    rows = len(batch[SLOT])
-    size, order = min(size, rows), np.arange(rows)  # The batch is already shuffled for the first epoch.
-    pending = order.copy()
-    for _ in range(math.ceil(epochs * rows / size)):
-        if len(pending) < size:
-            np.random.shuffle(order)
-            pending = np.concatenate([pending, order])
-        chosen, pending = torch.from_numpy(pending[:size]), pending[size:]
-        yield {name: column[chosen] for name, column in batch.items()}
+def _explained_variance(returns: Tensor, values: Tensor) -> float:
+    """Returns 1 for a perfect critic, 0 for one no better than a constant, and less for a worse one."""
+    total = float(returns.var(correction=0))
+    return 1 - float((returns - values).var(correction=0)) / total if total else 0.0

@@ -170,6 +170,13 @@ class Critic(nn.Module):
             self.last.weight.mul_(old_std / self.returns.std)
             self.last.bias.copy_(self.standardised(bias))
 
+    @torch.no_grad()
+    def reset(self) -> None:
+        """Forgets the statistics and all predictions. The body keeps its features."""
+        self.returns.reset(self.returns.count > 0)
+        self.last.weight.zero_()
+        self.last.bias.zero_()
+
 
 def padded(packed: Tensor, present: Tensor | None) -> Tensor:
     """Pads [n, ...] to [rows, T, ...], with zeros where `present` is false, unless that is None."""

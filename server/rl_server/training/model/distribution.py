@@ -30,6 +30,8 @@ class DistributionFactory(nn.Module):
     def __init__(self, layout: ActionLayout) -> None:
         super().__init__()
         self.branches, self.choices, self.numbers = layout.branches, layout.choices, layout.numbers
+        self.size = self.choices + 2 * self.numbers
+        """How many outputs of the actor make one distribution."""
         self.register_buffer("grid", torch.from_numpy(layout.grid()), persistent=False)
 
     def masked(self, outputs: Tensor, masks: Tensor | None) -> Tensor:

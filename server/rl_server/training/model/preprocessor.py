@@ -1,7 +1,7 @@
 """Converts flat observations to a network's inputs: standardised numbers and images, and one-hot indices."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -73,24 +73,42 @@ class Normaliser(nn.Module):
         self.register_buffer("mean", torch.full(adapts.shape, mean))
         self.register_buffer("log_std", torch.full(adapts.shape, math.log(std)))
         self.register_buffer("adapts", torch.from_numpy(adapts), persistent=False)
-        self._clips = bool(adapts.any())
+        self.clips = bool(adapts.any())
 
     def forward(self, features: Tensor) -> Tensor:
         # This works in place, because on a batch of images each new tensor costs as much as a convolution.
         scaled = (features - self.mean).mul_(torch.exp(-self.log_std))
-        return scaled.clamp_(-self.CLIP, self.CLIP) if self._clips else scaled
+        return scaled.clamp_(-self.CLIP, self.CLIP) if self.clips else scaled
 
-    def update_from(self, moments: RunningMeanStd) -> None:
-        """Moves each statistic to its quantised running value, if the two are more than one step apart."""
+    def plan_move(self, moments: RunningMeanStd) -> Callable[[float], None] | None:
+        """Returns a function that sets the statistics a fraction of the way from here to the running ones.
+
+        A statistic moves only if it is more than one step from its running value, and it ends on the nearest
+        step. Returns None if no statistic is that far.
+        """
         # Observed values must stay inside the clip, or every sprite on a blank screen would look the same.
-        std = moments.std.maximum(moments.max_deviation / (0.9 * self.CLIP))
-        mean, std = moments.mean.view_as(self.mean), std.view_as(self.mean)
-        for current, running, step in (
-            (self.mean, mean, (self.GRID * std).log2().floor().exp2()),
-            (self.log_std, std.log(), self.GRID),
-        ):
-            moved = self.adapts & ((running - current).abs() > step)
-            current.copy_(torch.where(moved, (running / step).round() * step, current))
+        running_std = moments.std.maximum(moments.max_deviation / (0.9 * self.CLIP)).view_as(self.mean)
+        adapts = self.adapts & (moments.count > 0).view_as(self.mean)
+
+        def target(current: Tensor, running: Tensor, step: Tensor | float) -> Tensor:
+            moves = adapts & ((running - current).abs() > step)
+            return torch.where(moves, (running / step).round() * step, current).float().double()
+
+        mean, log_std = self.mean.double(), self.log_std.double()
+        mean_step = (self.GRID * running_std).log2().floor().exp2()
+        new_mean = target(mean, moments.mean.view_as(mean), mean_step)
+        new_log_std = target(log_std, running_std.log(), self.GRID)
+        if new_mean.equal(mean) and new_log_std.equal(log_std):
+            return None
+
+        def move(fraction: float) -> None:
+            # The output, and not each statistic, is what moves in a straight line. Otherwise a mean that is
+            # still far off would be divided by a deviation that is already small.
+            old, new = (1 - fraction) * torch.exp(-log_std), fraction * torch.exp(-new_log_std)
+            self.mean.copy_(mean.lerp(new_mean, new / (old + new)))
+            self.log_std.copy_(log_std.where(log_std == new_log_std, -(old + new).log()))
+
+        return move
 
 
 class Preprocessor(nn.Module):
@@ -127,6 +145,12 @@ class Preprocessor(nn.Module):
     @property
     def normalisers(self) -> list[Normaliser]:
         return [scale for scale in self.scales if isinstance(scale, Normaliser)]
+
+    @property
+    def may_have_outliers(self) -> list[bool]:
+        """For each normaliser, whether it follows values that can be far from the others. Bytes cannot."""
+        wide = [True] * bool(self.number_count) + [image.leaf.dtype.itemsize > 1 for image in self.images]
+        return [is_wide and each.clips for is_wide, each in zip(wide, self.normalisers, strict=True)]
 
     def forward(self, observations: Tensor) -> Preprocessed:
         scaled = [scale(raw) for scale, raw in zip(self.scales, self._raw(observations), strict=True)]

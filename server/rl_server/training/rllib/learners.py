@@ -29,6 +29,7 @@ ZERO_WEIGHT_LOG_PROB = 1e4
 
 RLlib's APPO masks such a slot's discount, but not its temporal difference of -V. That would cancel the
 bootstrap value of the step before, so every time limit and every fragment's end would count as a termination.
+In PPO it makes the ratio 0. A masked ratio that overflowed would still turn the gradient into NaN.
 """
 
 
@@ -50,13 +51,11 @@ class RLlibLearner(TorchLearner):
         self.entropy_coeff_schedulers_per_module[DEFAULT_MODULE_ID] = constant
 
     def loss(self, minibatch: dict[str, Tensor]) -> tuple[Tensor, Tensor]:
-        """Returns RLlib's loss, and each action's log-probability under the current policy."""
+        """Returns RLlib's loss, and the current policy's outputs with masks applied."""
         batch = {DEFAULT_MODULE_ID: minibatch}
         outputs = self.module.forward_train(batch)
         loss = self.compute_losses(fwd_out=outputs, batch=batch)[DEFAULT_MODULE_ID]
-        logits = outputs[DEFAULT_MODULE_ID][Columns.ACTION_DIST_INPUTS].detach()
-        policy = self.actor_critic.actor.distributions.from_logits(logits)
-        return loss, policy.logp(minibatch[Columns.ACTIONS])
+        return loss, outputs[DEFAULT_MODULE_ID][Columns.ACTION_DIST_INPUTS].detach()
 
     def backward(self, loss: Tensor) -> Any:
         """Computes the gradients for `apply_gradients`. With several learner processes they are averaged."""

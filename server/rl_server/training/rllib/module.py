@@ -3,7 +3,6 @@
 RLlib's own model catalog is not used: it fails on many common spaces, and its modules export badly to ONNX.
 """
 
-from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -19,6 +18,7 @@ from torch import Tensor, nn
 
 from rl_server.training.model.actor_critic import Actor, Critic, Steps, padded
 from rl_server.training.model.distribution import DistributionFactory
+from rl_server.training.model.outliers import RecentObservations, RecentRewards
 from rl_server.training.model.preprocessor import Normaliser
 from rl_server.training.model.running_mean_std import RunningMeanStd
 
@@ -41,19 +41,11 @@ class ActorCriticModule(TorchRLModule, ValueFunctionAPI, TargetNetworkAPI):
     def setup(self) -> None:
         self.actor: Actor = self.model_config["make_actor"]()
         self.critic: Critic = self.model_config["make_critic"](self.actor)
-        self.observed = nn.ModuleList(
-            RunningMeanStd((normaliser.mean.numel(),)) for normaliser in self.actor.preprocessor.normalisers
-        )
+        sizes = [normaliser.mean.numel() for normaliser in self.actor.preprocessor.normalisers]
+        self.observed = nn.ModuleList(RunningMeanStd((size,)) for size in sizes)
         """The running statistics behind each of the actor's normalisers."""
-
-    def update_normalisers(self, observations: Iterable[Tensor]) -> None:
-        """Adds these chunks of observations to the running statistics, and moves the normalisers to them."""
-        for chunk in observations:
-            samples = self.actor.preprocessor.samples(chunk)
-            for (_, statistics), sample in zip(self._normalisers(), samples, strict=True):
-                statistics.add(sample)
-        for normaliser, statistics in self._normalisers():
-            normaliser.update_from(statistics)
+        self.recent_observations = nn.ModuleList(RecentObservations(size) for size in sizes)
+        self.recent_rewards = RecentRewards()
 
     def inherit(self, weights: dict[str, Tensor], steps: int) -> None:
         """Loads an actor that was trained on `steps` steps in another run.
@@ -61,15 +53,16 @@ class ActorCriticModule(TorchRLModule, ValueFunctionAPI, TargetNetworkAPI):
         An export has no running statistics. They are rebuilt from its normalisers, so that the first new
         batch does not replace what those had learned.
         """
-        unfitted = [torch.cat([each.mean, each.log_std]) for each, _ in self._normalisers()]
+        unfitted = [torch.cat([each.mean, each.log_std]) for each, _ in self.normalisers()]
         self.actor.set_weights(weights)
-        for (normaliser, statistics), before in zip(self._normalisers(), unfitted, strict=True):
+        for (normaliser, statistics), before in zip(self.normalisers(), unfitted, strict=True):
             if not torch.cat([normaliser.mean, normaliser.log_std]).equal(before):
                 statistics.count.fill_(max(steps, _MIN_INHERITED_SAMPLES))
                 statistics.mean.copy_(normaliser.mean.flatten())
                 statistics.variance.copy_(torch.exp(2 * normaliser.log_std.double()).flatten())
 
-    def _normalisers(self) -> list[tuple[Normaliser, Any]]:
+    def normalisers(self) -> list[tuple[Normaliser, Any]]:
+        """Lists each of the actor's normalisers with its `RunningMeanStd`."""
         return list(zip(self.actor.preprocessor.normalisers, self.observed, strict=True))
 
     def get_train_action_dist_cls(self) -> DistributionFactory:

@@ -76,7 +76,7 @@ def test_appo_bootstraps_where_a_long_fragment_is_cut_into_rows(monkeypatch):
 
 
 def test_appo_left_to_itself_loses_the_bootstrap(monkeypatch):
-    monkeypatch.setattr("rl_server.training.algo.update.ZERO_WEIGHT_LOG_PROB", float(-np.log(3)))
+    monkeypatch.setattr("rl_server.training.algo.minibatches.ZERO_WEIGHT_LOG_PROB", float(-np.log(3)))
     # The last step gets the mean of all returns so far in place of the value of where it led, 100.
     mean = np.mean([20, 60, -20, 100, 100, 100, 100])
     assert value_targets("algo=appo", monkeypatch, terminated=False)[-1] == pytest.approx(1 + 0.99**2 * mean)
