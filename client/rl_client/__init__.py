@@ -18,7 +18,7 @@ The modules beside this file are the public API. The folders are internal:
 from rl_client.classic import PolicyClient
 from rl_client.client import Client, Status
 from rl_client.episode import Episode
-from rl_client.errors import ClosedError, UnreachableError
+from rl_client.errors import ClosedError, InstallationError, UnreachableError
 from rl_client.exported import ExportedPolicy
 from rl_client.shrink import Shrink
 from rl_shared.errors import Error, InputError, ProtocolError, RefusedError
@@ -30,6 +30,7 @@ __all__ = [
     "Error",
     "ExportedPolicy",
     "InputError",
+    "InstallationError",
     "PolicyClient",
     "ProtocolError",
     "RefusedError",

@@ -1,5 +1,6 @@
 """A replacement for RLlib's classic `PolicyClient`, for bots written against it. See docs/migrating.md."""
 
+import atexit
 import inspect
 import logging
 import threading
@@ -72,7 +73,9 @@ class PolicyClient:
         self._start_lock = threading.Lock()
         self._clients: dict[str, AgentClient] = {}
         # RLlib's client has no close(), so queued steps must also be uploaded when the program exits.
+        # The latest exit handler runs first, so this one completes the episodes before the network stops.
         self._finalizer = weakref.finalize(self, _close_all, self._clients)
+        atexit.register(self._finalizer)
         # RLlib's remote mode always acts with the newest weights, so it ignores update_interval.
         manual_updates = inference_mode == "local" and not update_interval
         try:
@@ -89,6 +92,7 @@ class PolicyClient:
 
         `training_enabled=False` makes the episode an evaluation, which reports only its return.
         """
+        next(iter(self._clients.values()))._require_own_process()
         episode_id = uuid.uuid4().hex if episode_id is None else episode_id
         with self._start_lock:
             if episode_id in self._used_ids or episode_id in self._episodes:
@@ -167,6 +171,7 @@ class PolicyClient:
 
         It is also called when this object is garbage collected, and when the program exits.
         """
+        atexit.unregister(self._finalizer)
         self._finalizer()
 
     def _episode(self, episode_id: Any) -> MultiAgentEpisode:

@@ -1,7 +1,6 @@
 """`Client`, which connects a game to a server. It ties together the episodes, outbox and network thread."""
 
 import itertools
-import logging
 import math
 import os
 import platform
@@ -16,12 +15,12 @@ from typing import Any
 import platformdirs
 from gymnasium import Space
 
-from rl_client.acting.policy import Policy
+from rl_client.acting.policy import Policy, import_onnxruntime
 from rl_client.buffer.outbox import Outbox
 from rl_client.episode import Episode, EpisodeContext, make_rng
-from rl_client.errors import ClosedError, UnreachableError
+from rl_client.errors import FORKED, ClosedError, UnreachableError
 from rl_client.sync.cache import Cache
-from rl_client.sync.network_thread import NetworkThread
+from rl_client.sync.network_thread import FLUSH_S, NetworkThread
 from rl_client.sync.session import Session
 from rl_shared.errors import InputError
 from rl_shared.protocol.link import Link
@@ -29,8 +28,6 @@ from rl_shared.protocol.messages import PROTOCOL, Hello
 from rl_shared.protocol.rates import parse_rate
 from rl_shared.spaces.description import describe
 from rl_shared.spaces.layout import Spaces
-
-_log = logging.getLogger(__name__)
 
 _CACHE_FALLBACK_S = 3.0
 _PROGRESS_INTERVAL_S = 0.1
@@ -58,7 +55,7 @@ class Status:
     steps_dropped: int
     """Steps that will never be uploaded. This is normal when a game is faster than the learner."""
     drop_reasons: dict[str, int]
-    """`steps_dropped` by reason: "stale", "outbox_full", "no_policy", "unfinished" or "closed"."""
+    """`steps_dropped` by reason, such as "stale" or "outbox_full". docs/client.md lists the reasons."""
     demonstrations_stored: int
     """Recorded steps that the server has acknowledged, and so has on disk."""
     demonstrations_queued: int
@@ -76,7 +73,8 @@ class Client:
 
     The constructor waits for a policy to act with. After that, acting never waits for the network: a
     background thread uploads steps, downloads new versions and reconnects. Any thread may use a client, and a
-    `with` block closes it.
+    `with` block closes it. It also closes once nothing refers to it or to its episodes, and when the program
+    exits. A forked child cannot use its parent's client.
     """
 
     def __init__(
@@ -112,7 +110,8 @@ class Client:
         - `on_progress`: called with the bytes received and the total, while waiting for a download.
 
         Raises `InputError` for a bad argument, `RefusedError` for a wrong token, certificate, protocol
-        version or spaces, and `UnreachableError` if no policy arrives within `timeout`.
+        version or spaces, `InstallationError` if onnxruntime does not load, and `UnreachableError` if no
+        policy arrives within `timeout`.
         """
         server = Link.parse(link)
         token = find_token(server, token)
@@ -138,6 +137,7 @@ class Client:
         rng, upload_bps = make_rng(seed), _parse_cap("max_upload", max_upload)
         cache_fallback_s = _CACHE_FALLBACK_S if timeout is None else min(_CACHE_FALLBACK_S, timeout / 2)
 
+        import_onnxruntime()
         self._episode_numbers = itertools.count()
         self._episodes: weakref.WeakValueDictionary[int, Episode] = weakref.WeakValueDictionary()
         self._closed = False
@@ -145,12 +145,14 @@ class Client:
         self._session = session = Session(hello, self._outbox, upload_bps)
         self._get_policy: Callable[[], Policy | None] = lambda: session.policy
         cache = Cache(Path(folder).expanduser(), server.url, hello.policy)
-        self._network = NetworkThread(server, self._session, cache, cache_fallback_s)
+        self._network = NetworkThread(server, session, self._outbox, cache, cache_fallback_s)
         if timeout != 0:
             self._wait_for_policy(server.url, timeout, on_progress or (lambda *_: None))
         spaces = declared or self._session.spaces
         assert spaces is not None
         self._context = EpisodeContext(spaces, rng)
+        # Every episode refers to the context, so the connection lasts for as long as any of them can play.
+        weakref.finalize(self._context, self._network.stop, FLUSH_S).atexit = False
 
     @property
     def observation_space(self) -> Space[Any]:
@@ -204,17 +206,19 @@ class Client:
 
     def set_max_upload(self, rate: str | None) -> None:
         """Changes the cap on what this client sends, to a rate such as "256kbit". None lifts the cap."""
+        self._require_own_process()
         self._session.uploader.max_bps = _parse_cap("max_upload", rate)
 
     def set_max_download(self, rate: str | None) -> None:
         """Changes the cap on what this client receives, to a rate such as "256kbit". None lifts the cap."""
+        self._require_own_process()
         self._session.max_download_bps = _parse_cap("max_download", rate)
 
     def status(self) -> Status:
         """Returns the current state of the connection and the counts of bytes and steps. It does no I/O."""
         policy, uploader, dropped = self._session.policy, self._session.uploader, self._outbox.dropped()
         return Status(
-            connected=self._session.connected,
+            connected=self._session.connected and not self._outbox.is_inherited,
             version=None if policy is None else policy.version,
             bytes_sent=self._network.bytes_sent,
             bytes_received=self._network.bytes_received,
@@ -229,23 +233,19 @@ class Client:
             error=self._network.problem,
         )
 
-    def close(self, timeout: float = 2.0) -> None:
+    def close(self, timeout: float = FLUSH_S) -> None:
         """Abandons open episodes, waits up to `timeout` seconds for queued steps to upload, and disconnects.
 
-        Calling it again does nothing.
+        Calling it again, or in a forked child, does nothing.
         """
-        if self._closed:
+        if self._closed or self._outbox.is_inherited:
             return
         self._closed = True
         # valuerefs() copies atomically, so this is safe while another thread starts an episode.
         for episode in filter(None, (reference() for reference in self._episodes.valuerefs())):
             episode.abandon()
-        self._network.close(timeout)
-        self._session.uploader.close()
-        if lost := self._outbox.demonstrations_dropped:
-            _log.warning(
-                "The server has not confirmed %d recorded steps; close() takes a longer timeout.", lost
-            )
+        self._network.stop(timeout)
+        self._network.join()
 
     def __enter__(self) -> "Client":
         return self
@@ -253,7 +253,12 @@ class Client:
     def __exit__(self, *_: object) -> None:
         self.close()
 
+    def _require_own_process(self) -> None:
+        if self._outbox.is_inherited:
+            raise ClosedError(FORKED)
+
     def _require_open(self) -> None:
+        self._require_own_process()
         if self._closed:
             raise ClosedError("this client is closed")
 
@@ -279,7 +284,7 @@ class Client:
                     cause = "{:,} of its {:,} bytes have come, and the next try goes on there".format(
                         *download
                     )
-                if time.monotonic() >= deadline or self._network.has_ended:
+                if time.monotonic() >= deadline:
                     cause = self._network.problem or cause
                     raise UnreachableError(f"no policy from {url} within {timeout_s} s: {cause}")
         except BaseException:

@@ -12,7 +12,7 @@ from rl_client.acting.masks import Masks
 from rl_client.acting.policy import Policy
 from rl_client.buffer.outbox import Outbox
 from rl_client.buffer.steps import PendingStep, Step
-from rl_client.errors import ClosedError
+from rl_client.errors import FORKED, ClosedError
 from rl_shared.errors import InputError
 from rl_shared.packing import Array
 from rl_shared.protocol.messages import DEMONSTRATION, EVALUATION, TRAINING, Outcome
@@ -169,6 +169,8 @@ class Episode:
     def _require_running(self) -> None:
         if self._closed_reason:
             raise ClosedError(self._closed_reason)
+        if self._outbox is not None and self._outbox.is_inherited:
+            raise ClosedError(FORKED)
 
     def _validate(self, observation: object, mask: object) -> tuple[bytes, Array | None]:
         self._require_running()

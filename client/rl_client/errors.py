@@ -2,10 +2,19 @@
 
 from rl_shared.errors import Error
 
+FORKED = (
+    "this client was created before the process forked, and only the parent has its connection; "
+    "create a new client in the child"
+)
+
 
 class UnreachableError(Error, TimeoutError):
     """No policy arrived within the client's timeout."""
 
 
 class ClosedError(Error):
-    """The episode has ended or was abandoned, or the client is closed."""
+    """The episode has ended or was abandoned, or the client is closed or belongs to another process."""
+
+
+class InstallationError(Error, ImportError):
+    """A library that the client needs does not load on this machine."""

@@ -6,7 +6,7 @@ from typing import Any
 
 from gymnasium import Space
 
-from rl_client.acting.policy import Policy, load_runtime
+from rl_client.acting.policy import Policy, import_onnxruntime, load_runtime
 from rl_client.episode import Episode, EpisodeContext, make_rng
 from rl_shared.errors import Error, InputError
 from rl_shared.spaces.layout import Spaces
@@ -24,6 +24,7 @@ class ExportedPolicy:
 
         `seed` seeds the sampling of actions in episodes that have `explore=True`.
         """
+        import_onnxruntime()  # A broken installation is not the file's fault.
         try:
             runtime = load_runtime(Path(path).expanduser().read_bytes())
             manifest = Manifest.find(runtime.get_modelmeta().custom_metadata_map)

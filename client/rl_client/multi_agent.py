@@ -33,6 +33,7 @@ class AgentClient(Client):
 
     def update(self) -> None:
         """Switches to the newest version that has arrived."""
+        self._require_own_process()
         self._pinned = self._session.policy
 
     def check(self, observation: object, *action: object) -> None:

@@ -1,5 +1,7 @@
 """One server for the client's tests. On another platform, it runs outside of the tests' Python."""
 
+from tests.support.games import DISCRETE
+
 LINK_VARIABLE = "TEST_SERVER_LINK"
 SETTINGS = (
     "model.hidden=16",
@@ -12,3 +14,6 @@ SETTINGS = (
     "observation_space=Box(-10, 10, (4,), float32)",
     "action_space=Discrete(3)",
 )
+SPACES = {"observation_space": DISCRETE.observation, "action_space": DISCRETE.action}
+IDLE = {"policy": "idle", **SPACES}
+"""Joins a policy that gets less than a batch from all tests together, so that no step goes stale."""

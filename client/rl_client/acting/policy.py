@@ -6,11 +6,13 @@ only a new `Policy` object, and a call in progress keeps the version that it sta
 
 import os
 import re
+import sys
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
+from rl_client.errors import InstallationError
 from rl_shared.errors import ProtocolError
 from rl_shared.spaces.layout import Spaces
 from rl_shared.weights.replica import Floats
@@ -21,6 +23,11 @@ _EXTERNAL_DATA = re.compile(rb"(?:\x08|\x88[\x80-\xff]{0,8}[\x00-\x7f])location"
 A tensor uses that key to name an external data file, and some releases of onnxruntime will then read any file
 on the machine.
 """
+_REINSTALL = "pip install --force-reinstall onnxruntime"
+_WINDOWS_ADVICE = (
+    "Install the latest Microsoft Visual C++ Redistributable. If the game uses PyQt5, or another library "
+    "that loads an older copy of that runtime, create the Client before importing it. Otherwise run: "
+)
 
 
 @dataclass(frozen=True, eq=False)
@@ -57,15 +64,28 @@ class Policy:
             raise ProtocolError("the server's model does not fit its own spaces")
 
 
+def import_onnxruntime() -> Any:
+    """Returns the onnxruntime module with its telemetry off, or raises `InstallationError`."""
+    # onnxruntime's wheels send telemetry unless this is set before the import, so the import is deferred.
+    os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+    try:
+        import onnxruntime
+
+        onnxruntime.disable_telemetry_events()
+    except Exception as error:  # A damaged installation, or one built for another numpy, raises other types.
+        is_windows = sys.platform == "win32" or "DLL" in str(error)
+        raise InstallationError(
+            f"onnxruntime does not load on this machine ({type(error).__name__}: {error}). "
+            f"{_WINDOWS_ADVICE if is_windows else 'Run: '}{_REINSTALL}"
+        ) from error
+    return onnxruntime
+
+
 def load_runtime(model: bytes) -> Any:
     """Builds a single-threaded onnxruntime session for an untrusted model, or raises `ProtocolError`."""
     if _EXTERNAL_DATA.search(model):
         raise ProtocolError("the model names a file to read, and must hold all its data itself")
-    # onnxruntime's wheels send telemetry unless this is set before the import, so the import is deferred.
-    os.environ["ORT_DISABLE_TELEMETRY"] = "1"
-    import onnxruntime
-
-    onnxruntime.disable_telemetry_events()
+    onnxruntime = import_onnxruntime()
     options = onnxruntime.SessionOptions()
     # A thread pool would spin while it waits, and take cores from the game.
     options.intra_op_num_threads = options.inter_op_num_threads = 1
@@ -75,5 +95,6 @@ def load_runtime(model: bytes) -> Any:
         return onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
     except Exception as error:  # onnxruntime's errors have no common base.
         raise ProtocolError(
-            f"onnxruntime {onnxruntime.__version__} cannot load the model: {error}"
+            f"onnxruntime {onnxruntime.__version__} cannot load the model: {error}. "
+            "If it is older than the server's, upgrade it"
         ) from error

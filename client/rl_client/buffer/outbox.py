@@ -18,7 +18,7 @@ MAX_DEMONSTRATION_BYTES = 256 << 20
 _STEP_OBJECT_BYTES = 500
 """An estimate of the memory that one step takes besides its observation."""
 
-_REASONS = ("stale", "outbox_full", "no_policy", "unfinished", "closed")
+_REASONS = ("stale", "outbox_full", "no_policy", "unfinished", "closed", "unconfirmed")
 
 
 class Outbox:
@@ -40,6 +40,8 @@ class Outbox:
         self._min_version = 0
         self.capacity = MAX_STEPS
         self.demonstrations_dropped = 0
+        self.is_inherited = False
+        """Whether this is a forked child's copy, which no thread uploads from."""
 
     def __len__(self) -> int:
         return len(self._steps)
@@ -112,6 +114,10 @@ class Outbox:
             self.demonstrations_dropped += len(self._demonstrations) + unacknowledged_demonstrations
             self._steps.clear()
             self._demonstrations.clear()
+
+    def mark_inherited(self) -> None:
+        """Call it in a forked child, where a thread that no longer exists may hold the lock."""
+        self._lock, self.is_inherited = threading.RLock(), True
 
     def dropped(self) -> dict[str, int]:
         """Returns the number of dropped steps for each reason that has occurred."""

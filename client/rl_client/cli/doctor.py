@@ -12,7 +12,9 @@ from collections.abc import Awaitable, Callable
 from websockets.asyncio.client import ClientConnection
 from websockets.exceptions import WebSocketException
 
-from rl_client.sync.connect import describe_error, open_tcp, open_websocket
+from rl_client.acting.policy import import_onnxruntime
+from rl_client.errors import InstallationError
+from rl_client.sync.connect import describe_error, is_local_failure, open_tcp, open_websocket
 from rl_shared.errors import Error, ProtocolError, RefusedError
 from rl_shared.findings import Finding
 from rl_shared.protocol import wire
@@ -32,7 +34,7 @@ _FAILURES = OSError, WebSocketException, asyncio.TimeoutError, Error
 
 
 class Doctor:
-    """Checks the server, certificate, token and bandwidth, and reports a `Finding` for each.
+    """Checks onnxruntime, the server, certificate, token and bandwidth, and reports a `Finding` for each.
 
     The command's main thread owns it.
     """
@@ -44,17 +46,27 @@ class Doctor:
         """The subject of the check in progress, under which a failure is reported."""
 
     async def examine(self) -> bool:
-        """Runs the checks, and returns whether all passed. It stops at the first failure.
+        """Runs the checks, and returns whether all passed."""
+        return all([self._check_runtime(), await self._check_link()])
 
-        Each check depends on the one before it.
-        """
+    def _check_runtime(self) -> bool:
+        try:
+            import_onnxruntime()
+        except InstallationError as error:
+            self._report(Finding("This PC", str(error), failed=True))
+            return False
+        return True
+
+    async def _check_link(self) -> bool:
+        """Stops at the first failure, because each check depends on the one before it."""
         try:
             await self._connect()
             async with self._socket:
                 await self._measure(await self._authenticate())
         except _FAILURES as error:
             text = describe_error(error) if str(error) else f"no answer within {_REPLY_TIMEOUT_S:.0f} s"
-            self._report(Finding(self._subject, text, _advice(self._subject, error), failed=True))
+            subject = "This PC" if is_local_failure(error) else self._subject
+            self._report(Finding(subject, text, _advice(subject, error), failed=True))
             return False
         return True
 

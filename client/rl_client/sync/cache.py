@@ -8,12 +8,14 @@ or unwritable cache costs a download and nothing else.
 import contextlib
 import hashlib
 import logging
+import os
 import sqlite3
+import sys
+import threading
 from collections.abc import Iterator
 from pathlib import Path
 
 from rl_client.sync.weight_receiver import WeightReceiver, Weights
-from rl_shared.errors import Error
 from rl_shared.protocol import wire
 from rl_shared.protocol.messages import PROTOCOL, Delta, Keyframe, Message, Welcome
 
@@ -28,6 +30,15 @@ _SCHEMA = """
     CREATE TABLE IF NOT EXISTS stream (version INTEGER, message BLOB);
     CREATE TABLE IF NOT EXISTS begun (version INTEGER, reach INTEGER, message BLOB);
 """
+
+_transaction_lock = threading.RLock()
+"""A fork waits for this, because a child forked during a transaction would find the file locked for ever."""
+if sys.platform != "win32":
+    os.register_at_fork(
+        before=_transaction_lock.acquire,
+        after_in_parent=_transaction_lock.release,
+        after_in_child=_transaction_lock.release,
+    )
 
 
 class Cache:
@@ -81,7 +92,11 @@ class Cache:
     @contextlib.contextmanager
     def _transaction(self) -> Iterator[sqlite3.Connection]:
         self.path.parent.mkdir(parents=True, exist_ok=True)
-        with contextlib.closing(sqlite3.connect(self.path, isolation_level=None)) as db, db:
+        with (
+            _transaction_lock,
+            contextlib.closing(sqlite3.connect(self.path, isolation_level=None)) as db,
+            db,
+        ):
             db.executescript(_SCHEMA + "BEGIN IMMEDIATE;")
             yield db
 
@@ -90,11 +105,11 @@ class Cache:
         """Logs and suppresses storage errors, and deletes the file if it is damaged."""
         try:
             yield
-        except (OSError, TypeError, sqlite3.Error, Error) as error:
+        except Exception as error:
             if self._last_error != str(error):
-                _log.warning("Doing without the cache in %s: %s", self.path, error)
+                _log.warning("Doing without the cache in %s: %s", self.path, str(error) or repr(error))
             self._last_error = str(error)
-            only_busy_or_full = isinstance(error, OSError | sqlite3.OperationalError)
+            only_busy_or_full = isinstance(error, OSError | MemoryError | sqlite3.OperationalError)
             if not only_busy_or_full:
                 with contextlib.suppress(OSError):
                     self.path.unlink()

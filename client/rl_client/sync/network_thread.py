@@ -1,19 +1,33 @@
 """The network thread, which does all of a client's I/O and reconnects until the client is closed."""
 
 import asyncio
+import atexit
 import contextlib
 import logging
+import os
 import random
+import selectors
+import sys
 import threading
 import time
-from collections.abc import Callable
+import weakref
+from collections.abc import Awaitable, Callable, Coroutine
 from typing import Any
 
 from websockets.asyncio.client import ClientConnection
 from websockets.exceptions import WebSocketException
+from websockets.frames import CloseCode
 
+from rl_client.buffer.outbox import Outbox
+from rl_client.errors import FORKED
 from rl_client.sync.cache import Cache
-from rl_client.sync.connect import CountingSocket, describe_error, open_websocket
+from rl_client.sync.connect import (
+    CountingSocket,
+    close_inherited_sockets,
+    describe_error,
+    is_local_failure,
+    open_websocket,
+)
 from rl_client.sync.download_lock import DownloadLock
 from rl_client.sync.session import Session
 from rl_client.sync.weight_receiver import Weights
@@ -26,23 +40,30 @@ from rl_shared.weights.replica import MAX_WEIGHTS
 
 _log = logging.getLogger(__name__)
 
+FLUSH_S = 2.0
+"""How long queued steps get to leave when a client closes, unless the game says otherwise."""
 _POLL_S = 0.02
 """How often the outbox is polled. Waking this thread instead would make a game's call write to a socket."""
 _FIRST_RETRY_S, _MAX_RETRY_S = 0.1, 10.0
+_CLOSE_HANDSHAKE_S = 1.0
 _JOIN_GRACE_S = 10.0
-"""How long `close` waits for the thread to end, after the time allowed for flushing."""
+"""How long `join` waits for the thread to end, after the time allowed for flushing."""
 _SUSPEND_CHECK_S, _SUSPEND_GAP_S = 1.0, 30.0
 _FINAL_REFUSALS = ("token", "version", "spaces", "policy")
 """The refusal codes after which the client stops reconnecting, because a retry cannot succeed."""
+
+_instances: "weakref.WeakValueDictionary[int, NetworkThread]" = weakref.WeakValueDictionary()
 
 
 class NetworkThread:
     """Runs the network thread, which owns the socket, the cache and the session.
 
-    The game's threads may call `wait_until` and `close`, and read the public attributes.
+    The game's threads may call `wait_until`, `stop` and `join`, and read the public attributes.
     """
 
-    def __init__(self, link: Link, session: Session, cache: Cache, cache_fallback_s: float) -> None:
+    def __init__(
+        self, link: Link, session: Session, outbox: Outbox, cache: Cache, cache_fallback_s: float
+    ) -> None:
         """Starts the thread.
 
         A cached policy is used once a connection has failed, or if the server has not answered within
@@ -52,26 +73,37 @@ class NetworkThread:
         self.bytes_received = 0
         self.problem: str | None = None
         """Why the last connection failed or ended, or None once another has succeeded."""
-        self.refusal: RefusedError | None = None
-        """The refusal that made the client stop reconnecting, if there was one."""
+        self._failure: Error | None = None
+        """The final refusal or the error that ended the thread, if there was one."""
         self._link, self._url = link, link.url
         self._has_joined = False
-        self._session = session
+        self._session, self._outbox = session, outbox
         self._cache = cache
         self._cache_fallback_s = cache_fallback_s
-        self._flush_s = 0.0
+        self._flush_s: float | None = None
+        """How long queued uploads get to leave. It is None until `stop` is called."""
+        self._socket: ClientConnection | None = None
         self._pacer = Pacer(None, secure=link.secure)
         self._download_lock = DownloadLock(cache.path, session.max_download_bps)
         # The default loop on Windows would take over the process's signal wakeup fd, which the game owns.
-        self._loop = asyncio.SelectorEventLoop()
+        # The default selector on Linux is a kernel object, which a forked child would share and could change.
+        self._loop = asyncio.SelectorEventLoop(getattr(selectors, "PollSelector", selectors.SelectSelector)())
         self._wake_sender = asyncio.Event()
         self._closing = asyncio.Event()
         self._changed = threading.Condition()
-        self.has_ended = False
+        self._has_ended = False
         self._waiters = 0
         """The number of calls blocked in `wait_until`. They raise a refusal, so it is not logged as well."""
         self._thread = threading.Thread(target=self._run, name="rl-client network", daemon=True)
-        self._thread.start()
+        try:
+            self._thread.start()
+        except RuntimeError as error:
+            self._loop.close()
+            raise Error(
+                f"cannot start the client's thread ({error}). Python 3.12.0 to 3.12.2 start none once the "
+                "main thread has ended: upgrade Python, or let the main thread wait for the game"
+            ) from error
+        _instances[id(self)] = self
 
     @property
     def download(self) -> tuple[int, int] | None:
@@ -84,30 +116,43 @@ class NetworkThread:
     def wait_until(self, condition: Callable[[], bool], timeout_s: float | None) -> bool:
         """Blocks until `condition()` is true, the timeout passes or the network thread ends.
 
-        Returns whether the condition is true. Raises `RefusedError` after a final refusal.
+        Returns whether the condition is true. Raises the refusal or error that ended the thread.
         """
         self._call_on_loop(self._wake_sender.set)
         deadline = None if timeout_s is None else time.monotonic() + timeout_s
         with self._changed:
             self._waiters += 1
-            while not (satisfied := condition()) and not self.has_ended:
+            while not (satisfied := condition()) and not self._has_ended:
                 # Waits are short, because Windows does not deliver Ctrl+C to a thread blocked on a lock.
                 left_s = 0.25 if deadline is None else min(0.25, deadline - time.monotonic())
                 if left_s <= 0:
                     break
                 self._changed.wait(left_s)
             self._waiters -= 1
-        if self.refusal is not None:
-            raise self.refusal
+        if self._failure is not None:
+            raise self._failure
         return satisfied
 
-    def close(self, flush_s: float) -> None:
-        """Allows up to `flush_s` for queued uploads, and then stops the thread."""
-        self._flush_s = flush_s
-        self._call_on_loop(self._closing.set)
+    def stop(self, flush_s: float) -> None:
+        """Tells the thread to end, after up to `flush_s` for queued uploads. It does not wait for that."""
+        if self._flush_s is None and not self._outbox.is_inherited:
+            self._flush_s = flush_s
+            self._call_on_loop(self._closing.set)
+
+    def join(self) -> None:
+        """Waits for the thread to end. Call `stop` first."""
         # A finaliser may call this on the network thread itself, which cannot join itself.
         if threading.current_thread() is not self._thread:
-            self._thread.join(flush_s + _JOIN_GRACE_S)
+            self._thread.join((self._flush_s or 0) + _JOIN_GRACE_S)
+            if self._failure is not None:  # The game may have played on since the thread ended.
+                self._count_unsent()
+
+    def _count_unsent(self) -> None:
+        self._session.uploader.close()
+        if lost := self._outbox.demonstrations_dropped:
+            _log.warning(
+                "The server has not confirmed %d recorded steps; close() takes a longer timeout.", lost
+            )
 
     def _call_on_loop(self, function: Callable[[], object]) -> None:
         with contextlib.suppress(RuntimeError):  # The loop has already ended.
@@ -121,12 +166,16 @@ class NetworkThread:
         try:
             self._session.receiver = self._cache.load()
             self._loop.run_until_complete(self._run_until_closed())
-        except Exception as error:
-            self.problem = f"the network thread stopped: {error!r}"
-            _log.exception("The network thread stopped")
+            if self._failure is None:
+                self._count_unsent()
+        except BaseException as error:
+            self._session.disconnect()
+            self.problem = f"the client's network thread has failed with {error!r}; create a new client"
+            self._failure = Error(self.problem)
+            _log.exception("The client's network thread has failed, so no more steps will be uploaded.")
         finally:
             self._loop.close()
-            self.has_ended = True
+            self._has_ended = True
             self._notify_waiters()
 
     def _use_cached_policy(self) -> None:
@@ -134,14 +183,23 @@ class NetworkThread:
         self._notify_waiters()
 
     async def _run_until_closed(self) -> None:
-        self._loop.call_later(self._cache_fallback_s, self._use_cached_policy)
-        work, closing = asyncio.create_task(self._stay_connected()), asyncio.create_task(self._closing.wait())
-        await asyncio.wait((work, closing), return_when=asyncio.FIRST_COMPLETED)
+        await _first_of(self._stay_connected(), self._close_when_told(), self._watch())
+
+    async def _close_when_told(self) -> None:
+        """Returns when the time for flushing is over. `_stay_connected` returns sooner if all has left."""
+        await self._closing.wait()
         if self._session.connected or self._session.uploader.has_pending_demonstrations:
-            await asyncio.wait((work,), timeout=self._flush_s)
-        await _cancel(*(task for task in asyncio.all_tasks() if task is not asyncio.current_task()))
-        if not work.cancelled():
-            work.result()
+            await asyncio.sleep(self._flush_s or 0)
+        if self._socket is not None:
+            # By a normal close the server tells a game that has left from one that has crashed.
+            with contextlib.suppress(asyncio.TimeoutError):
+                await asyncio.wait_for(self._socket.close(), _CLOSE_HANDSHAKE_S)
+
+    async def _watch(self) -> None:
+        """Falls back on the cached policy if the server has not answered in time."""
+        await asyncio.sleep(self._cache_fallback_s)
+        self._use_cached_policy()
+        await asyncio.Event().wait()
 
     async def _stay_connected(self) -> None:
         """Reconnects, with exponential backoff and jitter, until the client is closed or finally refused."""
@@ -159,7 +217,7 @@ class NetworkThread:
                 self._download_lock.release()
                 self._session.disconnect()
             done = self._closing.is_set() and not self._session.uploader.has_pending_demonstrations
-            if done or self.refusal is not None:
+            if done or self._failure is not None:
                 return
             self._use_cached_policy()
             was_stable = time.monotonic() - started > _MAX_RETRY_S
@@ -173,36 +231,34 @@ class NetworkThread:
         # as a captive portal's login page.
         final = _FINAL_REFUSALS if self._has_joined else (*_FINAL_REFUSALS, "certificate")
         if isinstance(error, RefusedError) and error.code in final:
-            self.refusal = error
+            self._failure = error
             if not self._waiters:
                 _log.error("%s refused this client, which will not ask again: %s", self._url, problem)
-        elif self._closing.is_set():
+        elif self._closing.is_set() and not is_local_failure(error):
             return
         elif problem != self.problem:
-            expected = isinstance(error, Error | OSError | WebSocketException | asyncio.TimeoutError)
-            _log.warning("No connection to %s (%s); retrying.", self._url, problem, exc_info=not expected)
+            _log_retry(self._url, error)
         self.problem = problem
 
     async def _run_connection(self) -> None:
         """Opens one connection and runs its tasks until one of them raises."""
         await asyncio.sleep(self._current_pacer().reserve(self._pacer.handshake_bytes, time.monotonic()))
         socket, tcp = await open_websocket(self._link)
-        work = (
-            self._receive(socket),
-            _detect_suspend(),
-            _detect_dead_link(tcp),
-            self._send(socket),
-            self._send_keepalives(socket),
-        )
-        tasks = [asyncio.create_task(each) for each in work]
+        self._socket = socket
         try:
-            # The sending tasks suppress their WebSocket errors, because after a failed send a refusal may
-            # still be waiting to be read.
-            await asyncio.wait(tasks, return_when=asyncio.FIRST_EXCEPTION)
-            await next(task for task in tasks if task.done())
+            await _first_of(
+                self._receive(socket),
+                _detect_suspend(),
+                _detect_dead_link(tcp),
+                _leave_end_to_receiver(self._send(socket)),
+                _leave_end_to_receiver(self._send_keepalives(socket)),
+            )
         finally:
+            self._socket = None
             socket.transport.abort()
-            await _cancel(*tasks)
+            answer = socket.protocol.close_rcvd
+            if self._closing.is_set() and answer and answer.code == CloseCode.NORMAL_CLOSURE:
+                self._session.uploader.confirm_transmitted()
 
     async def _receive(self, socket: ClientConnection) -> None:
         reader = wire.Reader(max_bytes=5 * MAX_WEIGHTS)
@@ -235,30 +291,28 @@ class NetworkThread:
             self._download_lock.release()
 
     async def _send(self, socket: ClientConnection) -> None:
-        with contextlib.suppress(WebSocketException):
-            await self._transmit(socket, self._session.hello())
-            while True:
-                self._wake_sender.clear()
-                flush = self._closing.is_set()
-                if message := self._session.next_message(time.monotonic(), flush=flush):
-                    self._notify_waiters()
-                    await self._transmit(socket, message)
-                    if isinstance(message, Upload):
-                        self._session.uploader.transmitted(message)
-                elif flush and self._session.uploader.drained:
-                    return await socket.close()
-                else:
-                    poll = self._loop.call_later(_POLL_S, self._wake_sender.set)
-                    await self._wake_sender.wait()
-                    poll.cancel()
+        await self._transmit(socket, self._session.hello())
+        while True:
+            self._wake_sender.clear()
+            flush = self._closing.is_set()
+            if message := self._session.next_message(time.monotonic(), flush=flush):
+                self._notify_waiters()
+                await self._transmit(socket, message)
+                if isinstance(message, Upload):
+                    self._session.uploader.transmitted(message)
+            elif flush and self._session.uploader.drained:
+                return await socket.close()
+            else:
+                poll = self._loop.call_later(_POLL_S, self._wake_sender.set)
+                await self._wake_sender.wait()
+                poll.cancel()
 
     async def _send_keepalives(self, socket: ClientConnection) -> None:
         idle = keepalive.IdleCounter()
-        with contextlib.suppress(WebSocketException):
-            while True:
-                await asyncio.sleep(keepalive.TICK_S)
-                if idle.tick(self.bytes_sent) >= keepalive.KEEPALIVE_TICKS:
-                    await self._transmit(socket, Pulse())
+        while True:
+            await asyncio.sleep(keepalive.TICK_S)
+            if idle.tick(self.bytes_sent) >= keepalive.KEEPALIVE_TICKS:
+                await self._transmit(socket, Pulse())
 
     async def _transmit(self, socket: ClientConnection, message: Message) -> None:
         for frame in wire.frames(wire.encode(message), lambda: self._current_pacer().frame_bytes()):
@@ -291,7 +345,63 @@ async def _detect_suspend() -> None:
             raise ConnectionError(f"this machine was asleep, or its clock jumped, for {gap_s:.0f} s")
 
 
-async def _cancel(*tasks: "asyncio.Task[Any]") -> None:
-    for task in tasks:
-        task.cancel()
-    await asyncio.gather(*tasks, return_exceptions=True)
+async def _leave_end_to_receiver(sender: Awaitable[None]) -> None:
+    """Runs a sender, which never ends the connection: after a failed send, a refusal may still be unread."""
+    with contextlib.suppress(WebSocketException):
+        await sender
+    await asyncio.Event().wait()
+
+
+async def _first_of(*work: Coroutine[Any, Any, None]) -> None:
+    """Runs the coroutines until one returns or raises, does the same, and cancels the others."""
+    tasks = [asyncio.create_task(each) for each in work]
+    try:
+        await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+        for task in tasks:
+            if task.done():
+                task.result()
+    finally:
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
+
+
+def _log_retry(url: str, error: Exception) -> None:
+    """Logs why a connection has failed, and blames the link only if it is the cause."""
+    problem = describe_error(error)
+    if is_local_failure(error):
+        _log.error("The client has failed on this machine (%s); retrying.", problem, exc_info=error)
+    elif isinstance(error, ProtocolError):
+        _log.warning("Cannot use what %s has sent (%s); retrying.", url, problem)
+    elif isinstance(error, RefusedError) and error.code != "certificate":
+        _log.warning("%s refused this client for now (%s); retrying.", url, problem)
+    else:
+        _log.warning("No connection to %s (%s); retrying.", url, problem)
+
+
+def _all_instances() -> list[NetworkThread]:
+    # valuerefs() copies atomically, so this is safe while another thread creates a client.
+    return list(filter(None, (reference() for reference in _instances.valuerefs())))
+
+
+@atexit.register
+def _flush_at_exit() -> None:
+    """Lets unclosed clients upload their last steps. Exit handlers that the game adds later run before it."""
+    running = [each for each in _all_instances() if not each._has_ended]
+    with contextlib.suppress(KeyboardInterrupt):
+        for each in running:
+            each.stop(FLUSH_S)
+        for each in running:
+            each.join()
+
+
+def _disable_after_fork() -> None:
+    """Makes the clients that a child has inherited raise, since it has none of their threads."""
+    close_inherited_sockets()
+    for each in _all_instances():
+        each._outbox.mark_inherited()
+        each.problem, each._has_ended = FORKED, True
+
+
+if sys.platform != "win32":
+    os.register_at_fork(after_in_child=_disable_after_fork)

@@ -30,12 +30,14 @@ class _PendingUpload:
     steps: int
     demonstrations: int
     transmitted: bool = False
+    arrived: bool = False
+    """Whether the server is known to have read it."""
 
 
 class Uploader:
     """Builds uploads from the outbox, within the server's grant. The network thread owns it.
 
-    The game's threads read its counters, and call `close` after stopping the network thread.
+    The game's threads read its counters, and may call `close` once the network thread has ended.
     """
 
     def __init__(self, outbox: Outbox, max_bps: int | None) -> None:
@@ -94,8 +96,20 @@ class Uploader:
         self._max_upload_steps = max(1, min(fragment.MAX_STEPS, _MAX_UPLOAD_BYTES // step_bytes))
         self._bytes_per_step = step_bytes
 
+    def confirm_transmitted(self) -> None:
+        """Call it when the server has answered this connection's close, which follows all of its uploads."""
+        to_resend = {upload.sequence for upload in self._resend}
+        for pending in self._unacknowledged:
+            pending.arrived = pending.transmitted and pending.upload.sequence not in to_resend
+
     def close(self) -> None:
-        """Counts unsent steps and unacknowledged demonstrations as dropped."""
+        """Counts as dropped all steps and demonstrations that are not known to have reached the server."""
+        unconfirmed = sum(
+            each.steps for each in self._unacknowledged if each.transmitted and not each.arrived
+        )
+        self._unacknowledged.clear()
+        self.steps_sent -= unconfirmed
+        self._outbox.count_dropped("unconfirmed", unconfirmed)
         self._outbox.count_dropped("closed", self.steps_unsent)
         self._outbox.close(self.demonstrations_unacknowledged)
         self.steps_unsent = self.demonstrations_unacknowledged = 0

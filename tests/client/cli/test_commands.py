@@ -1,6 +1,7 @@
 """Tests the installed `rl-client` command in different consoles, and without one."""
 
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -118,3 +119,11 @@ def test_the_doctor_measures_a_working_link_and_reports_a_dead_one(link, dead_li
     assert (working.returncode, b"Upload" in working.stdout, failing.returncode) == (0, True, 1)
     assert failing.stdout.startswith(b"FAIL  Server")
     assert complaints(working.stderr + failing.stderr) == b""
+
+
+def test_the_doctor_fails_on_a_broken_onnxruntime_and_still_checks_the_link(link, tmp_path):
+    (tmp_path / "onnxruntime.py").write_text("raise ImportError('DLL load failed')")
+    command = sys.executable, "-m", "rl_client", "doctor", link
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True)
+    assert done.returncode == 1
+    assert re.match(rb"(?s)FAIL  This PC +onnxruntime .*Visual C\+\+.*PyQt5.*ok +Token", done.stdout)

@@ -1,42 +1,23 @@
 """Tests a client against a real server, in the areas where operating systems differ."""
 
 import contextlib
+import errno
 import signal
 import socket
 import sqlite3
 import time
-from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
 
-from rl_client import Client, InputError
+from rl_client import Client, Error, InputError, ProtocolError, RefusedError
 from rl_client.sync import network_thread
+from rl_client.sync.session import Session
 from rl_client.sync.weight_receiver import WeightReceiver
-from rl_shared.protocol.link import Link
 from rl_shared.protocol.messages import Delta
-from tests.support.games import DISCRETE, play_until
-from tests.support.proxy import Proxy
+from tests.support.games import play, play_until
+from tests.support.shared_server import IDLE, SPACES
 from tests.support.waiting import eventually
-
-
-@pytest.fixture
-def cache(tmp_path):
-    return tmp_path / "Données d'Éloïse #1 游戏"
-
-
-@pytest.fixture
-def proxy(link, stack):
-    return stack.enter_context(Proxy(Link.parse(link).address[1]))
-
-
-@pytest.fixture
-def join(link, proxy, cache, stack):
-    def join():
-        proxied = replace(Link.parse(link), url=f"wss://127.0.0.1:{proxy.port}")
-        return stack.enter_context(Client(proxied.with_secret(), cache_dir=cache))
-
-    return join
 
 
 def train(client, versions):
@@ -111,8 +92,7 @@ def test_a_client_leaves_the_games_signal_wakeups_alone(dead_link, cache, stack)
     _, writer = map(stack.enter_context, socket.socketpair())
     writer.setblocking(False)
     stack.callback(signal.set_wakeup_fd, signal.set_wakeup_fd(writer.fileno()))
-    spaces = {"observation_space": DISCRETE.observation, "action_space": DISCRETE.action}
-    Client(dead_link, timeout=0, cache_dir=cache, **spaces).close()
+    Client(dead_link, timeout=0, cache_dir=cache, **SPACES).close()
     assert signal.set_wakeup_fd(-1) == writer.fileno()
 
 
@@ -124,3 +104,67 @@ def test_open_episodes_have_a_limit_and_ended_ones_do_not_count(join, monkeypatc
         client.episode()
     episodes[0].end()
     client.episode()
+
+
+def test_a_close_is_a_normal_one_even_if_steps_still_wait(join):
+    client = join(**IDLE)
+    client._session.uploader.next = lambda *_, **__: None
+    play(client, 10)
+    socket = client._network._socket
+    client.close(timeout=0)
+    assert socket.protocol.close_sent.code == 1000
+    assert client.status().drop_reasons == {"closed": 10}
+
+
+def test_steps_that_the_server_may_never_have_read_count_as_dropped(join, proxy):
+    answered, unanswered = join(**IDLE), join(**IDLE)
+    play(answered, 10, wait=True)
+    answered.close(timeout=60)
+    assert (answered.status().steps_sent, answered.status().drop_reasons) == (10, {})
+    assert unanswered.wait_for_learner(60)
+    proxy.stall()
+    play(unanswered, 10)
+    eventually(lambda: unanswered.status().steps_sent == 10)
+    unanswered.close(timeout=0)
+    assert (unanswered.status().steps_sent, unanswered.status().drop_reasons) == (0, {"unconfirmed": 10})
+
+
+def raising(error):
+    def fail(*_, **__):
+        raise error
+
+    return fail
+
+
+@pytest.mark.parametrize(
+    ("function", "error", "said"),
+    [
+        ("session.Session.next_message", MemoryError(), "failed on this machine (MemoryError)"),
+        ("connect.CountingSocket", OSError(errno.EMFILE, "Too many open files"), "failed on this machine"),
+        ("session.Session.receive", ProtocolError("an old onnxruntime"), "Cannot use what"),
+        ("session.Session.receive", RefusedError("busy", "too many"), "refused this client for now"),
+        ("cache._stored_run", MemoryError(), "Doing without the cache"),
+    ],
+)
+def test_only_the_links_own_failures_are_blamed_on_it(function, error, said, join, monkeypatch, caplog):
+    with monkeypatch.context() as patch:
+        patch.setattr(f"rl_client.sync.{function}", raising(error))
+        client = join(timeout=0, **SPACES)
+        eventually(lambda: said in caplog.text)
+    eventually(lambda: client.status().connected)
+    assert "No connection" not in caplog.text
+
+
+def test_an_error_that_ends_the_thread_reaches_the_log_the_status_and_a_waiting_game(
+    join, proxy, monkeypatch, caplog
+):
+    client = join()
+    monkeypatch.setattr(Session, "use_cached_policy", raising(ZeroDivisionError()))
+    proxy.cut()
+    eventually(lambda: "ZeroDivisionError" in caplog.text)
+    assert ("ZeroDivisionError" in client.status().error, client.status().connected) == (True, False)
+    with pytest.raises(Error, match="network thread has failed"):
+        client.wait_for_learner()
+    play(client, 10)
+    client.close()
+    assert client.status().steps_dropped == 10
