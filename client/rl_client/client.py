@@ -230,7 +230,7 @@ class Client:
             demonstrations_queued=self._outbox.demonstrations + uploader.demonstrations_unacknowledged,
             demonstrations_dropped=self._outbox.demonstrations_dropped,
             finished=self._session.finished,
-            error=self._network.problem,
+            error=self._network.problem or uploader.unstored.problem or None,
         )
 
     def close(self, timeout: float = FLUSH_S) -> None:

@@ -66,6 +66,10 @@ class Policy(Schema):
     demonstration_metrics: dict[str, float]
     demonstration_steps: int
     """Recorded steps on disk. They do not count as received."""
+    demonstration_steps_damaged: int = 0
+    """Of those, the ones that training has found damaged since the server started, and skips."""
+    demonstration_files_damaged: int = 0
+    """Damaged files of demonstrations that have been put aside in the policy's folder."""
     steps_received: int
     """Always the sum of the trained, queued and dropped steps. All four counts go on over restarts."""
     steps_trained: int

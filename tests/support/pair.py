@@ -7,6 +7,7 @@ import numpy as np
 
 from rl_client.buffer.outbox import Outbox
 from rl_client.buffer.steps import PendingStep, Step
+from rl_client.sync import unstored
 from rl_client.sync.session import Session as ClientSession
 from rl_server.config.settings import Settings, TrainSettings
 from rl_server.gateway.ws.session import Session as ServerSession
@@ -71,6 +72,15 @@ class Pair:
                 Step(1, self.demonstrated, PendingStep(None, 0, *STEP, demonstrated=True), bytes(16), False)
             )
             self.demonstrated += 1
+
+    def fill_store(self):
+        self.store._max_bytes = 0
+
+    def free_store(self):
+        self.store._max_bytes = np.inf
+
+    def wait_to_retry(self):
+        self.now += unstored.RETRY_S
 
     def end_episode(self):
         if self.client.policy:

@@ -31,7 +31,7 @@ from rl_shared.protocol import keepalive, wire
 from rl_shared.protocol.link import Link
 from rl_shared.protocol.messages import MAX_HELLO_BYTES, Part
 from tests.support.games import DISCRETE, trains_further
-from tests.support.server import TOKEN
+from tests.support.server import TOKEN, Server
 from tests.support.waiting import eventually
 
 SPACES = {"observation_space": DISCRETE.observation, "action_space": DISCRETE.action}
@@ -157,6 +157,23 @@ def test_players_come_and_go_while_the_server_runs_and_cannot_use_the_api(serve,
         (server.data_dir / "players.json").write_text(half_saved)
         assert stack.enter_context(Client(links[0])).status().connected
     trains_further(eloise)
+
+
+def test_one_player_cannot_start_every_policy_even_across_a_restart(serve, tmp_path):
+    def start(link, policy):
+        Client(link, policy=policy, **SPACES).close()
+
+    settings = f"data_dir={tmp_path}", "max_policies_per_player=1"
+    with Server(*settings) as server:
+        start(command(server, "players", "add", "Éloïse"), "hers")
+    server = serve(*settings)
+    eloise = command(server, "link", "--player", "Éloïse")
+    with pytest.raises(RefusedError, match=r"'Éloïse' has started 1 .*max_policies_per_player"):
+        start(eloise, "more")
+    start(command(server, "players", "add", "bob"), "his")
+    start(eloise, "his")
+    start(Link(server.url, TOKEN).with_secret(), "the admin's")
+    assert set(server.get("/api/status")["policies"]) == {"hers", "his", "the admin's"}
 
 
 def test_past_max_clients_one_is_told_so_and_gets_in_when_there_is_room(serve, join):

@@ -1,5 +1,6 @@
 """What outlives the server: policies, the best of them, exports and demonstrations."""
 
+import contextlib
 import shutil
 import sqlite3
 
@@ -14,7 +15,7 @@ from rl_server.storage.demonstrations import Demonstrations
 from rl_shared.errors import Error
 from rl_shared.spaces.layout import Spaces
 from tests.support import puzzles
-from tests.support.games import CONTINUOUS, NESTED, play, play_until
+from tests.support.games import CONTINUOUS, NESTED, play, play_until, trains_further
 from tests.support.waiting import eventually
 
 FAR_OFF = Spaces(Box(0, 2000, (3,)), Box(-1, 1, (2,)))
@@ -253,3 +254,26 @@ def test_demonstrations_that_cannot_be_stored_are_not_acknowledged_and_come_agai
         eventually(lambda: "cannot write to its disk" in (client.status().error or ""))
         assert (client.status().demonstrations_stored, client.status().demonstrations_queued) == (0, 5)
     eventually(lambda: client.status().demonstrations_stored == server.policy()["demonstration_steps"] == 5)
+
+
+def test_a_full_store_is_reported_at_both_ends_while_the_same_game_trains_on(serve, join, caplog):
+    server = serve("imitation.max_size=1kB")
+    client = join(server, puzzles.guessing().spaces)
+    demonstrate(client, 5)
+    eventually(lambda: "imitation.max_size" in (client.status().error or ""))
+    trains_further(client)
+    assert (client.status().connected, client.status().demonstrations_queued) == (True, 5)
+    assert "imitation.max_size" in server.policy()["error"]
+    assert caplog.text.count("has not stored recorded steps") == 1
+
+
+def test_training_goes_on_past_a_damaged_demonstration_and_says_so(serve_here, join, folder):
+    server = serve_here("imitation.epochs=0")
+    client = join(server, puzzles.guessing().spaces)
+    demonstrate(client, 5)
+    eventually(lambda: client.status().demonstrations_stored == 5)
+    with contextlib.closing(sqlite3.connect(folder.policy("default").demonstrations)) as database, database:
+        database.execute("UPDATE uploads SET data = x'00'")
+    trains_further(client)
+    eventually(lambda: "damaged row" in (server.policy()["error"] or ""))
+    assert server.policy()["demonstration_steps_damaged"] == 5

@@ -183,7 +183,7 @@ class NetworkThread:
         self._notify_waiters()
 
     async def _run_until_closed(self) -> None:
-        await _first_of(self._stay_connected(), self._close_when_told(), self._watch())
+        await _first_of(self._stay_connected(), self._close_when_told(), self._fall_back_on_cache())
 
     async def _close_when_told(self) -> None:
         """Returns when the time for flushing is over. `_stay_connected` returns sooner if all has left."""
@@ -195,8 +195,8 @@ class NetworkThread:
             with contextlib.suppress(asyncio.TimeoutError):
                 await asyncio.wait_for(self._socket.close(), _CLOSE_HANDSHAKE_S)
 
-    async def _watch(self) -> None:
-        """Falls back on the cached policy if the server has not answered in time."""
+    async def _fall_back_on_cache(self) -> None:
+        """Acts with the cached policy if the server has not answered in time."""
         await asyncio.sleep(self._cache_fallback_s)
         self._use_cached_policy()
         await asyncio.Event().wait()
@@ -295,7 +295,7 @@ class NetworkThread:
         while True:
             self._wake_sender.clear()
             flush = self._closing.is_set()
-            if message := self._session.next_message(time.monotonic(), flush=flush):
+            if message := self._session.next_message(time.perf_counter(), flush=flush):
                 self._notify_waiters()
                 await self._transmit(socket, message)
                 if isinstance(message, Upload):

@@ -7,7 +7,17 @@ from rl_client.buffer.outbox import Outbox
 from rl_client.sync.uploader import Uploader
 from rl_client.sync.weight_receiver import WeightReceiver, Weights
 from rl_shared.errors import ProtocolError, RefusedError
-from rl_shared.protocol.messages import Grant, Hello, Limit, Message, Receipt, Refusal, Upload, Welcome
+from rl_shared.protocol.messages import (
+    Confirmation,
+    Grant,
+    Hello,
+    Limit,
+    Message,
+    Receipt,
+    Refusal,
+    Upload,
+    Welcome,
+)
 from rl_shared.spaces.layout import Spaces
 
 _MAX_UNCONFIRMED = 64
@@ -42,7 +52,9 @@ class Session:
         """Returns the first message for a new connection."""
         self._hello = dataclasses.replace(self._hello, max_download_bps=self.max_download_bps)
         holding = self.receiver.holding if self.receiver else None
-        with_features = dataclasses.replace(self._hello, receipts=True, detours=True, pulses=True)
+        with_features = dataclasses.replace(
+            self._hello, receipts=True, detours=True, pulses=True, confirmations=True
+        )
         return dataclasses.replace(with_features, holding=holding, acknowledged=self.uploader.acknowledged)
 
     def use_cached_policy(self) -> None:
@@ -90,8 +102,10 @@ class Session:
             case _, Welcome(), WeightReceiver() as receiver if isinstance(message, Weights):
                 self._apply_weights(receiver, message)
             case Grant() as grant, Welcome() as welcome, _:
-                self.uploader.accept(grant, welcome.run)
+                self.uploader.accept(grant, welcome)
                 self.finished = grant.finished
+            case Confirmation() as answer, Welcome(), _:
+                self.uploader.confirm(answer, now)
             case _:
                 raise ProtocolError(f"unexpected {type(message).__name__.lower()} message")
 

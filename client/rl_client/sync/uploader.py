@@ -10,7 +10,8 @@ from collections import deque
 
 from rl_client.buffer.outbox import Outbox
 from rl_client.buffer.steps import to_fragments
-from rl_shared.protocol.messages import Acknowledged, Grant, Upload, Welcome
+from rl_client.sync.unstored import UnstoredDemonstrations
+from rl_shared.protocol.messages import Acknowledged, Confirmation, Grant, Upload, Welcome
 from rl_shared.rollouts import fragment
 from rl_shared.spaces.layout import Spaces
 
@@ -46,7 +47,7 @@ class Uploader:
         """Steps that were taken from the outbox, and are not yet completely written to a socket."""
         self.demonstrations_stored = 0
         self.demonstrations_unacknowledged = 0
-        """Demonstration steps that were taken from the outbox, and are not yet acknowledged."""
+        """Demonstration steps that were taken from the outbox, and are not yet known to be stored."""
         self.acknowledged: Acknowledged | None = None
         self._outbox = outbox
         self.max_bps = max_bps
@@ -56,6 +57,7 @@ class Uploader:
         self._bytes_per_step = 1.0
         self._sequence = 0
         self._unacknowledged: deque[_PendingUpload] = deque()
+        self.unstored = UnstoredDemonstrations()
         self._waiting_since: float | None = None
         self.disconnect()
 
@@ -65,6 +67,7 @@ class Uploader:
         self._resend: deque[Upload] = deque()
         self._credit = 0
         self._capped = False
+        self.unstored.disconnect()
 
     @property
     def has_room(self) -> bool:
@@ -73,7 +76,7 @@ class Uploader:
 
     @property
     def drained(self) -> bool:
-        """Whether all steps and outcomes have been sent, and all demonstrations acknowledged."""
+        """Whether all steps and outcomes have been sent, and all demonstrations stored."""
         outbox = self._outbox
         return not (
             self.steps_unsent or len(outbox) or outbox.has_outcomes or self.has_pending_demonstrations
@@ -108,13 +111,14 @@ class Uploader:
             each.steps for each in self._unacknowledged if each.transmitted and not each.arrived
         )
         self._unacknowledged.clear()
+        self.unstored.uploads.clear()
         self.steps_sent -= unconfirmed
         self._outbox.count_dropped("unconfirmed", unconfirmed)
         self._outbox.count_dropped("closed", self.steps_unsent)
         self._outbox.close(self.demonstrations_unacknowledged)
         self.steps_unsent = self.demonstrations_unacknowledged = 0
 
-    def accept(self, grant: Grant, run: bytes) -> None:
+    def accept(self, grant: Grant, welcome: Welcome) -> None:
         """Applies a grant: releases the acknowledged uploads, drops stale steps and updates the credit.
 
         The first grant of a connection also queues every unacknowledged upload to be sent again.
@@ -123,14 +127,31 @@ class Uploader:
             pending = self._unacknowledged.popleft()
             self._count_sent(pending)
             before = self.acknowledged.steps if self.acknowledged else 0
-            self.acknowledged = Acknowledged(run, pending.upload.sequence, before + pending.steps)
-            self.demonstrations_unacknowledged -= pending.demonstrations
-            self.demonstrations_stored += pending.demonstrations
+            self.acknowledged = Acknowledged(welcome.run, pending.upload.sequence, before + pending.steps)
+            if not welcome.confirmations:
+                self._count_stored(pending.demonstrations)
+            elif pending.demonstrations:
+                self.unstored.uploads[pending.upload.sequence] = pending.upload, pending.demonstrations
         if self.grant is None:
             self._resend.extend(pending.upload for pending in self._unacknowledged)
-        self._outbox.set_filter(run, grant.min_version)
+        self._outbox.set_filter(welcome.run, grant.min_version)
         self._credit = max(0, grant.steps - sum(pending.steps for pending in self._unacknowledged))
         self.grant = grant
+
+    def confirm(self, answer: Confirmation, now: float) -> None:
+        """Applies the server's answer to an upload of demonstrations."""
+        self.unstored.note_answer(answer, now)
+        if answer.problem and not answer.final:
+            return
+        _, steps = self.unstored.uploads.pop(answer.sequence, (None, 0))
+        for pending in self._unacknowledged:
+            if pending.upload.sequence == answer.sequence:
+                steps, pending.demonstrations = pending.demonstrations, 0
+        if answer.problem:
+            self.demonstrations_unacknowledged -= steps
+            self._outbox.demonstrations_dropped += steps
+        else:
+            self._count_stored(steps)
 
     def next(self, welcome: Welcome, version: int, now: float, *, flush: bool) -> Upload | None:
         """Returns the next upload, or None if none is due.
@@ -142,12 +163,15 @@ class Uploader:
             return self._resend.popleft()
         if self.grant is None or len(self._unacknowledged) >= _MAX_UNACKNOWLEDGED:
             return None
+        if welcome.confirmations and (retry := self.unstored.next(now)):
+            return retry
+        is_store_full = welcome.confirmations and self.unstored.uploads
         budget_bytes = max(_UPLOAD_S * (self.max_bps or math.inf) / 8, _MIN_UPLOAD_BYTES)
         outbox, budget_steps = self._outbox, max(1, budget_bytes / self._bytes_per_step)
         full_steps = int(min(welcome.fragment_steps, self._max_upload_steps, budget_steps))
         steps, demonstration_steps = (
             min(full_steps, self._credit, len(outbox)),
-            min(full_steps, outbox.demonstrations),
+            0 if is_store_full else min(full_steps, outbox.demonstrations),
         )
         if not (steps or demonstration_steps or outbox.has_outcomes):
             self._waiting_since = None
@@ -167,6 +191,10 @@ class Uploader:
         for pending in self._unacknowledged:
             if pending.upload is upload:
                 self._count_sent(pending)
+
+    def _count_stored(self, steps: int) -> None:
+        self.demonstrations_unacknowledged -= steps
+        self.demonstrations_stored += steps
 
     def _count_sent(self, pending: _PendingUpload) -> None:
         if not pending.transmitted:

@@ -13,6 +13,7 @@ from pydantic import (
     AfterValidator,
     BaseModel,
     BeforeValidator,
+    ByteSize,
     ConfigDict,
     Field,
     PlainValidator,
@@ -114,7 +115,7 @@ class TrainSettings(Section):
     clip: float = Field(default=0.2, gt=0, le=1)
     """How far from 1 a probability ratio may move and still earn a gradient."""
     max_kl: float = Field(default=0.1, gt=0)
-    """Once an update has moved the policy by this KL, the rest of it trains the critic alone."""
+    """The most that one update may move the policy, as a mean KL. Past it, only the critic trains on."""
     entropy: Annotated[Schedule, PlainValidator(lambda value: Schedule.parse(value))] = Schedule.parse(0.01)
     """The weight of the entropy bonus. It may be a schedule."""
     normalise_returns: bool = True
@@ -159,6 +160,8 @@ class ImitationSettings(Section):
     """The weight of the extra loss when a demonstration has just come. 0 is no extra loss."""
     fade_steps: Count = Field(default=100_000, ge=1)
     """Trained steps after the newest demonstration, over which that weight falls to 0."""
+    max_size: ByteSize = Field(default=ByteSize(4 * 10**9), ge=0)
+    """The disk space for each policy's demonstrations, such as 500MB or 20GB. Past it, no more are taken."""
 
 
 class EvaluationSettings(Section):
@@ -219,6 +222,8 @@ class Settings(Section):
     """Where join links point, such as `rl.example.org` or a proxy's `wss://` URL. Left out, this machine."""
     max_clients: int = Field(default=512, ge=1)
     """How many clients may be connected at once."""
+    max_policies_per_player: int = Field(default=12, ge=0)
+    """How many of the server's 16 policies one player's token may start. The admin's token is exempt."""
     data_dir: Location = Path("rl-data")
     """Where the server keeps its files."""
     algo: Annotated[Literal["ppo", "appo"], AnyCase] = "ppo"

@@ -43,10 +43,14 @@ class Auth:
         return hmac.compare_digest(token, self._admin)
 
     def may_play(self, token: bytes) -> bool:
+        return self.player(token) is not None or self.is_admin(token)
+
+    def player(self, token: bytes) -> str | None:
+        """Returns the name of the player whose token this is."""
         self._refresh()
         # Every token is compared, so that the time taken does not reveal which one matched.
-        matches = [hmac.compare_digest(token, each.encode()) for each in self._tokens.values()]
-        return self.is_admin(token) or any(matches)
+        names = [name for name, each in self._tokens.items() if hmac.compare_digest(token, each.encode())]
+        return names[0] if names else None
 
     def _verified(self, cookie: str) -> tuple[str, int]:
         """Returns a cookie's signature and its expiry, which is 0 if this server did not make it."""

@@ -14,7 +14,7 @@ class ActiveRun:
     """Starts a run's tasks, and wakes each when it has work. The event loop owns it."""
 
     def __init__(self, built: BuiltRun, thread: TrainingThread, on_update: UpdateCallback | None) -> None:
-        self.run, self.files = built.run, built.files
+        self.run, self.files, self.started_by = built.run, built.files, built.started_by
         self.subscribers: set[asyncio.Event] = set()
         """One event for each connection. All are set when an update begins or ends."""
         self.training_loop = TrainingLoop(

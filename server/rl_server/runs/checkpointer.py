@@ -30,7 +30,7 @@ class Checkpointer:
         """When the next checkpoint should be written."""
         self._run, self._files, self._trainer_state = run, files, trainer_state
         self._journal = Journal(files.journal)
-        self._journalled_counters, self._journalled_revision = run.counters(), 0
+        self._journalled_revision = 0
         self._checkpointed_position: tuple[int, int, int] | None = None
 
     def store_new_run(self) -> None:
@@ -77,9 +77,9 @@ class Checkpointer:
         changed, revision = cursors.changed_since(self._journalled_revision), cursors.revision
 
         def write() -> None:
-            if weights or changed or counters != self._journalled_counters:
+            if weights or changed or counters != self._run.journalled:
                 self._journal.append(weights, oldest, counters, changed)
-                self._journalled_counters, self._journalled_revision = counters, revision
+                self._run.journalled, self._journalled_revision = counters, revision
 
         return write
 

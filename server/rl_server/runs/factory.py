@@ -38,6 +38,8 @@ class BuiltRun(NamedTuple):
     files: PolicyFiles
     best: SavedPolicy | None
     """The best.onnx of an earlier start."""
+    started_by: str | None = None
+    """The player whose client started the policy, if it was a player's."""
 
 
 class RunFactory:
@@ -50,9 +52,12 @@ class RunFactory:
         if settings.observation_space is not None and settings.action_space is not None:
             Spaces(settings.observation_space, settings.action_space)  # Raises if they are not supported.
 
-    def create(self, name: str, spaces: Spaces) -> BuiltRun:
+    def create(self, name: str, spaces: Spaces, player: str | None) -> BuiltRun:
         _log.info("Policy %r is new. Building its model takes some seconds.", name)
-        return self._build(name, spaces, self._start_from.get(name) or self._start_from.get(None), Counters())
+        source = self._start_from.get(name) or self._start_from.get(None)
+        built = self._build(name, spaces, source, Counters())
+        built.files.save_starter(player)
+        return built._replace(started_by=player)
 
     def resume_all(self) -> list[BuiltRun]:
         """Builds every policy in the data folder. Raises if one does not fit the settings."""
@@ -71,7 +76,7 @@ class RunFactory:
             else:
                 continue
             self._check_stored(name, spaces, files)
-            resumed.append(self._build(name, spaces, source, counters))
+            resumed.append(self._build(name, spaces, source, counters)._replace(started_by=files.starter()))
         return resumed
 
     def _build(self, name: str, spaces: Spaces, source: Source, counters: Counters) -> BuiltRun:
@@ -79,7 +84,8 @@ class RunFactory:
         policy, journal, backlog = trainer.policy, None, None
         if isinstance(source, StoredRun) and policy.resumed:
             journal, backlog = source.journal, source.backlog()
-        demonstrations = Demonstrations(files.demonstrations, spaces, counters.trained)
+        max_bytes = self._settings.imitation.max_size
+        demonstrations = Demonstrations(files.demonstrations, spaces, counters.trained, max_bytes)
         run = Run(name, policy, self._settings, demonstrations, journal or counters, backlog)
         best = policy_file.read(files.best) if files.best.exists() else None
         checkpointer = Checkpointer(run, files, trainer.state)

@@ -29,6 +29,8 @@ class Health(enum.IntEnum):
     # Training goes on with these.
     CURVES_FAILED = enum.auto()
     CALLBACK_FAILED = enum.auto()
+    DEMONSTRATIONS_SKIPPED = enum.auto()
+    DEMONSTRATIONS_NOT_STORED = enum.auto()
     EXPORT_FAILED = enum.auto()
     CHECKPOINT_FAILED = enum.auto()
     CRASHED = enum.auto()
@@ -51,6 +53,8 @@ class Health(enum.IntEnum):
 _MESSAGES = {
     Health.CURVES_FAILED: "the curves are not being kept",
     Health.CALLBACK_FAILED: "on_update failed",
+    Health.DEMONSTRATIONS_SKIPPED: "training goes on without some demonstrations",
+    Health.DEMONSTRATIONS_NOT_STORED: "new demonstrations are not being stored",
     Health.EXPORT_FAILED: "the exported policy is out of date, and is written again later",
     Health.CHECKPOINT_FAILED: "the last checkpoint failed, and is tried again at the next interval",
     Health.UPDATE_FAILED: "the last update failed and was undone",

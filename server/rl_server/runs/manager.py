@@ -91,11 +91,14 @@ class RunManager:
             for each in self.runs.values():
                 each.run.sample_bottleneck()
 
-    async def run_for(self, hello: Hello) -> ActiveRun:
-        """Returns the run that this client asks for. A policy's first client creates it."""
+    async def run_for(self, hello: Hello, player: str | None) -> ActiveRun:
+        """Returns the run that this client asks for. A policy's first client creates it.
+
+        `player` is the owner of the client's token, or None for the admin.
+        """
         if hello.policy not in self.runs:
             # The client may leave meanwhile, but a policy that has reached the disk must also be activated.
-            await asyncio.shield(self._create_once(hello))
+            await asyncio.shield(self._create_once(hello, player))
         return self.runs[hello.policy]
 
     def _monitors(self) -> list[HealthMonitor]:
@@ -109,19 +112,29 @@ class RunManager:
         for monitor in self._monitors():
             (monitor.report if hung else monitor.clear)(Health.HUNG)
 
-    async def _create_once(self, hello: Hello) -> None:
+    async def _create_once(self, hello: Hello, player: str | None) -> None:
         async with self._creating:
             if hello.policy not in self.runs:
-                await self._create(hello.policy, self._new_policy_spaces(hello))
+                self._require_room(player)
+                await self._create(hello.policy, self._new_policy_spaces(hello), player)
+
+    def _require_room(self, player: str | None) -> None:
+        """Refuses a new policy if the server, or this player, has all that it may have."""
+        if len(self.runs) >= MAX_POLICIES:
+            raise RefusedError(
+                "policy", f"the server already has {MAX_POLICIES} policies, which is its limit"
+            )
+        started = sum(each.started_by == player for each in self.runs.values())
+        if player is not None and started >= self._settings.max_policies_per_player:
+            problem = f"player {player!r} has started {started} policies"
+            raise RefusedError(
+                "policy", f"{problem}, and the server's max_policies_per_player allows no more"
+            )
 
     def _new_policy_spaces(self, hello: Hello) -> Spaces:
         """Returns the spaces from the client or from the settings, or refuses the new policy."""
         if not (0 < len(hello.policy) <= _MAX_NAME and hello.policy.isprintable()):
             raise RefusedError("policy", f"a policy's name must be 1 to {_MAX_NAME} printable characters")
-        if len(self.runs) >= MAX_POLICIES:
-            raise RefusedError(
-                "policy", f"the server already has {MAX_POLICIES} policies, which is its limit"
-            )
         chosen = []
         for name in ("observation_space", "action_space"):
             offered, configured = getattr(hello, name), getattr(self._settings, name)
@@ -138,12 +151,13 @@ class RunManager:
         except InputError as error:
             raise RefusedError("spaces", str(error)) from error
 
-    async def _create(self, name: str, spaces: Spaces) -> None:
+    async def _create(self, name: str, spaces: Spaces, player: str | None) -> None:
         """Raises only `RefusedError`. It reports each failure itself, because the client may have left."""
         # Clients retry often, and each attempt would take seconds of the training thread from other policies.
         if time.monotonic() >= self._disk_full_until:
             try:
-                return self._activate(await self._thread.run(partial(self._factory.create, name, spaces)))
+                create = partial(self._factory.create, name, spaces, player)
+                return self._activate(await self._thread.run(create))
             except StorageError as error:
                 self._disk_full_until, self._disk_problem = time.monotonic() + _DISK_FULL_S, str(error)
             except StoppingError as error:

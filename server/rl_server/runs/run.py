@@ -60,7 +60,10 @@ class Run:
         )
         self.progress = Progress(settings.stop, earlier.counters)
         self.health = HealthMonitor(name)
+        self._undone_steps = earlier.counters.undone
         self._check_stop()
+        self.journalled = self.counters()
+        """The counters that a crash would leave. A disk thread replaces them after each journal entry."""
 
     def publish(self, update: UpdateResult, now: float) -> None:
         """Ends the update that is under way, and makes its result the newest version."""
@@ -82,6 +85,7 @@ class Run:
         return Counters(
             received=inbox.received,
             trained=inbox.trained,
+            undone=self._undone_steps,
             dropped=dict(inbox.dropped),
             cloned=self.progress.cloned_steps,
             scores=self.stats.counters(),
@@ -103,7 +107,7 @@ class Run:
 
     def status(self) -> status.Policy:
         inbox, stats, lags = self.intake.inbox, self.stats, self.intake.inbox.lags
-        state, bottleneck = self._state()
+        demonstrations, (state, bottleneck) = self.intake.demonstrations, self._state()
         return status.Policy(
             version=self.stream.version,
             state=state,
@@ -125,7 +129,9 @@ class Run:
             demonstration_episodes=stats.demonstration.episodes,
             demonstration_return_mean=stats.demonstration.return_mean,
             demonstration_metrics=stats.demonstration.metric_means,
-            demonstration_steps=self.intake.demonstrations.steps,
+            demonstration_steps=demonstrations.steps,
+            demonstration_steps_damaged=sum(demonstrations.damaged_rows.values()),
+            demonstration_files_damaged=len(demonstrations.damaged_files),
             steps_received=inbox.received,
             steps_trained=inbox.trained,
             steps_queued=inbox.queued,

@@ -108,7 +108,7 @@ class TrainingLoop:
             if self._closing.is_set():
                 return
         # Read once, because a disk thread may store more demonstrations at any moment.
-        demonstration_steps = self._run.intake.demonstrations.steps
+        demonstration_steps = self._check_demonstrations()
         if (batch := self._take_batch(demonstration_steps)) is None:
             await wait_at_most(self._wakeup, self._checkpointer.due_at - time.monotonic())
             return
@@ -117,6 +117,18 @@ class TrainingLoop:
         self._on_change()
         if published:
             await self._report()
+
+    def _check_demonstrations(self) -> int:
+        """Reports any that cannot be used, and returns the number of stored steps."""
+        run, store = self._run, self._run.intake.demonstrations
+        if problem := store.problem:
+            run.health.report(Health.DEMONSTRATIONS_SKIPPED, Error(problem))
+        else:
+            run.health.clear(Health.DEMONSTRATIONS_SKIPPED)
+        if (gone := run.progress.cloned_steps - (steps := store.steps)) > 0:
+            _log.warning("Policy %r: %d recorded steps are no longer in its file.", run.name, gone)
+            run.progress.cloned_steps = steps  # Otherwise the warm start would miss as many new ones.
+        return steps
 
     def _take_batch(self, demonstration_steps: int) -> list[Fragment] | None:
         """Returns None if there is nothing to train on, and an empty batch for a warm start alone."""
@@ -155,8 +167,13 @@ class TrainingLoop:
             run.publish(update, time.monotonic())
         return journalled
 
-    def _training_job(self, batch: list[Fragment], demonstration_steps: int) -> Callable[[], UpdateResult]:
-        """Reads what the update needs from the run, and returns the work for the training thread."""
+    def _training_job(
+        self, batch: list[Fragment], demonstration_steps: int
+    ) -> Callable[[], UpdateResult | None]:
+        """Reads what the update needs from the run, and returns the work for the training thread.
+
+        That work returns None for a warm start whose demonstrations cannot be read.
+        """
         run, settings, store = self._run, self._run.settings.imitation, self._run.intake.demonstrations
         new_steps = self._warm_start_steps(demonstration_steps)
         faded = min(
@@ -167,11 +184,10 @@ class TrainingLoop:
         wanted = min(wanted, _MAX_IMITATION_BYTES // run.policy.spaces.observations.dtype.itemsize)
         budget_bytes, rng = run.stream.budget.budget_bytes(), random.Random(run.stream.version)
 
-        def train() -> UpdateResult:
-            imitation = (
-                ImitationBatch(store.sample(wanted, rng), new_steps, weight) if new_steps or weight else None
-            )
-            return self._trainer.train(batch, imitation, budget_bytes)
+        def train() -> UpdateResult | None:
+            drawn = store.sample(wanted, rng) if new_steps or weight else []
+            imitation = ImitationBatch(drawn, new_steps, weight) if drawn else None
+            return self._trainer.train(batch, imitation, budget_bytes) if batch or drawn else None
 
         return train
 

@@ -22,7 +22,7 @@ from rl_shared.spaces.description import Description
 
 _log = logging.getLogger(__name__)
 
-FORMAT = 1
+FORMAT = 2
 _HEADER_FILE = "checkpoint.json"
 
 

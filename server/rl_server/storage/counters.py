@@ -25,6 +25,8 @@ class Counters:
 
     received: int = 0
     trained: int = 0
+    undone: int = 0
+    """Steps that counted as trained until a crash took the learner back. They now count as dropped."""
     dropped: dict[str, int] = field(default_factory=dict)
     cloned: int = 0
     """How many demonstration steps the warm start (behaviour cloning) has covered."""

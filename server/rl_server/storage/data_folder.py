@@ -42,11 +42,19 @@ class PolicyFiles:
     checkpoints: Path
     curves: Path
     tensorboard: Path
+    started_by: Path
 
     @classmethod
     def inside(cls, folder: Path) -> "PolicyFiles":
         names = "latest.onnx", "best.onnx", "demonstrations.sqlite", "journal.sqlite", "checkpoints"
-        return cls(*(folder / name for name in (*names, "curves.sqlite", "tensorboard")))
+        return cls(*(folder / name for name in (*names, "curves.sqlite", "tensorboard", "started-by")))
+
+    def starter(self) -> str | None:
+        """Returns the name of the player who started the policy, if a player did."""
+        return DataFolder(self.started_by.parent).read(self.started_by.name) or None
+
+    def save_starter(self, player: str | None) -> None:
+        DataFolder(self.started_by.parent).write(self.started_by.name, player or "")
 
 
 class DataFolder:

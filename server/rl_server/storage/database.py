@@ -9,6 +9,8 @@ from rl_server.storage.data_folder import NewerFormatError, StorageError, make_f
 
 _DAMAGE_MESSAGES = "no such table", "no such column", "unsupported file format", "Could not decode"
 """SQLite reports these as `OperationalError`, as it does a full disk or a lock."""
+_MAX_LOST_ROWS = 10_000
+"""After this many unreadable rowids in a row, a damaged table is taken to have ended."""
 
 
 class DamagedError(StorageError):
@@ -40,6 +42,19 @@ def is_damage(error: Exception) -> bool:
     if isinstance(error, sqlite3.OperationalError):
         return str(error).startswith(_DAMAGE_MESSAGES)
     return type(error) is sqlite3.DatabaseError  # Only a corrupt file raises the base class itself.
+
+
+def readable_rows(path: Path, table: str) -> Iterator[tuple[object, ...]]:
+    """Yields what can still be read of a damaged file's table. It does not change the file."""
+    with contextlib.closing(sqlite3.connect(f"{path.absolute().as_uri()}?immutable=1", uri=True)) as database:
+        database.execute("PRAGMA writable_schema = ON")  # SQLite then reads a file that has been cut short.
+        rowid = last_found = 0
+        # A scan would end at the first bad page, so each row is looked up by itself.
+        while (rowid := rowid + 1) <= last_found + _MAX_LOST_ROWS:
+            with contextlib.suppress(sqlite3.DatabaseError):
+                if row := database.execute(f"SELECT * FROM {table} WHERE rowid = ?", (rowid,)).fetchone():
+                    last_found = rowid
+                    yield row
 
 
 def stored_format(database: sqlite3.Connection, path: Path, newest: int) -> int:

@@ -1,16 +1,33 @@
-"""Demonstrations (recorded play), in an SQLite file. An upload is on disk before it is acknowledged."""
+"""Demonstrations (recorded play), in an SQLite file. An upload is on disk before it is confirmed.
 
+Nothing here deletes a recording. A damaged row is skipped, a damaged file is kept under another name, and a
+full store takes no more.
+"""
+
+import itertools
 import json
+import logging
+import math
 import random
-from functools import partial
+import shutil
+import sqlite3
+import threading
+import zlib
+from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import TypeVar
 
-from rl_server.storage.database import stored_format, transaction
-from rl_shared.errors import InputError
+from rl_server.storage.data_folder import StorageError
+from rl_server.storage.database import DamagedError, readable_rows, stored_format, transaction
+from rl_shared.errors import InputError, ProtocolError
 from rl_shared.rollouts import fragment
 from rl_shared.rollouts.fragment import Fragment
 from rl_shared.rollouts.joining import join_consecutive
 from rl_shared.spaces.layout import Spaces
+
+_log = logging.getLogger(__name__)
+
+_Result = TypeVar("_Result")
 
 _FORMAT = 1
 _SCHEMA = f"""
@@ -24,76 +41,218 @@ CREATE TABLE IF NOT EXISTS uploads (
     data BLOB NOT NULL,
     PRIMARY KEY (client, sequence)
 );
+CREATE TABLE IF NOT EXISTS checksums (
+    client BLOB, sequence INTEGER, crc32 INTEGER, PRIMARY KEY (client, sequence)
+);
 PRAGMA user_version = {_FORMAT};
-COMMIT;
 """
+"""`checksums` is optional. An upload that has none is checked only by decoding it."""
+_STEPS = f"min(max(coalesce(CAST(steps AS INTEGER), 0), 1), {fragment.MAX_STEPS})"
+"""A row's steps, which stay a possible number even if the row is damaged."""
 _BLOCK_STEPS = 64
 """Consecutive uploads are sampled in blocks of this many steps or more, so a recurrent model has context."""
+_RESERVED_BYTES, _RESERVED_SHARE = 1 << 30, 0.1
+"""The smaller of these is left free on the disk, because training stops if the journal cannot grow."""
+_WAIT_FOR_WRITE_S = 5.0
+
+
+class StoreFullError(StorageError):
+    """The demonstrations have reached `imitation.max_size`."""
 
 
 class Demonstrations:
     """One policy's stored demonstrations.
 
-    One disk thread calls `add`, and the training thread calls `sample`. The event loop only reads the counts.
+    One disk thread calls `add`, and the training thread calls `sample`. The event loop only reads attributes.
     """
 
-    def __init__(self, path: Path, spaces: Spaces, trained_steps: int = 0) -> None:
-        self._path, self._spaces = path, spaces
-        self._connect = partial(transaction, path, "the demonstrations")
+    def __init__(
+        self, path: Path, spaces: Spaces, trained_steps: int = 0, max_bytes: float = math.inf
+    ) -> None:
+        self._path, self._spaces, self._max_bytes = path, spaces, max_bytes
         self._description = json.dumps(spaces.descriptions)
+        self._lock = threading.Lock()
         self.steps = 0
-        self.trained_steps_at_newest = 0
+        """The steps in the file, including the damaged ones."""
+        self.trained_steps_at_newest = trained_steps
         """How many steps the policy had been trained on when the newest upload arrived."""
+        self.damaged_rows: dict[int, int] = {}
+        """The steps of each damaged row that sampling has found, by rowid. It is replaced, never changed."""
+        self.damaged_files = sorted(path.parent.glob(f"{path.stem}*.damaged"))
+        self._read_error: str | None = None
         if path.exists():
-            self._open(trained_steps)
+            self._use(self._count)
+        else:
+            self.trained_steps_at_newest = 0
+
+    @property
+    def problem(self) -> str | None:
+        """What keeps some demonstrations from being used, if anything does."""
+        rows, problems = self.damaged_rows, [self._read_error]
+        if rows:
+            where = f"{len(rows):,} damaged row(s) of {self._path}, from rowid {min(rows)} on"
+            problems.append(f"{sum(rows.values()):,} steps are in {where}")
+        for each in self.damaged_files:
+            problems.append(f"{each} is damaged, and only what could be read was copied from it")
+        return "; ".join(filter(None, problems)) or None
 
     def add(self, client: bytes, sequence: int, steps: int, data: bytes, trained_steps: int) -> None:
-        """Stores an upload. One that is sent again, even to a later run, is stored only once."""
-        with self._connect() as database:
-            if not self.steps:
-                database.executescript(_SCHEMA)
-                database.execute("INSERT OR IGNORE INTO spaces VALUES (?)", (self._description,))
-            row = client, sequence % 2**63, steps, trained_steps, data
-            added = database.execute("INSERT OR IGNORE INTO uploads VALUES (?, ?, ?, ?, ?)", row).rowcount
-        if added:
-            self.trained_steps_at_newest, self.steps = trained_steps, self.steps + steps
+        """Stores an upload, or raises `StorageError`. One that is sent again is stored only once."""
+        key = client, sequence % 2**63
+
+        def insert(database: sqlite3.Connection) -> bool:
+            if not _has_checksums(database):
+                self._create_tables(database)
+                self._count(database)  # The file may have been moved away since it was opened.
+            if database.execute("SELECT 1 FROM uploads WHERE client = ? AND sequence = ?", key).fetchone():
+                return False
+            self._require_room(database, len(data))
+            database.execute("INSERT INTO uploads VALUES (?, ?, ?, ?, ?)", (*key, steps, trained_steps, data))
+            database.execute("INSERT OR REPLACE INTO checksums VALUES (?, ?, ?)", (*key, zlib.crc32(data)))
+            return True
+
+        with self._lock:
+            if self._use(insert):
+                self.trained_steps_at_newest, self.steps = trained_steps, self.steps + steps
 
     def sample(self, steps: int, rng: random.Random) -> list[Fragment]:
-        """Samples random blocks that total about `steps` steps, or all blocks if there are too few."""
-        with self._connect() as database:
-            blocks: list[list[tuple[int, int]]] = [[]]
-            for row in database.execute(
-                "SELECT rowid, steps FROM uploads ORDER BY client, sequence"
-            ).fetchall():
-                if sum(count for _, count in blocks[-1]) >= _BLOCK_STEPS:
-                    blocks.append([])
-                blocks[-1].append(row)
-            chosen = []
-            for index in rng.sample(range(len(blocks)), len(blocks)):
-                if steps > 0:
-                    chosen.append(index)
-                    steps -= sum(count for _, count in blocks[index])
-            drawn: list[tuple[bytes, Fragment]] = []
-            # Blocks are read in the order of play, so that neighbouring ones can be joined.
-            for rowid, _ in (row for index in sorted(chosen) for row in blocks[index]):
-                ((client, data),) = database.execute(
-                    "SELECT client, data FROM uploads WHERE rowid = ?", (rowid,)
-                )
-                drawn += [(client, each) for each in fragment.decode(data, self._spaces, memory_size=0)]
+        """Samples random blocks that total about `steps` steps, or all blocks if there are too few.
+
+        What cannot be read is left out, and `problem` then says why. So the result may be empty.
+        """
+        if not self._lock.acquire(timeout=_WAIT_FOR_WRITE_S):
+            self._read_error = f"a write to {self._path} is waiting for the disk"
+            return []
+        try:
+            drawn, self._read_error = self._use(lambda database: list(self._draw(database, steps, rng))), None
+        except StorageError as error:
+            drawn, self._read_error = [], str(error)
+        finally:
+            self._lock.release()
         return join_consecutive(drawn)
 
-    def _open(self, trained_steps: int) -> None:
-        with self._connect() as database:
-            if not stored_format(database, self._path, _FORMAT):
-                return
-            if database.execute(
-                "SELECT 1 FROM spaces WHERE description != ?", (self._description,)
-            ).fetchone():
-                raise InputError(f"{self._path} was recorded with other spaces; move it away")
-            # If the policy's step count has gone back, as on a fresh start, later uploads count as new.
-            database.execute(
-                "UPDATE uploads SET trained_steps = ?1 WHERE trained_steps > ?1", (trained_steps,)
-            )
-            ((self.steps, self.trained_steps_at_newest),) = database.execute(
-                "SELECT coalesce(sum(steps), 0), coalesce(max(trained_steps), 0) FROM uploads"
-            )
+    def _use(self, work: Callable[[sqlite3.Connection], _Result]) -> _Result:
+        """Does the work in one transaction. If the file turns out damaged, does it again on a new one."""
+        try:
+            return self._transact(work)
+        except DamagedError as error:
+            self._replace_file(error)
+            return self._transact(work)
+
+    def _transact(self, work: Callable[[sqlite3.Connection], _Result]) -> _Result:
+        with transaction(self._path, "the demonstrations") as database:
+            return work(database)
+
+    def _create_tables(self, database: sqlite3.Connection) -> None:
+        database.executescript(_SCHEMA)
+        database.execute("INSERT OR IGNORE INTO spaces VALUES (?)", (self._description,))
+
+    def _count(self, database: sqlite3.Connection) -> None:
+        """Checks that the file belongs to this policy, and reads its totals."""
+        self.damaged_rows = {}
+        if not stored_format(database, self._path, _FORMAT):
+            if database.execute("SELECT 1 FROM sqlite_master").fetchone():
+                raise DamagedError(f"{self._path} is damaged: it has no format number")
+            self.steps = self.trained_steps_at_newest = 0
+            return
+        if database.execute("SELECT 1 FROM spaces WHERE NOT json_valid(description)").fetchone():
+            raise DamagedError(f"{self._path} is damaged: its spaces cannot be read")
+        if database.execute("SELECT 1 FROM spaces WHERE description != ?", (self._description,)).fetchone():
+            raise InputError(f"{self._path} was recorded with other spaces; move it away")
+        # If the policy's step count has gone back, as on a fresh start, later uploads count as new.
+        newest = self.trained_steps_at_newest
+        database.execute("UPDATE uploads SET trained_steps = ?1 WHERE trained_steps > ?1", (newest,))
+        ((self.steps, self.trained_steps_at_newest),) = database.execute(
+            f"SELECT coalesce(sum({_STEPS}), 0), coalesce(max(trained_steps), 0) FROM uploads"
+        )
+
+    def _require_room(self, database: sqlite3.Connection, size: int) -> None:
+        ((used,),) = database.execute(
+            "SELECT (page_count - freelist_count) * page_size "
+            "FROM pragma_page_count, pragma_freelist_count, pragma_page_size"
+        )
+        if used + size > self._max_bytes:
+            limit = f"imitation.max_size, which is {self._max_bytes:,} bytes"
+            raise StoreFullError(f"{self._path} has reached {limit}. Raise that, or move the file away")
+        self._require_free_disk(size)
+
+    def _require_free_disk(self, size: int) -> None:
+        disk = shutil.disk_usage(self._path.parent)
+        if disk.free - size < min(_RESERVED_BYTES, _RESERVED_SHARE * disk.total):
+            raise StorageError(f"the disk of {self._path} is nearly full, and the rest is kept for training")
+
+    def _draw(
+        self, database: sqlite3.Connection, steps: int, rng: random.Random
+    ) -> Iterator[tuple[bytes, Fragment]]:
+        if not stored_format(database, self._path, _FORMAT):
+            self._count(database)  # The file has been moved away since it was opened.
+            return
+        blocks: list[dict[int, int]] = [{}]
+        query = f"SELECT rowid, {_STEPS} FROM uploads ORDER BY client, sequence"
+        for rowid, count in database.execute(query).fetchall():
+            if sum(blocks[-1].values()) >= _BLOCK_STEPS:
+                blocks.append({})
+            if rowid not in self.damaged_rows:
+                blocks[-1][rowid] = count
+        chosen = []
+        for index in rng.sample(range(len(blocks)), len(blocks)):
+            if steps > 0:
+                chosen.append(index)
+                steps -= sum(blocks[index].values())
+        source = "uploads LEFT JOIN checksums USING (client, sequence)"
+        source = source if _has_checksums(database) else "uploads, (SELECT NULL AS crc32)"
+        query = (
+            f"SELECT CAST(client AS BLOB), CAST(data AS BLOB), crc32 FROM {source} WHERE uploads.rowid = ?"
+        )
+        # Blocks are read in the order of play, so that neighbouring ones can be joined.
+        for rowid, count in (row for index in sorted(chosen) for row in blocks[index].items()):
+            client, data, crc32 = database.execute(query, (rowid,)).fetchone() or (b"", b"", None)
+            if pieces := self._decode_row(data or b"", crc32):
+                yield from ((client, each) for each in pieces)
+            else:
+                self.damaged_rows = self.damaged_rows | {rowid: count}
+
+    def _decode_row(self, data: bytes, crc32: int | None) -> list[Fragment]:
+        """Returns no fragments if the row is damaged."""
+        try:
+            return decode(data, self._spaces) if crc32 in (None, zlib.crc32(data)) else []
+        except ProtocolError:
+            return []
+
+    def _replace_file(self, damage: DamagedError) -> None:
+        """Renames the damaged file, and begins a new one with the rows that can still be read."""
+        names = (self._path.with_suffix(f".{number}.damaged") for number in itertools.count(1))
+        kept = next(each for each in names if not each.exists())
+        try:
+            self._path.rename(kept)
+        except OSError as error:
+            raise StorageError(f"{damage}. It cannot be renamed: {error.strerror}") from error
+        self.damaged_files = [*self.damaged_files, kept]
+
+        def copy(database: sqlite3.Connection) -> None:
+            self._require_free_disk(kept.stat().st_size)
+            self._create_tables(database)
+            for table, values in (("uploads", "?, ?, ?, ?, ?"), ("checksums", "?, ?, ?")):
+                database.executemany(
+                    f"INSERT OR IGNORE INTO {table} VALUES ({values})", readable_rows(kept, table)
+                )
+
+        try:
+            self._transact(copy)
+        except StorageError as error:
+            _log.error("Nothing could be copied from %s: %s", kept, error)
+        self._transact(self._count)
+        _log.error("%s. It is kept as %s, and %d steps were copied from it.", damage, kept.name, self.steps)
+
+
+def decode(data: bytes, spaces: Spaces) -> list[Fragment]:
+    """Decodes one upload's demonstrations. Raises `ProtocolError` unless all of them may be trained on."""
+    pieces = fragment.decode(data, spaces, memory_size=0)
+    for each in pieces:
+        if reason := fragment.invalid_reason(each, spaces):
+            raise ProtocolError(f"in a demonstration, {reason}")
+    return pieces
+
+
+def _has_checksums(database: sqlite3.Connection) -> bool:
+    return bool(database.execute("SELECT 1 FROM sqlite_master WHERE name = 'checksums'").fetchone())

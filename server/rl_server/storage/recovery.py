@@ -76,11 +76,10 @@ def _read_journal(files: PolicyFiles, checkpoint: Checkpoint) -> JournalState | 
         _log.warning("Policy %r: the learner goes back from version %d to %d.", header.policy, *versions)
     # Updates after the checkpoint are lost, so their steps no longer count as trained.
     trained = min(at_checkpoint.trained, journal.counters.trained)
-    return journal._replace(
-        counters=replace(
-            journal.counters, trained=trained, cloned=at_checkpoint.cloned, reached=at_checkpoint.reached
-        )
-    )
+    undone = journal.counters.undone + journal.counters.trained - trained
+    cloned, reached = at_checkpoint.cloned, at_checkpoint.reached
+    counters = replace(journal.counters, trained=trained, undone=undone, cloned=cloned, reached=reached)
+    return journal._replace(counters=counters)
 
 
 def _check_settings(checkpoint: Checkpoint, settings: Settings) -> None:

@@ -55,8 +55,8 @@ class Acknowledged:
 class Hello:
     """The client's first message on each connection. It authenticates the client and names a policy to join.
 
-    `receipts`, `detours` and `pulses` opt in to those messages. With `probing` set, the client joins no
-    policy and only measures the connection.
+    `receipts`, `detours`, `pulses` and `confirmations` opt in to those messages. With `probing` set, the
+    client joins no policy and only measures the connection.
     """
 
     protocol: int
@@ -73,6 +73,7 @@ class Hello:
     acknowledged: Acknowledged | None = None
     pulses: bool = False
     probing: bool = False
+    confirmations: bool = False
 
 
 @dataclass(frozen=True)
@@ -102,6 +103,7 @@ class Welcome:
     model: Model | None = None
     memory_grid: float = 0.0
     retry_s: float = 0.0
+    confirmations: bool = False
 
 
 @dataclass(frozen=True)
@@ -191,6 +193,19 @@ class Upload:
 
 
 @dataclass(frozen=True)
+class Confirmation:
+    """The server's answer to an upload of demonstrations: they are on its disk, unless there is a `problem`.
+
+    A grant acknowledges the upload either way, so that play behind it goes on. The client may send it again
+    later, unless the problem is `final`.
+    """
+
+    sequence: int
+    problem: str = ""
+    final: bool = False
+
+
+@dataclass(frozen=True)
 class Receipt:
     """The client's confirmation of the server's messages, from which the server measures the connection.
 
@@ -253,6 +268,7 @@ Message = (
     | Detour
     | Grant
     | Upload
+    | Confirmation
     | Receipt
     | Limit
     | Pulse

@@ -114,9 +114,9 @@ def routes(state: AppState) -> APIRouter:
     @router.get("/metrics", response_class=Response, responses={200: {"content": {"text/plain": {}}}})
     async def prometheus_metrics() -> Response:
         """The status, for Prometheus."""
-        return Response(
-            await asyncio.to_thread(prometheus.page, state.status()), media_type=CONTENT_TYPE_LATEST
-        )
+        journalled = {name: each.run.journalled for name, each in state.manager.runs.items()}
+        page = await asyncio.to_thread(prometheus.page, state.status(), journalled)
+        return Response(page, media_type=CONTENT_TYPE_LATEST)
 
     return router
 

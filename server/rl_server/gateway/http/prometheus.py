@@ -1,4 +1,8 @@
-"""Converts the status to Prometheus metrics."""
+"""Converts the status to Prometheus metrics.
+
+Prometheus takes any fall of a counter for a reset to 0, and then adds the whole count again. So a policy's
+counters are the ones in its journal, which a crash cannot lower.
+"""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -6,7 +10,9 @@ from typing import Any, NamedTuple, get_args
 
 from prometheus_client import CollectorRegistry, Metric, ProcessCollector, generate_latest
 
+from rl_server.runs import outliers
 from rl_server.status import Client, LimitedBy, Policy, Status, TroubleKind
+from rl_server.storage.counters import Counters, ScoreCounters
 
 
 class _Figure(NamedTuple):
@@ -34,8 +40,10 @@ _OF_POLICIES = (
     _Figure("evaluation_return_mean", "gauge", "The mean return of the last evaluated version."),
     _Figure("evaluation_metrics", "gauge", "The game's own numbers, over the same evaluations.", "name"),
     _Figure("demonstration_steps", "gauge", "Recorded steps on disk."),
+    _Figure("demonstration_steps_damaged", "gauge", "Of those, the ones found damaged."),
+    _Figure("demonstration_files_damaged", "gauge", "Damaged files of demonstrations, put aside."),
     _Figure("steps_received", "counter", "Steps received."),
-    _Figure("steps_trained", "counter", "Steps trained on."),
+    _Figure("steps_trained", "counter", "Steps trained on, even if a crash has undone that."),
     _Figure("steps_queued", "gauge", "Steps that wait, or are in training."),
     _Figure("steps_dropped", "counter", "Steps received and not trained on.", "reason"),
     _Figure("lag_mean", "gauge", "Versions between playing and training, in the latest batch."),
@@ -64,9 +72,13 @@ _OF_CLIENTS = (
 @dataclass(eq=False)
 class _Snapshot:
     status: Status
+    journalled: dict[str, Counters]
 
     def collect(self) -> Iterator[Metric]:
-        policies = [({"policy": name}, _policy_values(each)) for name, each in self.status.policies.items()]
+        policies = [
+            ({"policy": name}, _policy_values(each) | _counter_values(self.journalled[name]))
+            for name, each in self.status.policies.items()
+        ]
         clients = [
             ({"policy": each.policy, "client": each.name, "id": each.id}, _client_values(each))
             for each in self.status.clients
@@ -77,11 +89,11 @@ class _Snapshot:
         yield from (_metric("rl_client", figure, clients) for figure in _OF_CLIENTS)
 
 
-def page(status: Status) -> bytes:
+def page(status: Status, journalled: dict[str, Counters]) -> bytes:
     """Returns the text for `/metrics`. Any thread may call it."""
     registry = CollectorRegistry()
     ProcessCollector(registry=registry)
-    registry.register(_Snapshot(status))
+    registry.register(_Snapshot(status, journalled))
     return generate_latest(registry)
 
 
@@ -89,6 +101,18 @@ def _policy_values(policy: Policy) -> dict[str, Any]:
     """Returns the policy's fields, with the error and the bottleneck as numbers."""
     causes = {cause: policy.limited_by == cause for cause in get_args(LimitedBy)}
     return dict(policy) | {"failing": policy.error is not None, "limited_by": causes}
+
+
+def _counter_values(counters: Counters) -> dict[str, Any]:
+    return {
+        "episodes": counters.scores.get("training", ScoreCounters()).episodes,
+        "evaluation_episodes": counters.scores.get("evaluation", ScoreCounters()).episodes,
+        "steps_received": counters.received,
+        "steps_trained": counters.trained + counters.undone,
+        "steps_dropped": counters.dropped,
+        "observation_outliers": counters.outliers.get(outliers.OBSERVATIONS, 0),
+        "reward_outliers": counters.outliers.get(outliers.REWARDS, 0),
+    }
 
 
 def _client_values(client: Client) -> dict[str, Any]:

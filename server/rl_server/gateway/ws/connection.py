@@ -19,7 +19,6 @@ from rl_server.gateway.ws.client_monitor import SILENT_CAUSES, ClientMonitor
 from rl_server.gateway.ws.session import MAX_NAME_LENGTH, Session
 from rl_server.gateway.ws.weight_sender import DetourJob
 from rl_server.runs.active_run import ActiveRun
-from rl_server.storage.data_folder import StorageError
 from rl_shared.errors import ProtocolError, RefusedError
 from rl_shared.protocol import keepalive, wire
 from rl_shared.protocol.messages import (
@@ -92,9 +91,6 @@ class Connection:
                 await self._refuse(Refusal("malformed", str(error)))
             except RefusedError as error:
                 await self._refuse(Refusal(error.code, str(error)))
-            except StorageError as error:
-                _log.error("%s", error)
-                await self._refuse(Refusal("storage", "the server cannot write to its disk; see its log"))
             except WebSocketDisconnect:
                 raise
             except Exception as error:
@@ -136,7 +132,8 @@ class Connection:
         return hello
 
     async def _play(self, hello: Hello) -> None:
-        clients, active = self._app.clients, await self._app.manager.run_for(hello)
+        player = self._app.auth.player(hello.token.encode())
+        clients, active = self._app.clients, await self._app.manager.run_for(hello, player)
         self._health = active.run.health
         session = self._session = Session(hello, active.run, len(clients))
         self._monitor = ClientMonitor(

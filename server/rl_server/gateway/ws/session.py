@@ -60,11 +60,13 @@ class Session:
         holding = hello.holding
         if holding and (holding.run != run.id or run.stream.history.contradicts(holding)):
             holding = None
-        self._turn, self._welcome = Turn.WELCOME, _welcome(run, other_clients, with_model=holding is None)
+        self._turn, self._welcome = Turn.WELCOME, _welcome(run, hello, other_clients, with_model=not holding)
         self.weights = WeightSender(
             run.stream, run.progress, self.meter, holding, takes_detours=hello.detours
         )
-        self.uploads = UploadReceiver(run, self.client, self.name, hello.acknowledged)
+        self.uploads = UploadReceiver(
+            run, self.client, self.name, hello.acknowledged, confirms=hello.confirmations
+        )
         self._version_at_hello = self.weights.version
 
     def receive(self, message: Message) -> UploadJob | None:
@@ -88,6 +90,8 @@ class Session:
             return self._welcome
         if self.meter.overdue:
             return None
+        if self.uploads.confirmations:
+            return self.uploads.confirmations.popleft()
         has_weights = self.weights.has_message
         if not (has_weights and self._turn is Turn.WEIGHTS) and (
             grant := self.uploads.next_grant(has_newest_version=self.weights.is_up_to_date)
@@ -140,7 +144,7 @@ class Session:
         )
 
 
-def _welcome(run: Run, other_clients: int, *, with_model: bool) -> Welcome:
+def _welcome(run: Run, hello: Hello, other_clients: int, *, with_model: bool) -> Welcome:
     train, model = run.settings.train, run.policy.model
     return Welcome(
         PROTOCOL,
@@ -151,6 +155,7 @@ def _welcome(run: Run, other_clients: int, *, with_model: bool) -> Welcome:
         model=model if with_model else None,
         memory_grid=0 if run.settings.stream.mode == "lossless" else _MEMORY_GRID,
         retry_s=other_clients * _RETRY_SLOT_S,
+        confirmations=hello.confirmations,
     )
 
 

@@ -3,7 +3,8 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from rl_server.storage.demonstrations import Demonstrations
+from rl_server.storage import demonstrations
+from rl_server.storage.data_folder import StorageError
 from rl_server.training.interface import PolicyInfo
 from rl_shared.errors import ProtocolError
 from rl_shared.protocol.messages import MAX_METRIC_NAME, MAX_METRICS, MAX_TOTAL, Outcome, Upload
@@ -19,6 +20,14 @@ class CheckedFragment(NamedTuple):
     """Why the learner must not see it, if it must not."""
 
 
+class CheckedUpload(NamedTuple):
+    """What has become of an upload that is not malformed."""
+
+    played: list[CheckedFragment]
+    store_error: StorageError | None
+    """Why the recorded steps are not on disk, if they are not."""
+
+
 @dataclass(frozen=True)
 class UploadJob:
     """One upload to process on a worker thread. Its result goes to `UploadReceiver.finish`."""
@@ -26,33 +35,33 @@ class UploadJob:
     upload: Upload
     client: bytes
     policy: PolicyInfo
-    demonstrations: Demonstrations
+    store: demonstrations.Demonstrations
     steps_trained: int
 
     @property
     def writes_to_disk(self) -> bool:
         return bool(self.upload.demonstrations)
 
-    def run(self) -> list[CheckedFragment] | ProtocolError:
-        """Returns the played fragments, or what is malformed. Raises `StorageError` if the disk fails."""
-        spaces = self.policy.spaces
+    def run(self) -> CheckedUpload | ProtocolError:
+        """Returns the error if the upload is malformed."""
+        upload, spaces = self.upload, self.policy.spaces
         try:
-            played = fragment.decode(self.upload.data, spaces, self.policy.model.memory)
-            for outcome in self.upload.outcomes:
+            played = fragment.decode(upload.data, spaces, self.policy.model.memory)
+            for outcome in upload.outcomes:
                 _check_outcome(outcome)
-            if self.writes_to_disk:
-                self._store_demonstrations()
+            recorded_steps = sum(each.steps for each in demonstrations.decode(upload.demonstrations, spaces))
         except ProtocolError as error:
             return error
-        return [CheckedFragment(each, fragment.invalid_reason(each, spaces)) for each in played]
+        checked = [CheckedFragment(each, fragment.invalid_reason(each, spaces)) for each in played]
+        return CheckedUpload(checked, self._store(recorded_steps) if recorded_steps else None)
 
-    def _store_demonstrations(self) -> None:
-        data, spaces, steps = self.upload.demonstrations, self.policy.spaces, 0
-        for each in fragment.decode(data, spaces, memory_size=0):
-            if reason := fragment.invalid_reason(each, spaces):
-                raise ProtocolError(f"in a demonstration, {reason}")
-            steps += each.steps
-        self.demonstrations.add(self.client, self.upload.sequence, steps, data, self.steps_trained)
+    def _store(self, steps: int) -> StorageError | None:
+        upload = self.upload
+        try:
+            self.store.add(self.client, upload.sequence, steps, upload.demonstrations, self.steps_trained)
+        except StorageError as error:
+            return error
+        return None
 
 
 def _check_outcome(outcome: Outcome) -> None:

@@ -6,20 +6,24 @@ and it also acknowledges the uploads so far.
 
 import enum
 import logging
-from collections import Counter
+from collections import Counter, deque
 from itertools import islice
 from typing import NamedTuple
 
-from rl_server.gateway.ws.upload_job import CheckedFragment, UploadJob
+from rl_server.gateway.ws.upload_job import CheckedFragment, CheckedUpload, UploadJob
+from rl_server.runs.health import Health
 from rl_server.runs.run import Run
-from rl_shared.errors import ProtocolError
-from rl_shared.protocol.messages import Acknowledged, Grant, Upload
+from rl_server.storage.demonstrations import StoreFullError
+from rl_shared.errors import ProtocolError, RefusedError
+from rl_shared.protocol.messages import Acknowledged, Confirmation, Grant, Upload
 
 _log = logging.getLogger(__name__)
 
 _ACK_EVERY = 32
 """After this many unacknowledged uploads, a grant is sent just to acknowledge them."""
 _MAX_REASONS, _MAX_REASON_LENGTH = 16, 64
+_MAX_UNSENT_CONFIRMATIONS = 256
+"""A client that misses a confirmation sends its upload again."""
 
 
 class State(enum.Enum):
@@ -46,7 +50,9 @@ class UploadReceiver:
     counts at `finish`. If the connection ends sooner, it is never acknowledged and the client sends it again.
     """
 
-    def __init__(self, run: Run, client: bytes, name: str, acknowledged: Acknowledged | None) -> None:
+    def __init__(
+        self, run: Run, client: bytes, name: str, acknowledged: Acknowledged | None, *, confirms: bool = False
+    ) -> None:
         """`acknowledged` is the last acknowledgement that the client has had, on an earlier connection."""
         self.state = State.CREDIT_DUE
         self.last_upload: Upload | None = None
@@ -57,6 +63,9 @@ class UploadReceiver:
         """The steps that the client says it has never uploaded, by reason."""
         self.invalid_reason: str | None = None
         """What was wrong with the last invalid fragment."""
+        self.confirmations: deque[Confirmation] = deque(maxlen=_MAX_UNSENT_CONFIRMATIONS)
+        """They must be sent before the next grant."""
+        self._confirms = confirms
         self._run, self._inbox, self._cursors = run, run.intake.inbox, run.intake.cursors
         self._client, self._name = client, name
         self._terms: _GrantTerms | None = None
@@ -67,22 +76,27 @@ class UploadReceiver:
 
     def begin(self, upload: Upload) -> UploadJob | None:
         """Returns the work for another thread, or None for an upload that has been counted before."""
-        if self._note_if_duplicate(upload):
+        # Demonstrations that could not be stored come again under their old number.
+        if self._note_if_duplicate(upload) and not (self._confirms and upload.demonstrations):
             return None
         run = self._run
         return UploadJob(upload, self._client, run.policy, run.intake.demonstrations, self._inbox.trained)
 
-    def finish(self, job: UploadJob, result: list[CheckedFragment] | ProtocolError) -> None:
+    def finish(self, job: UploadJob, result: CheckedUpload | ProtocolError) -> None:
         """Counts the upload, and queues its steps for the learner. Raises if it was malformed."""
         upload = job.upload
+        if upload.demonstrations:
+            self._answer_demonstrations(upload.sequence, result)
         if self._note_if_duplicate(upload):  # The client's other connection may have delivered it meanwhile.
             return
         if isinstance(result, ProtocolError):
             # It is acknowledged all the same, so that the client does not send it again and again.
             self._cursors.advance(self._client, upload.sequence, 0)
             raise result
-        self._cursors.advance(self._client, upload.sequence, sum(each.fragment.steps for each in result))
-        for each in result:
+        self._cursors.advance(
+            self._client, upload.sequence, sum(each.fragment.steps for each in result.played)
+        )
+        for each in result.played:
             self._queue(each)
         for outcome in upload.outcomes:
             self._run.stats.add_outcome(outcome, self._run.stream.version)
@@ -114,6 +128,25 @@ class UploadReceiver:
     def close(self) -> None:
         """Gives this client's share of each batch to the others."""
         self._inbox.remove_supplier(self._client)
+
+    def _answer_demonstrations(self, sequence: int, result: CheckedUpload | ProtocolError) -> None:
+        """Tells the client whether they are stored. Raises `RefusedError` if that is the only way."""
+        health = self._run.health
+        if isinstance(result, ProtocolError):
+            answer = Confirmation(sequence, str(result), final=True)
+        elif result.store_error is None:
+            answer = Confirmation(sequence)
+            health.clear(Health.DEMONSTRATIONS_NOT_STORED)
+        else:
+            problem = "the server cannot write to its disk; see its log"
+            if isinstance(result.store_error, StoreFullError):
+                problem = "the server's demonstrations have reached its setting imitation.max_size"
+            answer = Confirmation(sequence, problem)
+            health.report(Health.DEMONSTRATIONS_NOT_STORED, result.store_error)
+            if not self._confirms:
+                raise RefusedError("storage", problem)
+        if self._confirms:
+            self.confirmations.append(answer)
 
     def _note_if_duplicate(self, upload: Upload) -> bool:
         if is_duplicate := upload.sequence <= self._cursors[self._client].sequence:

@@ -3,6 +3,8 @@
 import dataclasses
 import random
 import tempfile
+from collections import Counter
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -10,17 +12,19 @@ import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
+from rl_client.buffer.steps import PendingStep, Step
 from rl_server.config.settings import Settings, TrainSettings
+from rl_server.gateway.http import prometheus
 from rl_server.gateway.ws.session import Session
 from rl_server.runs.run import Run
 from rl_server.storage.demonstrations import Demonstrations
-from rl_shared.errors import ProtocolError
+from rl_shared.errors import ProtocolError, RefusedError
 from rl_shared.protocol.messages import Delta, Keyframe, Welcome
 from rl_shared.rollouts import fragment
 from rl_shared.weights import edits
 from tests.support.edits import random_edits
 from tests.support.games import DISCRETE
-from tests.support.pair import Pair, StoredPair
+from tests.support.pair import STEP, Pair, StoredPair
 
 EVENTS = ["play", "end_episode", "tick", "publish", "reconnect", "exchange"]
 EVENTS += 2 * ["client_sends", "server_sends", "server_reads", "client_reads"]
@@ -112,19 +116,77 @@ def test_a_crash_loses_only_the_steps_since_the_checkpoint_and_says_how_many(tmp
     assert (pair.run.intake.inbox.queued, pair.run.intake.inbox.dropped) == (5, {"crash": 5})
 
 
-@settings(max_examples=40)
-@given(st.lists(st.sampled_from([*EVENTS, "restart", *4 * ["demonstrate"]]), min_size=30, max_size=90))
-def test_every_demonstration_is_stored_exactly_once_through_cuts_and_restarts(events):
+RECORDING_EVENTS = [*EVENTS, "restart", "fill_store", "free_store", "wait_to_retry", *4 * ["demonstrate"]]
+
+
+@settings(max_examples=60)
+@given(st.lists(st.sampled_from(RECORDING_EVENTS), min_size=30, max_size=90))
+def test_every_demonstration_is_stored_exactly_once_through_cuts_restarts_and_a_full_store(events):
     with tempfile.TemporaryDirectory() as folder:
         pair = Pair(folder=Path(folder))
         for event in ["demonstrate", *events]:
             getattr(pair, event)()
             assert pair.client.uploader.demonstrations_stored <= pair.store.steps
+        pair.free_store()
+        pair.exchange()
+        pair.wait_to_retry()
         pair.settle()
         reopened = Demonstrations(Path(folder) / "shown.sqlite", DISCRETE)
         assert pair.demonstrated == pair.client.uploader.demonstrations_stored == reopened.steps
         drawn = reopened.sample(10**6, random.Random(0))
         assert [(f.start, f.steps) for f in drawn] == [(0, pair.demonstrated)]
+
+
+def test_a_full_store_holds_up_no_play_and_is_offered_one_upload_at_each_retry(tmp_path):
+    pair = Pair(folder=tmp_path)
+    pair.fill_store()
+    pair.exchange()
+    for _ in range(10):
+        pair.demonstrate()
+    pair.play_on()
+    assert (pair.run.intake.inbox.received, pair.store.steps) == (5, 0)
+    pair.wait_to_retry()
+    assert [bool(pair.client.next_message(pair.now)) for _ in range(3)].count(True) == 1
+
+
+def test_a_client_that_takes_no_confirmations_is_refused_by_a_full_store_and_not_acknowledged(tmp_path):
+    pair = Pair(folder=tmp_path)
+    pair.fill_store()
+    pair.server = Session(replace(pair.client.hello(), confirmations=False), pair.run)
+    pair.demonstrate()
+    with pytest.raises(RefusedError, match="imitation.max_size") as refusal:
+        pair.settle()
+    assert refusal.value.code == "storage"
+    pair.free_store()
+    pair.reconnect()
+    pair.settle()
+    assert pair.store.steps == pair.client.uploader.demonstrations_stored == 3
+
+
+def test_a_malformed_demonstration_is_dropped_and_not_offered_for_ever(tmp_path):
+    pair = Pair(folder=tmp_path)
+    impossible = PendingStep(None, 0, *STEP[:3], np.float32([7]), 0.0, demonstrated=True)
+    pair.outbox.put(Step(1, 0, impossible, bytes(16), False))
+    with pytest.raises(ProtocolError, match="in a demonstration"):
+        pair.settle()
+    pair.reconnect()
+    pair.settle()
+    assert (pair.outbox.demonstrations_dropped, pair.client.uploader.drained) == (1, True)
+
+
+@settings(max_examples=50)
+@given(st.lists(st.sampled_from(["play_on", "end_episode", "publish", "checkpoint", "crash"]), max_size=30))
+@example(["play_on", "publish", "play_on", "crash", "crash", "play_on", "publish", "crash"])
+def test_no_prometheus_counter_falls_in_a_crash(events):
+    with tempfile.TemporaryDirectory() as folder:
+        pair, before = StoredPair(Path(folder)), Counter()
+        pair.exchange()
+        for event in events:
+            getattr(pair, event)()
+            values = prometheus._counter_values(pair.run.journalled)
+            now = Counter(values.pop("steps_dropped") | values)
+            assert now >= before
+            before = now
 
 
 def test_an_upload_that_two_connections_decode_at_once_counts_once(pair):
