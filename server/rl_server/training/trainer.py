@@ -23,7 +23,7 @@ from rl_server.training.encoder.first_version import FirstVersion, first_version
 from rl_server.training.encoder.state_sample import StatePool
 from rl_server.training.interface import ImitationBatch, PolicyInfo, StoppingError, UpdateResult
 from rl_server.training.model.actor_critic import Actor
-from rl_server.training.model.bodies import Factory, ModelError
+from rl_server.training.model.bodies import Custom, Factory, ModelError
 from rl_server.training.model.onnx_export import export_graph
 from rl_server.training.out_of_memory import naming_settings, release_frames
 from rl_server.training.parallel.distributed_learner import DistributedLearner
@@ -63,6 +63,8 @@ class Trainer:
         self.learner = Learner(spaces, settings, factory, device, seed)
         actor = self.learner.module.actor
         _check_size(actor)
+        if isinstance(actor.network.body, Custom):
+            actor.network.body.check_on_device(actor.preprocessor)
         if isinstance(source, SavedPolicy):
             restore.load_actor(self.learner, source)
         journal = restore.load_checkpoint(self.learner, stored) if stored else None

@@ -3,11 +3,12 @@
 A fragment of n steps fills n + 1 slots. The last slot holds only the final observation, from which the critic
 bootstraps, and no loss is computed on it.
 
-Observations are stored once, in their own dtypes, and become floats one minibatch at a time. Shuffling moves
-only slot numbers, so it never copies an image.
+Observations are stored once, on the host and in their own dtypes. They go to the device one minibatch at a
+time, and become floats there. Shuffling moves only slot numbers, so it never copies an image.
 """
 
 from collections.abc import Iterator, Sequence
+from itertools import groupby
 from typing import NamedTuple
 
 import numpy as np
@@ -86,7 +87,15 @@ class RolloutBatch:
 
     def observations(self, slots: Tensor) -> Tensor:
         """Returns [len(slots), width] floats."""
-        return torch.from_numpy(self._layout.flatten(self._records.take(slots.cpu().numpy()))).to(self.device)
+        records = self._records.take(slots.cpu().numpy())
+        if self.device.type == "cpu":
+            return torch.from_numpy(self._layout.flatten(records))
+        # Neighbouring fields of one dtype share a transfer.
+        parts = [
+            torch.from_numpy(np.concatenate(list(fields), axis=1, dtype=dtype)).to(self.device).float()
+            for dtype, fields in groupby((records[name] for name in self._layout.fields), _transfer_dtype)
+        ]
+        return torch.cat(parts, dim=1) if parts[1:] else parts[0]
 
     def step_observations(self) -> Iterator[Tensor]:
         """Yields the observation of every step, a chunk at a time."""
@@ -99,3 +108,8 @@ class RolloutBatch:
         """Returns these rows as the model's input, and the slot of each step in it."""
         grid, present = rows.grid()
         return Steps(self.observations(grid[present]), present, rows.memory), grid[present]
+
+
+def _transfer_dtype(field: Array) -> np.dtype[np.generic]:
+    """Returns the field's own dtype if that is narrower than float32, and otherwise float32."""
+    return field.dtype.newbyteorder("=") if field.itemsize < 4 else np.dtype(np.float32)

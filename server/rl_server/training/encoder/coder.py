@@ -27,7 +27,7 @@ from rl_shared.weights.replica import Replica, TensorSpec
 
 Weights = dict[str, Tensor]
 
-_LAST_LAYER = "network.last.weight"
+_LAST_LAYER, _LAST_BIAS = "network.last.weight", "network.last.bias"
 _LAST_LAYER_DAMPING_SCALE = 0.3
 """Multiplies the damping of the last layer's column factor."""
 _LAST_LAYER_STEP_EXPONENT = 0.6
@@ -70,21 +70,23 @@ class Candidate:
 
 
 class DeltaCoder:
-    """Builds and evaluates candidate deltas on the CPU.
+    """Builds and evaluates candidate deltas, on the actor's device.
 
     A coder loads the weights that it evaluates into its own copy of the actor, so only one thread may use it
     at a time.
     """
 
     def __init__(self, actor: Actor, specs: Sequence[TensorSpec]) -> None:
-        self._actor = copy.deepcopy(actor).cpu()
+        self._device = actor.network.last.weight.device
+        # Moving the copy makes a recurrent layer pack its weights again, as cuDNN needs them.
+        self._actor = copy.deepcopy(actor).to(self._device)
         self._specs = specs
         self._index = {spec.name: index for index, spec in enumerate(specs)}
         self._matrices = list(_matrices(specs))
 
     def make_target(self, weights: Weights, sample: StateSample) -> Target:
         """Copies the learner's weights, and computes its outputs and K-FAC factors on the sample."""
-        weights = {name: tensor.detach().to("cpu", copy=True) for name, tensor in weights.items()}
+        weights = {name: tensor.detach().clone() for name, tensor in weights.items()}
         if not self._matrices:
             return Target(weights, sample, self.forward(weights, sample).outputs, {})
         self._actor.set_weights(weights)
@@ -113,7 +115,7 @@ class DeltaCoder:
         """
         replica = edits.apply(replica, prefix)
         exact_edits = edits.between(replica, _with_exact_tensors(replica, target.weights))
-        current = as_tensors(replica)
+        current = as_tensors(replica, device=self._device)
         hidden = {
             matrix: Factoriser(matrix.of(target.weights) - matrix.of(current), factors, damping, damping)
             for matrix, factors in target.fisher.items()
@@ -131,8 +133,8 @@ class DeltaCoder:
                 refitted = _refit_last_layer(matrix, target, current, features, damping)
                 last = self._low_rank_edit(matrix, refitted, step_size * damping**_LAST_LAYER_STEP_EXPONENT)
                 chosen, result = chosen + last, edits.apply(result, last)
-                layer = matrix.of(as_tensors(result, only=matrix.names))
-                outputs[:, : matrix.rows] = torch.addmm(layer[:, -1], features, layer[:, :-1].T)
+                layer = as_tensors(result, only=(_LAST_LAYER, _LAST_BIAS), device=self._device)
+                outputs[:, : matrix.rows] = functional.linear(features, layer[_LAST_LAYER], layer[_LAST_BIAS])
             chosen = [*prefix, *chosen]
             kl = self.kl(target.outputs, outputs, target.sample.masks)
             return Candidate(chosen, delta.encode(chosen, self._specs), result, kl)
@@ -154,19 +156,23 @@ def _refit_last_layer(
     This is weighted ridge regression, regularised towards the learner's own layer. The result factorises the
     difference between the fitted layer and the replica's.
     """
-    x = functional.pad(features, (0, 1), value=1.0)
+    x, outputs = features, target.outputs[:, : last.rows]
+    if last.bias is None:  # The bias is too large for fixed point, so the replica has the learner's own.
+        outputs = outputs - target.weights[_LAST_BIAS]
+    else:
+        x = functional.pad(x, (0, 1), value=1.0)
     prior, factors = last.of(target.weights), target.fisher[last]
     # Each state is weighted by the Fisher information of its outputs. Where the policy is nearly
     # deterministic, that is small, and an error in the outputs matters little.
     information = factors.rows.square().sum(1, keepdim=True)
     weight = (information / (information.mean() + 1e-30) + _STATE_WEIGHT_FLOOR).sqrt()
-    x, errors = x * weight, (target.outputs[:, : last.rows] - x @ prior.T) * weight
-    ridge = _RIDGE * damping**2 * x.square().mean() * len(x)
+    x, errors = x * weight, (outputs - x @ prior.T) * weight
+    ridge = _RIDGE * damping**2 * x.square().mean() * len(x) * torch.eye(min(x.shape), device=x.device)
     # The dual and the primal form have the same solution, so the smaller system is solved.
     if len(x) < x.shape[1]:
-        correction = x.T @ torch.linalg.solve(x @ x.T + ridge * torch.eye(len(x)), errors)
+        correction = x.T @ torch.linalg.solve(x @ x.T + ridge, errors)
     else:
-        correction = torch.linalg.solve(x.T @ x + ridge * torch.eye(x.shape[1]), x.T @ errors)
+        correction = torch.linalg.solve(x.T @ x + ridge, x.T @ errors)
     residual = prior + correction.T - last.of(current)
     return Factoriser(residual, factors._replace(columns=x), damping, _LAST_LAYER_DAMPING_SCALE * damping)
 

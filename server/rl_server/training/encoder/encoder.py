@@ -61,9 +61,7 @@ class Encoder:
         self._coder = DeltaCoder(actor, self.replica.specs)
         self._rate = RateControl(kl_fraction)
         self._keyframer = origin.keyframer
-        self._previous = {
-            name: tensor.detach().to("cpu", copy=True) for name, tensor in actor.weights().items()
-        }
+        self._previous = {name: tensor.detach().clone() for name, tensor in actor.weights().items()}
         """The learner's weights at the newest encoded version."""
         self._before_previous: Weights | None = None
         """The learner's weights one version before `_previous`."""

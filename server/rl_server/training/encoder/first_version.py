@@ -66,10 +66,13 @@ def as_words(tensor: Tensor, spec: TensorSpec) -> np.typing.NDArray[np.int32]:
     return values.view(np.int32) if spec.exact else np.rint(values / spec.unit).astype(np.int32)
 
 
-def as_tensors(replica: Replica, only: Container[str] | None = None) -> dict[str, Tensor]:
+def as_tensors(
+    replica: Replica, only: Container[str] | None = None, device: torch.device | str = "cpu"
+) -> dict[str, Tensor]:
     """Converts a replica's words to float32 tensors by name. `only` limits the result to those names."""
     pairs = zip(replica.specs, replica.words, strict=True)
-    return {s.name: torch.from_numpy(s.floats(words)) for s, words in pairs if only is None or s.name in only}
+    wanted = ((spec, words) for spec, words in pairs if only is None or spec.name in only)
+    return {spec.name: torch.from_numpy(spec.floats(words)).to(device) for spec, words in wanted}
 
 
 def _spec(name: str, tensor: Tensor, seeded: bool, lossless: bool) -> TensorSpec:

@@ -124,5 +124,6 @@ def _from_layer_call(matrix: Matrix, call: _LayerCall, gradient: Tensor) -> _Sam
 
 def _from_projections(d: Tensor) -> _Samples:
     """Takes Gaussian random projections of a matrix's gradient `d` [rows, columns] as the samples."""
-    row_probes, column_probes = torch.randn(_PROJECTIONS, sum(d.shape)).split(list(d.shape), dim=1)
+    probes = torch.randn(_PROJECTIONS, sum(d.shape), device=d.device)
+    row_probes, column_probes = probes.split(list(d.shape), dim=1)
     return column_probes @ d.T, row_probes @ d, d.norm().double() ** 2 / d.numel()

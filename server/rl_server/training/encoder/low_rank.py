@@ -85,10 +85,11 @@ class _DampedFactor:
     def restricted(self, correlations: Tensor) -> "_Side":
         """Keeps the indices that can each remove the most distortion, given `correlations` [size, rank]."""
         if self._full_gram is not None:
-            return _Side(np.arange(len(correlations)), self._full_gram, correlations)
+            return _Side(np.arange(len(correlations)), self._full_gram.cpu(), correlations.cpu())
         gains = correlations.square().sum(dim=1) / (self._samples.square().sum(dim=0) + self._damping)
         kept = gains.topk(_MAX_GRAM_SIZE).indices.sort().values
-        return _Side(kept.numpy(), self._gram(self._samples.index_select(1, kept)), correlations[kept])
+        gram = self._gram(self._samples.index_select(1, kept))
+        return _Side(kept.cpu().numpy(), gram.cpu(), correlations[kept].cpu())
 
     def _gram(self, samples: Tensor) -> Tensor:
         gram = samples.T @ samples
@@ -97,7 +98,7 @@ class _DampedFactor:
 
 
 class _Side(NamedTuple):
-    """The rows, or the columns, of a matrix that an edit may change."""
+    """The rows, or the columns, of a matrix that an edit may change. Its tensors are on the CPU."""
 
     indices: NDArray[np.intp]
     gram: Tensor
@@ -114,7 +115,8 @@ class _Side(NamedTuple):
 class Factoriser:
     """Turns one residual into rank-one terms. The thread that makes it owns it.
 
-    The SVD is computed once, on construction, so that trying several step sizes is cheap.
+    The SVD is computed once, on construction and on the residual's device, so that trying several step sizes
+    is cheap.
     """
 
     def __init__(
@@ -126,7 +128,7 @@ class Factoriser:
 
         # Subspace iteration converges on the top eigenvectors of R A R' G, which are the best left factors.
         probe_shape = residual.shape[1], min(_MAX_RANK + _OVERSAMPLING, *residual.shape)
-        basis = residual @ a(torch.randn(probe_shape, generator=torch.Generator()))
+        basis = residual @ a(torch.randn(probe_shape, generator=torch.Generator()).to(residual.device))
         for _ in range(_SUBSPACE_ITERATIONS):
             basis = residual @ a(residual.T @ g(torch.linalg.qr(basis).Q))
         basis = torch.linalg.qr(basis).Q
@@ -138,10 +140,10 @@ class Factoriser:
         right = residual.T @ g_left
         a_right = a(right)
         eigenvalues, rotation = torch.linalg.eigh((right.T @ a_right).double())
-        self._singular_values = eigenvalues.flip(0).clamp(min=_EPSILON).sqrt().float()
-        rotation = rotation.flip(1).float()
+        singular_values = eigenvalues.flip(0).clamp(min=_EPSILON).sqrt().float()
+        self._singular_values, rotation = singular_values.cpu(), rotation.flip(1).float()
         # Within the subspace, G R A = rows.correlations @ diag(1 / singular_values) @ columns.correlations'.
-        self._rows = g.restricted(g_left @ rotation * self._singular_values)
+        self._rows = g.restricted(g_left @ rotation * singular_values)
         self._columns = a.restricted(a_right @ rotation)
 
     def terms(self, step_size: float, unit: float) -> Terms | None:

@@ -27,7 +27,7 @@ one gradient of such layers from each group."""
 
 
 class Segment(NamedTuple):
-    """A few steps, which are consecutive if the model has memory. Any thread may read its CPU tensors."""
+    """A few steps, which are consecutive if the model has memory. Any thread may read it."""
 
     observations: Tensor
     """[steps, width]"""
@@ -59,12 +59,12 @@ class StateSample(NamedTuple):
 
 
 class StatePool:
-    """Holds the sample's segments from one update to the next. The training thread owns it."""
+    """Holds the sample's segments between updates, on the actor's device. The training thread owns it."""
 
     def __init__(self, actor: Actor, row_steps: int) -> None:
         """`row_steps` is the length of a long segment. Only a model with memory has long segments."""
         self._choices, self._has_memory = actor.distributions.choices, bool(actor.memory_size)
-        body = actor.network.body
+        body, self._device = actor.network.body, actor.network.last.weight.device
         self._groups = 1 if isinstance(body, BuiltIn) and not body.convolutions else _GROUPS
         steps = max(_SHORT_STEPS, min(_MAX_SAMPLE_STEPS, _MAX_SAMPLE_FLOATS // actor.observation_width))
         # Short segments cover more kinds of state. Long ones show how an error in the memory accumulates.
@@ -106,7 +106,8 @@ class StatePool:
         """Loads the result of `state`."""
         for length in self._segments:
             if f"{length}.steps" in state:
-                steps, observations, masks, memories = (state[f"{length}.{name}"] for name in _COLUMNS)
+                columns = (state[f"{length}.{name}"].to(self._device) for name in _COLUMNS)
+                steps, observations, masks, memories = columns
                 self._segments[length] = _split_segments(observations, masks, memories, steps.tolist())
 
     def _draw(self, rollout: RolloutBatch, rows: Rows, length: int, count: int) -> list[Segment]:
@@ -114,15 +115,15 @@ class StatePool:
         if self._has_memory:
             rows = rows.pick(torch.randperm(len(rows.starts))[:count])
             ends = zip(rows.starts.tolist(), rows.lengths.clamp(max=length).tolist(), strict=True)
-            spans, memories = [torch.arange(start, start + n) for start, n in ends], rows.memory.cpu()
+            spans, memories = [torch.arange(start, start + n) for start, n in ends], rows.memory
         else:
             step_indices = rollout.is_step.nonzero()[:, 0].cpu()
             spans = list(step_indices[torch.randperm(len(step_indices))][: count * length].split(length))
-            memories = torch.zeros(len(spans), 0)
+            memories = torch.zeros(len(spans), 0, device=self._device)
         indices, sizes = torch.cat(spans), [len(span) for span in spans]
-        masks = rollout.masks(indices.to(rollout.device))
-        legal = torch.ones(len(indices), self._choices, dtype=torch.bool) if masks is None else masks.cpu()
-        return _split_segments(rollout.observations(indices).cpu(), legal, memories, sizes)
+        if (masks := rollout.masks(indices)) is None:
+            masks = torch.ones(len(indices), self._choices, dtype=torch.bool, device=self._device)
+        return _split_segments(rollout.observations(indices), masks, memories, sizes)
 
 
 def _split_segments(observations: Tensor, masks: Tensor, memories: Tensor, sizes: list[int]) -> list[Segment]:
@@ -135,4 +136,4 @@ def _packed(segments: Sequence[Segment]) -> Steps:
     observations, _, memories = zip(*segments, strict=True)
     lengths = torch.tensor([len(each) for each in observations])
     present = torch.arange(int(lengths.max())) < lengths[:, None]
-    return Steps(torch.cat(observations), present, torch.stack(memories))
+    return Steps(torch.cat(observations), present.to(memories[0].device), torch.stack(memories))

@@ -2,6 +2,7 @@
 
 import copy
 import math
+import re
 from collections.abc import Callable, Sequence
 from itertools import pairwise
 from typing import Any
@@ -81,7 +82,7 @@ class Custom(nn.Module):
 
     def __init__(self, factory: Factory, spaces: Spaces, preprocessor: Preprocessor) -> None:
         super().__init__()
-        self._space = spaces.observation
+        self._space, self._observation_width = spaces.observation, spaces.observations.width
         self._numbers, self._images = [leaf for leaf, _ in preprocessor.numbers], preprocessor.images
         self._choices = [leaf for leaf, _ in preprocessor.choices]
         self.register_buffer("_offsets", preprocessor.offsets.clone(), persistent=False)
@@ -91,13 +92,13 @@ class Custom(nn.Module):
             raise ModelError(f"model.custom raised {error!r}") from error
         if not isinstance(module, nn.Module):
             raise ModelError(f"model.custom returned a {type(module).__name__}, not a torch.nn.Module")
-        self.module = module.float().eval()
+        self.module = module.cpu().float().eval()
         self.train()
         try:
             with torch.no_grad():
                 features = self(preprocessor(torch.zeros(2, spaces.observations.width)))
         except Exception as error:
-            raise ModelError(f"the custom model failed on a batch of 2 observations: {error!r}") from error
+            raise _failure("a batch of 2 observations", error) from error
         try:
             copy.deepcopy(module)
         except Exception as error:
@@ -110,6 +111,20 @@ class Custom(nn.Module):
                 f"the custom model must return features [batch, n], but for 2 it returned {given}"
             )
         self.width = features.shape[1]
+
+    def check_on_device(self, preprocessor: Preprocessor) -> None:
+        """Raises `ModelError` unless the forward and backward passes run where the actor has been moved."""
+        device = preprocessor.offsets.device
+        inputs = preprocessor(torch.zeros(2, self._observation_width, device=device))
+        try:
+            features, trained = self(inputs), [each for each in self.parameters() if each.requires_grad]
+            if features.requires_grad:
+                torch.autograd.grad(features.sum(), trained, allow_unused=True)
+            # A module that keeps a tensor from a pass with gradients, as weight norm does, cannot be copied.
+            with torch.no_grad():
+                self(inputs)
+        except Exception as error:
+            raise _failure(f"the training device, {device}", error) from error
 
     def train(self, mode: bool = True) -> "Custom":
         """Keeps the user's module in evaluation mode.
@@ -134,6 +149,16 @@ class Custom(nn.Module):
                 values[leaf.path] = columns[:, start : start + leaf.size].reshape(batch, *leaf.shape)
                 start += leaf.size
         return self.module(assemble(self._space, lambda path: values[path].contiguous()))
+
+
+def _failure(place: str, error: Exception) -> ModelError:
+    message = f"the custom model failed on {place}: {error!r}"
+    if re.search(r"(?i)\bdevices?\b|cuda", str(error)):
+        message += (
+            ". It must run on both the CPU and the GPU. In forward, make tensors with "
+            "device=observation.device, and keep constant ones with register_buffer"
+        )
+    return ModelError(message)
 
 
 def _sum_of_rows(table: Tensor, rows: Tensor) -> Tensor:

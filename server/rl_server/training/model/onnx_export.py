@@ -51,7 +51,7 @@ def export_graph(actor: Actor) -> bytes:
 
     Raises `ModelError` if the actor does not export, or if the graph's outputs differ from torch's.
     """
-    actor = copy.deepcopy(actor).cpu().eval().requires_grad_(False)
+    actor = _copy_on_cpu(actor).eval().requires_grad_(False)
     weights = {name: tensor.clone() for name, tensor in actor.weights().items()}
     inputs = _random_inputs(actor, torch.Generator().manual_seed(0))
     try:
@@ -83,7 +83,7 @@ def check_graph(graph: bytes, actor: Actor) -> None:
 
     The inputs and weights differ from those of the export, which reveals any that became constants.
     """
-    generator = torch.Generator().manual_seed(1)
+    actor, generator = _copy_on_cpu(actor), torch.Generator().manual_seed(1)
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = 1, 4
     weights = {name: _perturbed(tensor, generator) for name, tensor in actor.weights().items()}
@@ -101,6 +101,11 @@ def check_graph(graph: bytes, actor: Actor) -> None:
             if not np.allclose(from_onnx, from_torch.numpy(), rtol=1e-3, atol=1e-3):
                 gap = f"by up to {np.abs(from_onnx - from_torch.numpy()).max():.3g}"
                 raise ModelError(f"the exported model disagrees with torch {gap}; is it random, or stateful?")
+
+
+def _copy_on_cpu(actor: Actor) -> Actor:
+    """Clients run the graph on their CPUs, so it is made and checked there, wherever the actor trains."""
+    return copy.deepcopy(actor).cpu()
 
 
 def _random_inputs(actor: Actor, generator: torch.Generator) -> dict[str, Tensor]:

@@ -19,7 +19,7 @@ from rl_server.training.algo.rollout_batch import RolloutBatch
 from rl_server.training.algo.update import update
 from rl_server.training.devices import limit_threads
 from rl_server.training.model.actor_critic import DivergedError
-from rl_server.training.model.bodies import Factory
+from rl_server.training.model.bodies import Custom, Factory
 from rl_shared.packing import Array
 from rl_shared.rollouts.fragment import Fragment
 from rl_shared.spaces.layout import Spaces
@@ -106,7 +106,10 @@ class LearnerWorker(TorchLearner):
             limit_threads(job.settings.threads)
             place = self._learner_index, self.config.num_learners
             learner = Learner(job.spaces, job.settings, job.factory, self._device, job.seed, *place)
-            learner.module.actor.network.register_forward_pre_hook(self._count_pass)
+            actor = learner.module.actor
+            if isinstance(actor.network.body, Custom):  # The server itself may have no GPU to check it on.
+                actor.network.body.check_on_device(actor.preprocessor)
+            actor.network.register_forward_pre_hook(self._count_pass)
             self.learners[job.learner_id] = learner
         return self.learners[job.learner_id]
 
