@@ -9,6 +9,7 @@ _NEEDED = (
     "onnx",
     "onnxscript",
     "prometheus_client",
+    "psutil",
     "pydantic",
     "ray",
     "rich",

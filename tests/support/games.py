@@ -53,10 +53,10 @@ def fragment(steps=4, spaces=DISCRETE, seed=0, memory_size=0, **fields):
     return Fragment(**made | fields)
 
 
-def play(client, steps, wait=False, episode_steps=10):
+def play(client, steps, wait=False, episode_steps=10, seed=0):
     """Episodes of random observations, with a reward of 1 for each step."""
     space = copy.deepcopy(client.observation_space)
-    space.seed(0)
+    space.seed(seed)
     for _ in range(steps // episode_steps):
         episode = client.episode()
         for _ in range(episode_steps):

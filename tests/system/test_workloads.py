@@ -1,5 +1,7 @@
 """Three kinds of real bot, at their real sizes, trained through the network from their spaces alone."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 from gymnasium.spaces import Box, Discrete, MultiDiscrete, Tuple
@@ -19,11 +21,14 @@ FIGHT = Spaces(Box(0, 1, (240, 320, 1), np.float32), MultiDiscrete([2] * 9))
 ENGINEERING = Spaces(Box(-1e4, 1e4, (6,), np.float64), Discrete(4))
 
 
-def assert_trained(server, client, versions):
-    eventually(lambda: server.policy()["error"] or client.status().version >= versions, 240)
+def train_twice(server, client, play_a_batch):
+    """The second update measures what the first one's delta left, on states that it was not fitted to."""
+    for version in (1, 2):
+        play_a_batch(seed=version)
+        eventually(lambda v=version: server.policy()["error"] or client.status().version >= v, 240)
     policy = server.policy()
     assert (policy["error"], policy["steps_dropped"]) == (None, {})
-    assert policy["last_update"]["fitted_kl"] < 0.5 * policy["last_update"]["update_kl"]
+    assert 0 < policy["last_update"]["replica_kl"] < 0.5 * policy["last_update"]["update_kl"]
     return policy
 
 
@@ -37,16 +42,19 @@ def test_a_board_game_of_56_parts_with_masks_and_an_lstm(algo, serve, join):
     )
     server = serve(algo, "model.hidden=1280,1280", "model.memory=lstm", "model.memory_size=512")
     client = join(server, BOARD)
-    joined_bytes, episode = client.status().bytes_received, client.episode()
-    BOARD.observation.seed(0)
-    for step in range(128):
-        action = episode.act(
-            BOARD.observation.sample(), mask=[None, np.arange(8) <= step % 8, [1, 0, 0, 0, 1]]
-        )
-        assert (action[1] <= step % 8, action[2] in (0, 4)) == (True, True)
-        episode.reward(action[0])
-    episode.end()
-    policy = assert_trained(server, client, 1)
+    joined_bytes = client.status().bytes_received
+
+    def play_a_batch(seed):
+        episode = client.episode()
+        BOARD.observation.seed(seed)
+        for step in range(128):
+            mask = [None, np.arange(8) <= step % 8, [1, 0, 0, 0, 1]]
+            action = episode.act(BOARD.observation.sample(), mask=mask)
+            assert (action[1] <= step % 8, action[2] in (0, 4)) == (True, True)
+            episode.reward(action[0])
+        episode.end()
+
+    policy = train_twice(server, client, play_a_batch)
     assert policy["parameters"] == pytest.approx(11.6e6, rel=0.01)
     assert joined_bytes < 20_000
     assert policy["update_bytes"] < policy["weights_bytes"] / 300
@@ -57,8 +65,7 @@ def test_a_board_game_of_56_parts_with_masks_and_an_lstm(algo, serve, join):
 def test_a_fighting_game_seen_as_a_large_picture(algo, memory, serve, join):
     server = serve(algo, "model.hidden=256,256", f"model.memory={memory}", "train.batch_size=40")
     client = join(server, FIGHT)
-    play(client, 40, wait=True, episode_steps=20)
-    assert_trained(server, client, 1)
+    train_twice(server, client, partial(play, client, 40, wait=True, episode_steps=20))
 
 
 @both
@@ -87,5 +94,5 @@ def test_a_huge_batch_gathers_through_a_bounded_outbox(algo, serve, join):
         algo, "train.batch_size=32768", "train.epochs=1", "train.minibatch_size=4096", "train.lr=0.01"
     )
     client = join(server)
-    play(client, 32_768, wait=True, episode_steps=512)
-    assert assert_trained(server, client, 1)["steps_trained"] == 32_768
+    play_a_batch = partial(play, client, 32_768, wait=True, episode_steps=512)
+    assert train_twice(server, client, play_a_batch)["steps_trained"] == 2 * 32_768

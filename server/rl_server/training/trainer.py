@@ -13,7 +13,7 @@ import torch
 from rl_server.config.settings import Settings
 from rl_server.storage.policy_file import SavedPolicy
 from rl_server.storage.recovery import StoredRun
-from rl_server.training import restore
+from rl_server.training import footprint, restore
 from rl_server.training.algo.imitation import demonstration_batch, warm_start
 from rl_server.training.algo.learner import Learner, TrainResult
 from rl_server.training.algo.rollout_batch import RolloutBatch
@@ -65,6 +65,7 @@ class Trainer:
         _check_size(actor)
         if isinstance(actor.network.body, Custom):
             actor.network.body.check_on_device(actor.preprocessor)
+        footprint.require_room(self.learner, runs_minibatches=distributed is None)
         if isinstance(source, SavedPolicy):
             restore.load_actor(self.learner, source)
         journal = restore.load_checkpoint(self.learner, stored) if stored else None

@@ -51,15 +51,15 @@ def export_graph(actor: Actor) -> bytes:
 
     Raises `ModelError` if the actor does not export, or if the graph's outputs differ from torch's.
     """
-    actor = _copy_on_cpu(actor).eval().requires_grad_(False)
-    weights = {name: tensor.clone() for name, tensor in actor.weights().items()}
-    inputs = _random_inputs(actor, torch.Generator().manual_seed(0))
+    traced = _copy_on_cpu(actor)
+    weights = {name: tensor.clone() for name, tensor in traced.weights().items()}
+    inputs = _random_inputs(traced, torch.Generator().manual_seed(0))
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
             # The older, tracing exporter silently drops some weights.
             program = torch.onnx.export(
-                _WeightsAsInputs(actor).eval(),
+                _WeightsAsInputs(traced).eval(),
                 (list(inputs.values()), list(weights.values())),
                 input_names=[*inputs, *weights],
                 output_names=["distribution", "next_memory"][: len(inputs)],
@@ -105,7 +105,7 @@ def check_graph(graph: bytes, actor: Actor) -> None:
 
 def _copy_on_cpu(actor: Actor) -> Actor:
     """Clients run the graph on their CPUs, so it is made and checked there, wherever the actor trains."""
-    return copy.deepcopy(actor).cpu()
+    return copy.deepcopy(actor).cpu().eval().requires_grad_(False)
 
 
 def _random_inputs(actor: Actor, generator: torch.Generator) -> dict[str, Tensor]:

@@ -154,7 +154,7 @@ def test_a_client_that_takes_no_confirmations_is_refused_by_a_full_store_and_not
     pair.fill_store()
     pair.server = Session(replace(pair.client.hello(), confirmations=False), pair.run)
     pair.demonstrate()
-    with pytest.raises(RefusedError, match="imitation.max_size") as refusal:
+    with pytest.raises(RefusedError, match=r"imitation\.max_size") as refusal:
         pair.settle()
     assert refusal.value.code == "storage"
     pair.free_store()

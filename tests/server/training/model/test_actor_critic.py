@@ -106,7 +106,7 @@ def test_a_model_that_clients_could_not_run_is_refused_with_the_reason(factory, 
 def test_a_model_of_many_habits_trains_and_its_replica_follows(algo):
     loop = Loop(DISCRETE, algo, "train.lr=0.003", factory=Habits)
     figures = [loop.train([fragment(256, seed=seed)]) for seed in range(3)][-1]
-    assert 0 < figures["fitted_kl"] < 0.3 * figures["update_kl"]
+    assert 0 < figures["replica_kl"] < 0.3 * figures["update_kl"]
 
 
 def test_a_model_past_the_limit_is_refused_before_it_is_built():
