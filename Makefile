@@ -1,4 +1,5 @@
 # Every target sets up what it needs in .venv. Pass server flags like: make serve ARGS="--host 0.0.0.0"
+# torch's build is chosen to fit the machine. For another, name its index: make serve TORCH_INDEX=URL
 PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --no-compile --constraint constraints.txt
@@ -49,8 +50,7 @@ bench: .venv/bench-ready
 
 .venv/server-ready: pyproject.toml constraints.txt
 	@echo "Installing into .venv; the first time takes a few minutes."
-	$(PYTHON) -m venv .venv
-	$(PIP) torch
+	@$(PYTHON) scripts/create_venv.py
 	$(PIP) --editable ".[server]"
 	@$(COMPILE)
 	@touch $@

@@ -24,7 +24,13 @@ services:
       - "${RL_PORT:-8765}:${RL_PORT:-8765}"
     volumes:
       - data:/data
-      - ${CONFIG_DIR:-./docker/config}:/config:ro
+      # In the short form, a path that does not start with ./ or / would be taken for a volume's name.
+      - type: bind
+        source: ${CONFIG_DIR:-./docker/config}
+        target: /config
+        read_only: true
+        bind:
+          create_host_path: false
     # So that the join link has this machine's name, and not the container's.
     uts: host
     init: true

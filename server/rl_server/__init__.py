@@ -10,6 +10,7 @@
     config/     the settings                                            read-only after the start
     status.py   the typed status that the API, the terminal and the metrics show
     logs.py     the log's format
+    builds.py   which Pythons and which builds of torch fit
     reaper.py   ends child processes, even after a kill -9 of their parent
 
 Each may import only what is listed below it.

@@ -55,6 +55,24 @@ def test_any_setting_comes_from_the_env_file(services, start, newline):
     assert int(server["ports"][0]["published"]) == server["ports"][0]["target"] == found.port == 9000
 
 
+@pytest.mark.parametrize("written", ["mine", "./mine", "my files/rl", "{here}/mine", "../{name}/mine"])
+def test_config_dir_is_a_folder_however_it_is_written(services, tmp_path, written):
+    written = written.format(here=tmp_path, name=tmp_path.name)
+    (folder := tmp_path / written).mkdir(parents=True)
+    (folder / "settings.toml").write_text('algo = "appo"')
+    server = services(env=f"CONFIG_DIR={written}".encode())["server"]
+    (mount,) = (each for each in server["volumes"] if each["target"] == "/config")
+    assert (mount["type"], mount["source"], mount["read_only"]) == ("bind", str(folder.resolve()), True)
+    assert settings_of(server).algo == "appo"
+
+
+def test_the_env_file_chooses_the_cuda_build(services):
+    index = "https://download.pytorch.org/whl/cu126"
+    assert services(*GPU, env=f"TORCH_INDEX={index}".encode())["server"]["build"]["args"] == {
+        "TORCH_INDEX": index
+    }
+
+
 def test_the_override_asks_for_gpus_a_cuda_torch_and_no_fallback(services):
     server = services(*GPU)["server"]
     assert server["deploy"]["resources"]["reservations"]["devices"][0]["capabilities"] == ["gpu"]

@@ -1,24 +1,20 @@
 """Runs a real server and real clients as child processes on loopback. No child outlives the parent."""
 
 import contextlib
-import ctypes
 import http.client
 import json
 import os
 import secrets
-import signal
 import subprocess
 import sys
-import tempfile
 import time
-from pathlib import Path
 from typing import Any
 
+from rl_server.reaper import reaped
 from rl_server.storage.data_folder import DataFolder
 from rl_shared.errors import Error
 
 _START_TIMEOUT_S = 120.0
-_PR_SET_PDEATHSIG = 1
 
 
 class Processes(contextlib.ExitStack):
@@ -33,7 +29,8 @@ class Processes(contextlib.ExitStack):
         self.port = 0
         self._flags: tuple[str, ...] = ()
         self.children: dict[str, subprocess.Popen[bytes]] = {}
-        self._folder = Path(self.enter_context(tempfile.TemporaryDirectory(prefix="rl-demo-")))
+        self._scope = self.enter_context(reaped("rl-demo-"))
+        self._folder = self._scope.folder
         self.data_dir = self._folder / "data"
 
     def start_server(self, *flags: str) -> None:
@@ -84,9 +81,8 @@ class Processes(contextlib.ExitStack):
 
     def _start(self, name: str, module: str, *arguments: str) -> None:
         # The user's own RL_* variables are meant for their own server.
-        environment = {k: v for k, v in os.environ.items() if not k.startswith("RL_")} | {
-            "RL_TOKEN": self.token
-        }
+        environment = {k: v for k, v in os.environ.items() if not k.startswith("RL_")}
+        environment |= self._scope.environment | {"RL_TOKEN": self.token}
         with (self._folder / f"{name}.log").open("ab") as log:
             child = self.children[name] = subprocess.Popen(
                 [sys.executable, "-m", module, *arguments],
@@ -94,12 +90,6 @@ class Processes(contextlib.ExitStack):
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,
-                preexec_fn=_kill_with_parent if sys.platform == "linux" else None,
             )
         self.callback(child.wait)
         self.callback(child.kill)
-
-
-def _kill_with_parent() -> None:
-    """Makes Linux kill the calling process when the thread that started it ends."""
-    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)

@@ -6,8 +6,11 @@
     rllib/      the adapter to RLlib's learners
     model/      the actor and the critic
 
+`footprint.py` refuses a batch that cannot fit in memory.
+
 Thread: the training thread. `interface.py` is all that the event loop sees of this folder.
-May import: `storage`, `stream`, `config`, `status`. Only this folder imports torch and Ray.
+May import: `storage`, `stream`, `config` and the modules below them.
+Only this folder imports torch and Ray.
 """
 
 import os
@@ -19,3 +22,7 @@ os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
 os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
 # The export is checked with onnxruntime, whose wheels send telemetry unless told not to.
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+# On a GPU, torch swaps a few of its kernels for Triton's, which need a C compiler and Python's headers at
+# their first use. Many servers have neither. torch reads this once, as it is imported.
+NATIVE_JIT_SWITCH = "TORCH_DISABLE_NATIVE_JIT"
+os.environ.setdefault(NATIVE_JIT_SWITCH, "1")

@@ -7,7 +7,6 @@ import secrets
 import shutil
 import signal
 import socket
-import tempfile
 import threading
 from collections.abc import Iterator
 
@@ -18,6 +17,8 @@ from ray._private.services import find_node_ids
 from ray.exceptions import RayError
 
 from rl_server.config.settings import Settings
+from rl_server.reaper import reaped
+from rl_server.training import NATIVE_JIT_SWITCH
 from rl_server.training.devices import require_a_gpu_each
 from rl_server.training.parallel.ray_workaround import kept_off_the_network
 from rl_shared.errors import InputError
@@ -30,12 +31,14 @@ def connect(settings: Settings, *, has_gpu: bool) -> Iterator[bool]:
     """Connects this process to Ray, and yields whether each learner gets a GPU."""
     with contextlib.ExitStack() as stack:
         # Ray puts Unix sockets in this folder, and their paths must be short.
-        scratch = stack.enter_context(tempfile.TemporaryDirectory(prefix="rl-ray-", dir="/tmp"))
+        scope = stack.enter_context(reaped("rl-ray-", "/tmp"))
+        scratch = str(scope.folder)
         stack.callback(ray.shutdown)
         if settings.ray_address is None:
             stack.enter_context(kept_off_the_network(scratch))
             stack.enter_context(_environment(_private_variables()))
-            _start_private(settings.learners, has_gpu, scratch)
+            with _environment(scope.environment):
+                _start_private(settings.learners, has_gpu, scratch)
             yield has_gpu
         else:
             _join(settings.ray_address)
@@ -102,7 +105,8 @@ def _join(address: str) -> None:
     # Other machines must be able to call back, so this process cannot listen on loopback only.
     ray_constants.ENABLE_RAY_CLUSTER = not is_localhost(_host_and_port(address)[0])
     try:
-        _init(address)
+        # A learner's process loads torch before this package, which is too late to set the variable there.
+        _init(address, runtime_env={"env_vars": {NATIVE_JIT_SWITCH: os.environ[NATIVE_JIT_SWITCH]}})
     except (OSError, RuntimeError, ValueError, RayError) as error:
         raise InputError(f"cannot join the Ray cluster at {address}: {error}") from error
 
