@@ -5,15 +5,15 @@ ARG TORCH_INDEX=https://download.pytorch.org/whl/cpu
 ENV PATH=/opt/venv/bin:$PATH PIP_NO_CACHE_DIR=1 PIP_DISABLE_PIP_VERSION_CHECK=1
 WORKDIR /source
 
+RUN apt-get update && apt-get install --yes --no-install-recommends binutils
+
 # The dependencies have a layer of their own, so that a change to the code rebuilds in seconds.
-COPY docker/requirements.txt .
+COPY docker/requirements.txt docker/shrink.sh ./
 RUN python3 -m venv /opt/venv \
-    && pip install --no-deps --index-url "$TORCH_INDEX" --constraint requirements.txt torch \
-    && pip install --requirement requirements.txt \
+    && pip install --no-compile --no-deps --index-url "$TORCH_INDEX" --constraint requirements.txt torch \
+    && pip install --no-compile --requirement requirements.txt \
     && cd /opt/venv/lib/python3.11/site-packages \
-    && rm -rf torch/include torch/test pyarrow/include onnx/backend/test ray/jars ray/dashboard/client \
-    && find torch/bin -type f ! -name torch_shm_manager -delete \
-    && find networkx numpy pandas pyarrow scipy sympy -type d -name tests -prune -exec rm -rf {} +
+    && sh /source/shrink.sh
 
 COPY . .
 RUN pip install --no-deps --prefix /opt/project .
