@@ -65,7 +65,9 @@ class Status:
     finished: bool
     """Whether the server has met its stop condition and finished training."""
     error: str | None
-    """Why the last connection failed or ended, or None once a connection has succeeded."""
+    """Why the last connection failed or ended, or why the server cannot store recorded steps, or None."""
+    returns_dropped: int = 0
+    """Ended episodes whose return and metrics were never uploaded, as after a long outage."""
 
 
 class Client:
@@ -231,6 +233,7 @@ class Client:
             demonstrations_dropped=self._outbox.demonstrations_dropped,
             finished=self._session.finished,
             error=self._network.problem or uploader.unstored.problem or None,
+            returns_dropped=self._outbox.outcomes_dropped,
         )
 
     def close(self, timeout: float = FLUSH_S) -> None:

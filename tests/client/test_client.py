@@ -24,7 +24,7 @@ def run(link, tmp_path):
         named_link = link.replace("127.0.0.1", "localhost")
         command = sys.executable, "-W", "ignore::DeprecationWarning", "-c", source, named_link, tmp_path
         done = subprocess.run(command, capture_output=True, timeout=300)
-        assert (done.returncode, complaints(done.stderr).decode()) == (0, "")
+        assert (done.returncode, complaints(done.stderr).decode()) == (0, ""), done.stderr.decode()
         return done.stdout.decode().split()
 
     return run
@@ -65,7 +65,7 @@ uploader.Uploader.next = lambda *a, flush: next_upload(*a, flush=True) if flush 
 
 atexit.register(lambda: episode.end())
 client, classic = Client(LINK, cache_dir=CACHE, **IDLE), PolicyClient(LINK, cache_dir=CACHE, **IDLE)
-client.wait_for_learner(), classic._clients["default"].wait_for_learner()
+client.wait_for_learner(), classic._clients["idle"].wait_for_learner()
 episode, game = client.episode(), classic.start_episode()
 episode.act([0, 0, 0, 0])
 classic.get_action(game, [0, 0, 0, 0]), classic.end_episode(game, None)

@@ -16,7 +16,7 @@ from rl_client.sync.cache import Cache
 from rl_client.sync.session import Session
 from rl_server.storage.data_folder import DataFolder
 from rl_shared.protocol import wire
-from rl_shared.protocol.messages import Delta, Message, Receipt
+from rl_shared.protocol.messages import Confirmation, Delta, Message, Receipt
 from tests.compatibility.record import CACHED_URL, PROBES, SETTINGS
 from tests.support.games import trains_further
 from tests.support.waiting import eventually
@@ -94,4 +94,5 @@ def test_each_of_its_messages_is_still_written_as_it_was(frames):
     recorded = [frame for direction in frames.values() for frame in direction]
     for frame in recorded:
         assert msgpack.unpackb(wire.encode(wire.decode(frame))) == msgpack.unpackb(frame)
-    assert {type(wire.decode(frame)) for frame in recorded} == set(get_args(Message))
+    # The recording has every kind of message that its release had.
+    assert {type(wire.decode(frame)) for frame in recorded} == set(get_args(Message)) - {Confirmation}

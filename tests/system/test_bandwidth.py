@@ -91,3 +91,18 @@ def test_a_bad_change_of_caps_changes_none(serve, join):
     assert server.get("/api/status")["limits"]["max_upload_bps"] == 1_000_000
     with pytest.raises(InputError, match="max_download"):
         client.set_max_download("256")
+
+
+def test_a_stalled_upload_leaves_steps_in_the_outbox_and_not_in_the_links_buffers(serve, between, join):
+    spaces = Spaces(Box(0, 255, (4096,), np.uint8), Discrete(2))
+    server = serve("train.batch_size=2000", "train.fragment_steps=8")
+    proxy = between(server)
+    client = join(proxy, spaces)
+    eventually(lambda: client._session.uploader.window._has_answer)
+    proxy.stall()
+    play(client, 200)
+    eventually(lambda: client.status().steps_sent)
+    time.sleep(0.3)
+    assert client.status().steps_sent <= 8
+    proxy.resume()
+    eventually(lambda: server.policy()["steps_received"] == 200)

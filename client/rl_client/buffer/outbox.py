@@ -1,10 +1,11 @@
 """The queue of steps that the game has played and the network thread has not uploaded yet.
 
-Steps are uploaded in the order they were played, and are dropped only for their age or version. So the
-learner gets a continuous stretch of play, which favours neither short episodes nor long ones. Demonstrations
-have their own queue, because they never go stale.
+The steps of a version are uploaded in the order they were played, and are dropped only for their age or
+version. So the learner gets continuous stretches of play, which favour neither short episodes nor long ones.
+Demonstrations have their own queue, because they never go stale.
 """
 
+import bisect
 import threading
 from collections import Counter, deque
 
@@ -34,12 +35,12 @@ class Outbox:
         self._lock = threading.RLock()
         self._steps: deque[Step] = deque()
         self._demonstrations: deque[Step] = deque()
-        self._outcomes: deque[tuple[bytes | None, Outcome]] = deque(maxlen=MAX_OUTCOMES)
+        self._outcomes: deque[tuple[bytes | None, Outcome]] = deque()
         self._dropped = Counter(dict.fromkeys(_REASONS, 0))
         self._run: bytes | None = None
         self._min_version = 0
         self.capacity = MAX_STEPS
-        self.demonstrations_dropped = 0
+        self.demonstrations_dropped = self.outcomes_dropped = 0
         self.is_inherited = False
         """Whether this is a forked child's copy, which no thread uploads from."""
 
@@ -77,7 +78,11 @@ class Outbox:
 
     def put_outcome(self, run: bytes | None, outcome: Outcome) -> None:
         """Queues an episode's outcome. `run` is None for a demonstration, which belongs to no run."""
-        self._outcomes.append((run, outcome))
+        with self._lock:
+            self._outcomes.append((run, outcome))
+            if len(self._outcomes) > MAX_OUTCOMES:
+                self._outcomes.popleft()
+                self.outcomes_dropped += 1
 
     def count_dropped(self, reason: str, steps: int = 1) -> None:
         with self._lock:
@@ -96,22 +101,37 @@ class Outbox:
                 self._dropped["stale"] += len(self._steps) - len(usable)
                 self._steps = usable
 
-    def take(self, count: int, *, demonstrations: bool = False) -> list[Step]:
-        """Removes and returns up to `count` of the oldest steps, or of the oldest demonstrations."""
+    def take(self, count: int, *, demonstrations: bool = False, newest_first: bool = False) -> list[Step]:
+        """Removes and returns up to `count` of the oldest steps, or of the oldest demonstrations.
+
+        `newest_first` is for a link that cannot carry all steps. It passes over older versions, which might
+        go stale on the way, if the newest has `count` steps.
+        """
         with self._lock:
-            queue = self._demonstrations if demonstrations else self._steps
-            return [queue.popleft() for _ in range(min(count, len(queue)))]
+            queue, start = self._demonstrations if demonstrations else self._steps, 0
+            if newest_first and queue:
+                start = bisect.bisect_left(queue, _version(queue[-1]), key=_version)
+                start = start if len(queue) - start >= count else 0
+            queue.rotate(-start)
+            taken = [queue.popleft() for _ in range(min(count, len(queue)))]
+            queue.rotate(start)
+            return taken
 
     def take_outcomes(self, count: int) -> list[Outcome]:
         """Removes up to `count` outcomes and returns them, except those that belong to another run."""
-        taken = [self._outcomes.popleft() for _ in range(min(count, len(self._outcomes)))]
-        return [outcome for run, outcome in taken if run in (None, self._run)]
+        with self._lock:
+            taken = [self._outcomes.popleft() for _ in range(min(count, len(self._outcomes)))]
+            kept = [outcome for run, outcome in taken if run in (None, self._run)]
+            self.outcomes_dropped += len(taken) - len(kept)
+            return kept
 
     def close(self, unacknowledged_demonstrations: int = 0) -> None:
-        """Counts all queued steps and demonstrations as dropped, and discards them."""
+        """Counts everything that is queued as dropped, and discards it."""
         with self._lock:
             self._dropped["closed"] += len(self._steps)
             self.demonstrations_dropped += len(self._demonstrations) + unacknowledged_demonstrations
+            self.outcomes_dropped += len(self._outcomes)
+            self._outcomes.clear()
             self._steps.clear()
             self._demonstrations.clear()
 
@@ -127,3 +147,7 @@ class Outbox:
     def _usable(self, step: Step) -> bool:
         run = step.decision.run
         return run is not None and run == self._run and step.decision.version >= self._min_version
+
+
+def _version(step: Step) -> int:
+    return step.decision.version

@@ -12,7 +12,7 @@ import os
 import sqlite3
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from rl_client.sync.weight_receiver import WeightReceiver, Weights
@@ -72,18 +72,18 @@ class Cache:
             return _rebuild_receiver(*tables) or current
         return current
 
-    def store(self, receiver: WeightReceiver, message: Weights) -> None:
-        """Stores a message that `receiver` has just applied, unless another game has stored it already."""
+    def store(self, receiver: WeightReceiver, messages: Sequence[Weights]) -> None:
+        """Stores messages that `receiver` has just applied, unless another game has stored them already."""
         with self._ignoring_errors(), self._transaction() as db:
             if _stored_run(db) != receiver.run:
                 _clear(db, "model", "stream", "begun")
                 welcome = Welcome(PROTOCOL, receiver.run, 0, 0, 0, receiver.model)
                 db.execute("INSERT INTO model VALUES (?, ?)", (receiver.run, wire.encode(welcome)))
             self._seen_run = receiver.run
-            if isinstance(message, Keyframe):
-                _store_chunk(db, message)
+            if isinstance(messages[-1], Keyframe):
+                _store_chunk(db, messages[-1])
             if receiver.shared is not None and receiver.shared.version > _stored_progress(db)[0]:
-                _store_version(db, receiver, message)
+                _store_version(db, receiver, [each for each in messages if isinstance(each, Delta)])
 
     def clear(self) -> None:
         with self._ignoring_errors(), self._transaction() as db:
@@ -157,17 +157,18 @@ def _store_chunk(db: sqlite3.Connection, chunk: Keyframe) -> None:
         _clear(db, "begun")
 
 
-def _store_version(db: sqlite3.Connection, receiver: WeightReceiver, message: Weights) -> None:
-    """Appends a delta to the stream. A stream with a gap, or a long one, is replaced by a keyframe."""
+def _store_version(db: sqlite3.Connection, receiver: WeightReceiver, deltas: list[Delta]) -> None:
+    """Appends deltas to the stream. A stream with a gap, or a long one, is replaced by a keyframe."""
     assert receiver.shared is not None
     version, replica = receiver.shared
     totals = "SELECT min(version), max(version), total(length(message)) FROM stream"
     first, last, size = db.execute(totals).fetchone()
-    follows = isinstance(message, Delta) and last == version - 1
+    new: list[Weights] = [each for each in deltas if last is not None and each.version > last]
+    follows = bool(new) and last + len(new) == version
     if not follows or version - first > _MAX_DELTAS or size > max(8 * replica.size, 1 << 20):
         _clear(db, "stream")
-        message = receiver.keyframe()
-    db.execute("INSERT INTO stream VALUES (?, ?)", (version, wire.encode(message)))
+        new = [receiver.keyframe()]
+    db.executemany("INSERT INTO stream VALUES (?, ?)", [(each.version, wire.encode(each)) for each in new])
     db.execute("DELETE FROM begun WHERE version <= ?", (version,))
 
 

@@ -29,8 +29,9 @@ from rl_client.sync.connect import (
     open_websocket,
 )
 from rl_client.sync.download_lock import DownloadLock
+from rl_client.sync.lost_play import SAMPLE_EVERY_S, LostPlay
 from rl_client.sync.session import Session
-from rl_client.sync.weight_receiver import Weights
+from rl_client.sync.upload_window import UploadWindow
 from rl_shared.errors import Error, ProtocolError, RefusedError
 from rl_shared.protocol import keepalive, wire
 from rl_shared.protocol.link import Link
@@ -46,6 +47,7 @@ _POLL_S = 0.02
 """How often the outbox is polled. Waking this thread instead would make a game's call write to a socket."""
 _FIRST_RETRY_S, _MAX_RETRY_S = 0.1, 10.0
 _CLOSE_HANDSHAKE_S = 1.0
+_PING_BYTES = 4
 _JOIN_GRACE_S = 10.0
 """How long `join` waits for the thread to end, after the time allowed for flushing."""
 _SUSPEND_CHECK_S, _SUSPEND_GAP_S = 1.0, 30.0
@@ -78,7 +80,7 @@ class NetworkThread:
         self._link, self._url = link, link.url
         self._has_joined = False
         self._session, self._outbox = session, outbox
-        self._cache = cache
+        self._cache, self._lost_play = cache, LostPlay(session, outbox)
         self._cache_fallback_s = cache_fallback_s
         self._flush_s: float | None = None
         """How long queued uploads get to leave. It is None until `stop` is called."""
@@ -183,11 +185,14 @@ class NetworkThread:
         self._notify_waiters()
 
     async def _run_until_closed(self) -> None:
-        await _first_of(self._stay_connected(), self._close_when_told(), self._fall_back_on_cache())
+        await _first_of(
+            self._stay_connected(), self._close_when_told(), self._fall_back_on_cache(), self._watch_play()
+        )
 
     async def _close_when_told(self) -> None:
         """Returns when the time for flushing is over. `_stay_connected` returns sooner if all has left."""
         await self._closing.wait()
+        self._warn_of_lost_play(closing=True)
         if self._session.connected or self._session.uploader.has_pending_demonstrations:
             await asyncio.sleep(self._flush_s or 0)
         if self._socket is not None:
@@ -200,6 +205,15 @@ class NetworkThread:
         await asyncio.sleep(self._cache_fallback_s)
         self._use_cached_policy()
         await asyncio.Event().wait()
+
+    async def _watch_play(self) -> None:
+        while True:
+            await asyncio.sleep(SAMPLE_EVERY_S)
+            self._warn_of_lost_play(closing=False)
+
+    def _warn_of_lost_play(self, *, closing: bool) -> None:
+        if warning := self._lost_play.sample(closing=closing):
+            _log.warning("%s", warning)
 
     async def _stay_connected(self) -> None:
         """Reconnects, with exponential backoff and jitter, until the client is closed or finally refused."""
@@ -275,7 +289,7 @@ class NetworkThread:
         session, before = self._session, self._session.receiver
         try:
             # Before Python 3.13, monotonic() on Windows ticks every 16 ms, which is too coarse for receipts.
-            session.receive(message, time.perf_counter())
+            applied = session.receive(message, time.perf_counter())
         except ProtocolError:
             # The session discarded its weights, so they must not be loaded from the cache again.
             if session.receiver is None:
@@ -284,28 +298,42 @@ class NetworkThread:
         if isinstance(message, Welcome) and message.model and before and before.run == message.run:
             # The server sent the model of the same run again, so it rejects the cached weights.
             self._cache.clear()
-        if isinstance(message, Weights) and session.receiver is not None:
-            self._cache.store(session.receiver, message)
+        if applied and session.receiver is not None:
+            self._cache.store(session.receiver, applied)
             self._download_lock.write_progress(session.receiver.download)
         if session.caught_up:
             self._download_lock.release()
 
     async def _send(self, socket: ClientConnection) -> None:
         await self._transmit(socket, self._session.hello())
+        window = self._session.uploader.window
+        window.sent_bare_ping(time.perf_counter())
+        await self._ping(socket, window)
         while True:
             self._wake_sender.clear()
-            flush = self._closing.is_set()
-            if message := self._session.next_message(time.perf_counter(), flush=flush):
+            flush, started = self._closing.is_set(), time.perf_counter()
+            if message := self._session.next_message(started, flush=flush):
                 self._notify_waiters()
                 await self._transmit(socket, message)
                 if isinstance(message, Upload):
                     self._session.uploader.transmitted(message)
+                    if window.sent(started, len(message.data) + len(message.demonstrations)):
+                        await self._ping(socket, window)
             elif flush and self._session.uploader.drained:
                 return await socket.close()
             else:
                 poll = self._loop.call_later(_POLL_S, self._wake_sender.set)
                 await self._wake_sender.wait()
                 poll.cancel()
+
+    async def _ping(self, socket: ClientConnection, window: UploadWindow) -> None:
+        def note_answer(answer: "asyncio.Future[float]") -> None:
+            if not answer.cancelled() and answer.exception() is None:
+                window.answered(time.perf_counter())
+                self._wake_sender.set()
+
+        await asyncio.sleep(self._current_pacer().reserve(_PING_BYTES, time.monotonic()))
+        asyncio.ensure_future(await socket.ping()).add_done_callback(note_answer)
 
     async def _send_keepalives(self, socket: ClientConnection) -> None:
         idle = keepalive.IdleCounter()

@@ -9,6 +9,7 @@ from rl_client.sync.weight_receiver import WeightReceiver, Weights
 from rl_shared.errors import ProtocolError, RefusedError
 from rl_shared.protocol.messages import (
     Confirmation,
+    Delta,
     Grant,
     Hello,
     Limit,
@@ -22,6 +23,8 @@ from rl_shared.spaces.layout import Spaces
 
 _MAX_UNCONFIRMED = 64
 """A receipt is due after this many messages, even if none of them held weights."""
+_CATCH_UP_BATCH_S = 0.1
+"""Missed deltas that arrive within this time are applied together, with one copy and one checksum."""
 
 
 class Session:
@@ -44,6 +47,8 @@ class Session:
         self._hello = hello
         self._arrivals_ms: list[int] = []
         self._receipt_due = self._receipt_next = False
+        self._missed: list[Delta] = []
+        self._missed_since = 0.0
         self._run: bytes | None = None
         self._policy_identity: tuple[bytes, int, bytes, bool] | None = None
         self._welcome: Welcome | None = None
@@ -70,6 +75,7 @@ class Session:
     def disconnect(self) -> None:
         """Clears the state of the connection that has ended. Weights and unacknowledged uploads are kept."""
         self._welcome, self._arrivals_ms, self._receipt_due = None, [], False
+        self._missed = []
         self.uploader.disconnect()
 
     @property
@@ -90,8 +96,11 @@ class Session:
             return False
         return policy.version >= grant.min_version and self.uploader.has_room
 
-    def receive(self, message: Message, now: float) -> None:
-        """Handles a message that arrived at `now`. May raise `RefusedError` or `ProtocolError`."""
+    def receive(self, message: Message, now: float) -> list[Weights]:
+        """Handles a message that arrived at `now`, and returns the weights that have been applied with it.
+
+        May raise `RefusedError` or `ProtocolError`.
+        """
         self._arrivals_ms.append(round(1000 * now))
         self._receipt_due |= isinstance(message, Weights) or len(self._arrivals_ms) >= _MAX_UNCONFIRMED
         match message, self._welcome, self.receiver:
@@ -99,8 +108,8 @@ class Session:
                 raise RefusedError(refusal.code, refusal.printable)
             case Welcome() as welcome, None, _:
                 self._handle_welcome(welcome)
-            case _, Welcome(), WeightReceiver() as receiver if isinstance(message, Weights):
-                self._apply_weights(receiver, message)
+            case _, Welcome() as welcome, WeightReceiver() as receiver if isinstance(message, Weights):
+                return self._apply_weights(receiver, message, welcome.version, now)
             case Grant() as grant, Welcome() as welcome, _:
                 self.uploader.accept(grant, welcome)
                 self.finished = grant.finished
@@ -108,6 +117,7 @@ class Session:
                 self.uploader.confirm(answer, now)
             case _:
                 raise ProtocolError(f"unexpected {type(message).__name__.lower()} message")
+        return []
 
     def next_message(self, now: float, *, flush: bool = False) -> Receipt | Limit | Upload | None:
         """Returns the next message to send, or None. With `flush`, steps do not wait for a full upload.
@@ -154,14 +164,27 @@ class Session:
         observation, action = receiver.spaces.descriptions
         self._hello = dataclasses.replace(self._hello, observation_space=observation, action_space=action)
 
-    def _apply_weights(self, receiver: WeightReceiver, weights: Weights) -> None:
+    def _apply_weights(
+        self, receiver: WeightReceiver, weights: Weights, goal: int, now: float
+    ) -> list[Weights]:
+        if isinstance(weights, Delta):
+            self._missed_since = self._missed_since if self._missed else now
+            self._missed.append(weights)
+            if weights.version < goal and now - self._missed_since < _CATCH_UP_BATCH_S:
+                return []
+        deltas, self._missed = self._missed, []
+        others = [] if isinstance(weights, Delta) else [weights]
         try:
-            receiver.apply(weights)
+            if deltas:
+                receiver.replay(deltas)
+            for each in others:
+                receiver.apply(each)
         except ProtocolError:
             # The game keeps its policy, and the next connection starts again from a keyframe.
             self.receiver = None
             raise
         self._set_policy_if_caught_up(receiver)
+        return [*deltas, *others]
 
     def _set_policy_if_caught_up(self, receiver: WeightReceiver) -> None:
         # The game does not act with the outdated versions that the client passes while it catches up.

@@ -11,6 +11,7 @@ from collections import deque
 from rl_client.buffer.outbox import Outbox
 from rl_client.buffer.steps import to_fragments
 from rl_client.sync.unstored import UnstoredDemonstrations
+from rl_client.sync.upload_window import UploadWindow
 from rl_shared.protocol.messages import Acknowledged, Confirmation, Grant, Upload, Welcome
 from rl_shared.rollouts import fragment
 from rl_shared.spaces.layout import Spaces
@@ -19,7 +20,7 @@ _MAX_UNACKNOWLEDGED = 64
 _MAX_OUTCOMES_PER_UPLOAD = 256
 _MAX_UPLOAD_BYTES = 8 << 20
 _UPLOAD_S = 0.25
-"""Under a cap, an upload is sized to take about this long. Steps would go stale during a longer one."""
+"""An upload is sized to take about this long on the link. Steps would go stale during a longer one."""
 _MIN_UPLOAD_BYTES = 256
 
 
@@ -66,13 +67,20 @@ class Uploader:
         self.grant: Grant | None = None
         self._resend: deque[Upload] = deque()
         self._credit = 0
-        self._capped = False
+        self.window = UploadWindow()
+        self.is_backlogged = False
+        """Whether the cap or the link, and not the grant, is what keeps steps waiting."""
         self.unstored.disconnect()
 
     @property
     def has_room(self) -> bool:
         """Whether one more step fits in both the outbox and the remaining credit of the grant."""
         return len(self._outbox) < min(self._credit, self._outbox.capacity)
+
+    @property
+    def is_capped(self) -> bool:
+        """Whether steps are waiting for the cap. Through a cap, the link is measured as about that fast."""
+        return self.is_backlogged and (self.max_bps or math.inf) / 8 < 1.5 * self.window.rate
 
     @property
     def drained(self) -> bool:
@@ -159,6 +167,8 @@ class Uploader:
         An upload is due when it is full or uses all the credit, when something has waited
         `welcome.fragment_s`, or when `flush` is set.
         """
+        if not (self.window.has_room or flush):
+            return None
         if self._resend:
             return self._resend.popleft()
         if self.grant is None or len(self._unacknowledged) >= _MAX_UNACKNOWLEDGED:
@@ -166,7 +176,10 @@ class Uploader:
         if welcome.confirmations and (retry := self.unstored.next(now)):
             return retry
         is_store_full = welcome.confirmations and self.unstored.uploads
-        budget_bytes = max(_UPLOAD_S * (self.max_bps or math.inf) / 8, _MIN_UPLOAD_BYTES)
+        budget_bytes = min(
+            max(_UPLOAD_S * (self.max_bps or math.inf) / 8, _MIN_UPLOAD_BYTES),
+            self.window.upload_bytes(_UPLOAD_S, self._bytes_per_step),
+        )
         outbox, budget_steps = self._outbox, max(1, budget_bytes / self._bytes_per_step)
         full_steps = int(min(welcome.fragment_steps, self._max_upload_steps, budget_steps))
         steps, demonstration_steps = (
@@ -174,12 +187,14 @@ class Uploader:
             0 if is_store_full else min(full_steps, outbox.demonstrations),
         )
         if not (steps or demonstration_steps or outbox.has_outcomes):
-            self._waiting_since = None
+            self._waiting_since, self.is_backlogged = None, False
             return None
         if self._waiting_since is None:
             self._waiting_since = now
         due = flush or now - self._waiting_since >= welcome.fragment_s
-        self._capped = budget_steps < min(welcome.fragment_steps, self._credit, len(outbox) - full_steps)
+        self.is_backlogged = budget_steps < min(
+            welcome.fragment_steps, self._credit, len(outbox) - full_steps
+        )
         if demonstration_steps == full_steps or (demonstration_steps and due):
             return self._upload(welcome, version, demonstration_steps, demonstrations=True)
         if due or 0 < steps == min(full_steps, self._credit):
@@ -204,7 +219,7 @@ class Uploader:
 
     def _upload(self, welcome: Welcome, version: int, count: int, *, demonstrations: bool) -> Upload:
         assert self._spaces is not None
-        taken = self._outbox.take(count, demonstrations=demonstrations)
+        taken = self._outbox.take(count, demonstrations=demonstrations, newest_first=self.is_backlogged)
         steps, demonstration_steps = (0, len(taken)) if demonstrations else (len(taken), 0)
         self.steps_unsent += steps
         self.demonstrations_unacknowledged += demonstration_steps
@@ -218,7 +233,7 @@ class Uploader:
         else:
             outcomes = tuple(self._outbox.take_outcomes(_MAX_OUTCOMES_PER_UPLOAD))
             upload = Upload(
-                self._sequence, version, data, b"", outcomes, self._outbox.dropped(), self._capped
+                self._sequence, version, data, b"", outcomes, self._outbox.dropped(), self.is_capped
             )
             self._waiting_since = None
         self._unacknowledged.append(_PendingUpload(upload, steps, demonstration_steps))

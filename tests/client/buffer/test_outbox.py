@@ -1,8 +1,9 @@
 import numpy as np
 from gymnasium.spaces import Discrete
 
-from rl_client.buffer.outbox import MAX_BYTES, Outbox
+from rl_client.buffer.outbox import MAX_BYTES, MAX_OUTCOMES, Outbox
 from rl_client.buffer.steps import PendingStep, Step, to_fragments
+from rl_shared.protocol.messages import Outcome
 from rl_shared.spaces.layout import Spaces
 
 SPACES = Spaces(Discrete(99), Discrete(2))
@@ -53,3 +54,23 @@ def test_fragments_break_at_another_episode_a_new_version_and_a_gap():
 def test_a_step_without_a_mask_allows_everything():
     (fragment,) = to_fragments([step(position=0), step(position=1, mask=np.array([True, False]))], SPACES)
     assert fragment.masks.tolist() == [[True, True], [True, False]]
+
+
+def test_a_slow_link_gets_the_newest_versions_steps_first_and_the_others_keep_their_order():
+    outbox = Outbox()
+    outbox.set_filter(b"run", 0)
+    for position, version in enumerate([0, 0, 0, 1, 1, 1, 1, 1]):
+        outbox.put(step(position=position, version=version))
+    taken = [[each.position for each in outbox.take(2, newest_first=True)] for _ in range(4)]
+    assert taken == [[3, 4], [5, 6], [0, 1], [2, 7]]
+
+
+def test_every_return_is_uploaded_or_counted():
+    outbox = Outbox()
+    outbox.set_filter(b"run", 0)
+    for total in range(MAX_OUTCOMES + 7):
+        outbox.put_outcome(b"other" if total == 8 else b"run", Outcome(total))
+    assert outbox.outcomes_dropped == 7
+    assert ([each.total for each in outbox.take_outcomes(3)], outbox.outcomes_dropped) == ([7, 9], 8)
+    outbox.close()
+    assert outbox.outcomes_dropped == MAX_OUTCOMES + 5

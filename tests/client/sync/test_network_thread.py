@@ -14,7 +14,6 @@ from rl_client import Client, Error, InputError, ProtocolError, RefusedError
 from rl_client.sync import network_thread
 from rl_client.sync.session import Session
 from rl_client.sync.weight_receiver import WeightReceiver
-from rl_shared.protocol.messages import Delta
 from tests.support.games import play, play_until
 from tests.support.shared_server import IDLE, SPACES
 from tests.support.waiting import eventually
@@ -26,14 +25,13 @@ def train(client, versions):
 
 
 def test_it_trains_and_its_replica_has_the_servers_checksum_at_every_version(join, monkeypatch, caplog):
-    checksums, apply = [], WeightReceiver.apply
+    checksums, replay = [], WeightReceiver.replay
 
-    def recording_apply(receiver, message):
-        apply(receiver, message)
-        if isinstance(message, Delta):
-            checksums.append((receiver.shared.replica.checksum, message.checksum))
+    def recording_replay(receiver, deltas):
+        replay(receiver, deltas)
+        checksums.append((receiver.shared.replica.checksum, deltas[-1].checksum))
 
-    monkeypatch.setattr(WeightReceiver, "apply", recording_apply)
+    monkeypatch.setattr(WeightReceiver, "replay", recording_replay)
     play_until(join(), lambda: len(set(checksums)) >= 5)
     client_checksums, server_checksums = zip(*checksums, strict=True)
     assert client_checksums == server_checksums

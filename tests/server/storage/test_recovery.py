@@ -32,7 +32,7 @@ class Stored:
         chosen = settings(f"data_dir={folder}", "train.batch_size=24", "train.lr=0.01", *assignments)
         run_factory = RunFactory(lambda *rest: Trainer(chosen, device, factory, *rest), chosen)
         (prepared,) = run_factory.resume_all() or [run_factory.create("default", spaces, None)]
-        self.run, self.trainer, self.checkpointer, self.files, _ = prepared
+        self.run, self.trainer, self.checkpointer, self.files, *_ = prepared
 
     def receive(self, steps=24):
         inbox, start = self.run.intake.inbox, self.run.policy

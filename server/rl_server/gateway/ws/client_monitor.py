@@ -70,7 +70,7 @@ class ClientMonitor:
         """A client is silent once it has missed a keepalive, or is late to confirm weights."""
         silent_s, tick_s = now - self._heard_at, keepalive.TICK_S
         limit_s = (keepalive.KEEPALIVE_TICKS + 2) * tick_s if self._pulses else math.inf
-        is_late = min(silent_s, now - self._session.meter.weights_due_at) > tick_s
+        is_late = min(silent_s, now - self._session.meter.payload_due_at) > tick_s
         if not (is_late or silent_s > limit_s):
             return None
         return Trouble(

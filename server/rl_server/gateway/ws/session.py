@@ -7,12 +7,12 @@ matters most at that moment. So a slow client costs no memory, and is never sent
 import enum
 
 from rl_server import status
-from rl_server.gateway.ws.link_meter import LinkMeter
 from rl_server.gateway.ws.upload_job import UploadJob
 from rl_server.gateway.ws.upload_receiver import UploadReceiver
 from rl_server.gateway.ws.weight_sender import DetourJob, WeightSender
 from rl_server.runs.run import Run
 from rl_shared.errors import ProtocolError, RefusedError
+from rl_shared.protocol.link_meter import LinkMeter
 from rl_shared.protocol.messages import (
     PROTOCOL,
     Delta,

@@ -5,10 +5,10 @@ import enum
 from collections.abc import Callable
 from typing import NamedTuple
 
-from rl_server.gateway.ws.link_meter import LinkMeter
 from rl_server.runs.progress import Progress
 from rl_server.stream.history import EncodedVersion
 from rl_server.stream.weight_stream import WeightStream
+from rl_shared.protocol.link_meter import LinkMeter
 from rl_shared.protocol.messages import Delta, Detour, Holding, Keyframe
 from rl_shared.weights.replica import Replica
 

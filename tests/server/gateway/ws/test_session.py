@@ -13,6 +13,7 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from rl_client.buffer.steps import PendingStep, Step
+from rl_client.sync.cache import Cache
 from rl_server.config.settings import Settings, TrainSettings
 from rl_server.gateway.http import prometheus
 from rl_server.gateway.ws.session import Session
@@ -332,3 +333,23 @@ def test_a_client_is_told_to_come_back_later_the_more_others_there_are():
         pair.client.receive(Session(pair.client.hello(), pair.run, others).next_message(), 0.0)
         waits.append(pair.client.retry_s)
     assert waits == pytest.approx([0, 0.2, 4])
+
+
+@pytest.mark.parametrize(("seconds_apart", "batches"), [(0.001, [12]), (0.04, [4, 4, 4]), (5, 6 * [2])])
+def test_missed_deltas_that_arrive_together_are_applied_and_cached_together(tmp_path, seconds_apart, batches):
+    pair, cache = Pair(), Cache(tmp_path, "ws://server", "default")
+    pair.settle()
+    cache.store(pair.client.receiver, [pair.client.receiver.keyframe()])
+    history = pair.run.stream.history
+    for _ in range(12):
+        pair.publish()
+    pair.reconnect()
+    pair.client.receive(pair.server.next_message(), 0)
+    applied = []
+    for version in range(12):
+        if batch := pair.client.receive(history.after(version), version * seconds_apart):
+            cache.store(pair.client.receiver, batch)
+            applied.append(len(batch))
+            assert cache.load().identity == pair.client.receiver.identity
+    assert (applied, pair.client.policy.version) == (batches, 12)
+    assert pair.client.receiver.shared.replica.checksum == history.replica.checksum

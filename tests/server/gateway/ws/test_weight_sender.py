@@ -4,10 +4,10 @@ import math
 
 import pytest
 
-from rl_server.gateway.ws.link_meter import LinkMeter
 from rl_server.gateway.ws.weight_sender import CHUNK_BYTES, State
 from rl_server.stream.link_budget import LinkBudget
 from rl_shared.errors import ProtocolError
+from rl_shared.protocol.link_meter import LinkMeter
 from rl_shared.protocol.messages import Delta, Detour, Keyframe, Receipt
 from tests.support.pair import Pair
 

@@ -1,11 +1,11 @@
-"""Measures one client's link from its receipts, and limits how much is in flight on it.
+"""Measures one direction of a link from arrival times, and limits how much is in flight on it.
 
-TCP cannot take back bytes that it has been given. So weights wait in the server, where a newer message can
-still overtake them.
+TCP cannot take back bytes that it has been given. So weights wait in the server, and steps in the client,
+where newer ones can still overtake them. Those two are the payload, which is timed.
 
-A receipt gives each message's arrival time by the client's own clock. The shortest delay ever seen is
-subtracted, which removes both the offset between the clocks and the latency. What remains is the time for
-which the link was busy with the message. It does not depend on how long the receipt itself took.
+An arrival time may be by any clock: the client's, in a receipt, or that of a ping's answer. The shortest
+delay ever seen is subtracted, which removes both the offset between the clocks and the latency. What remains
+is the time for which the link was busy with the message. It does not depend on how long a receipt took.
 """
 
 import math
@@ -26,12 +26,12 @@ _MAX_UNCONFIRMED = 4096
 
 class _Sent(NamedTuple):
     at: float
-    weights_bytes: int
-    """0 for a message that holds no weights, which is too short to time."""
+    payload_bytes: int
+    """0 for a message that holds no payload, which is too short to time."""
 
 
 class LinkMeter:
-    """The rate estimate and the send window of one connection. The event loop owns it."""
+    """The rate estimate and the send window of one connection. One thread owns it."""
 
     def __init__(self) -> None:
         self.in_flight_bytes = 0
@@ -41,7 +41,7 @@ class LinkMeter:
         self._samples: deque[tuple[float, int]] = deque(maxlen=_SAMPLES)
         self._measured_rate: float | None = None
         self._other_messages_s = 0.0
-        """The time for which the link has been busy, without a pause, with messages other than weights."""
+        """The time for which the link has been busy, without a pause, with messages that are no payload."""
         self._shortest_delay_s, self._last_sent, self._last_arrival = math.inf, 0.0, -math.inf
 
     @property
@@ -52,7 +52,7 @@ class LinkMeter:
 
     @property
     def has_room(self) -> bool:
-        """Whether more weights may be sent now."""
+        """Whether more payload may be sent now."""
         window = min(max((self.rate or 0) * _FLIGHT_S, _MIN_FLIGHT_BYTES), _MAX_FLIGHT_BYTES)
         return self.in_flight_bytes < window and len(self._unconfirmed) < _MAX_UNCONFIRMED // 2
 
@@ -62,34 +62,34 @@ class LinkMeter:
         return len(self._unconfirmed) >= _MAX_UNCONFIRMED
 
     @property
-    def weights_due_at(self) -> float:
-        """When the weights in flight should have arrived, even at half the rate. Infinite if unknown."""
+    def payload_due_at(self) -> float:
+        """When the payload in flight should have arrived, even at half the rate. Infinite if unknown."""
         if not (self.in_flight_bytes and (rate := self.rate)):
             return math.inf
-        oldest = next(each for each in self._unconfirmed if each.weights_bytes)
+        oldest = next(each for each in self._unconfirmed if each.payload_bytes)
         return oldest.at + 2 * self.in_flight_bytes / rate
 
-    def sent(self, now: float, weights_bytes: int) -> None:
+    def sent(self, now: float, payload_bytes: int) -> None:
         """`now` is before any cap has delayed the message, so a cap is measured like any other limit."""
-        self._unconfirmed.append(_Sent(now, weights_bytes))
-        self.in_flight_bytes += weights_bytes
+        self._unconfirmed.append(_Sent(now, payload_bytes))
+        self.in_flight_bytes += payload_bytes
 
     def arrived(self, at: float) -> None:
-        """Confirms the oldest unconfirmed message. `at` is by the client's clock."""
+        """Confirms the oldest unconfirmed message."""
         if not self._unconfirmed:
             raise ProtocolError("a receipt names more messages than were sent")
         sent = self._unconfirmed.popleft()
-        self.in_flight_bytes -= sent.weights_bytes
+        self.in_flight_bytes -= sent.payload_bytes
         drift_s = _MAX_CLOCK_DRIFT * (sent.at - self._last_sent)
         self._shortest_delay_s = min(self._shortest_delay_s + drift_s, at - sent.at)
         earliest = sent.at + self._shortest_delay_s
         was_queued = self._last_arrival > earliest
-        # The messages that weights had to wait behind count as part of their time.
+        # The messages that a payload had to wait behind count as part of its time.
         busy_s = at - self._last_arrival + self._other_messages_s if was_queued else at - earliest
         self._last_sent, self._last_arrival = sent.at, at
-        self._other_messages_s = 0.0 if sent.weights_bytes else busy_s
-        if sent.weights_bytes:
-            self._add_sample(busy_s, sent.weights_bytes, was_queued)
+        self._other_messages_s = 0.0 if sent.payload_bytes else busy_s
+        if sent.payload_bytes:
+            self._add_sample(busy_s, sent.payload_bytes, was_queued)
 
     def _add_sample(self, busy_s: float, size: int, was_queued: bool) -> None:
         extends_last = was_queued and self._samples and self._samples[-1][1] < _SAMPLE_BYTES
