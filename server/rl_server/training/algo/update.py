@@ -20,7 +20,7 @@ from torch import Tensor
 from torch.nn.utils import clip_grad_norm_
 
 from rl_server.config.settings import TrainSettings
-from rl_server.training.algo import minibatches, normalisation
+from rl_server.training.algo import minibatches, normalisation, vtrace
 from rl_server.training.algo.forward_pass import Predictions, forward_pass
 from rl_server.training.algo.imitation import BehaviourCloning
 from rl_server.training.algo.learner import Learner, TrainResult
@@ -186,19 +186,18 @@ def _appo_batch(
     RLlib's loss computes V-trace anew for each minibatch, from rewards. The rewards are changed here so that
     `train.gae_lambda` and `train.entropy` mean the same as they do in PPO.
     """
-    # RLlib's V-trace has no lambda. It is given gamma * lambda as its discount, and the remaining share of
-    # the next state's value is added to the reward. The mean appears because the critic predicts
-    # (V - mean) / std.
-    gamma, lambda_ = train.gamma, train.gae_lambda
-    future = gamma * ((1 - lambda_) * old.values.roll(-1) + lambda_ * critic.returns.mean)
-    rewards = critic.standardised(rewards + future * ~rollout.terminated)
+    rewards, discount_factors = vtrace.inputs(rollout, old, rewards, train)
+    # The mean appears because the critic predicts (V - mean) / std.
+    discounts = train.gamma * train.gae_lambda * discount_factors
+    rewards = critic.standardised(rewards + discounts * critic.returns.mean)
     # RLlib's APPO does not normalise advantages. Scaling rewards and values alike has that effect.
     scale = 1 / _std((returns - old.values)[rollout.is_step] / critic.returns.std)
     columns = _common_columns(rollout) | {
         # Below pi_old, mu cancels out of the loss. A far smaller one would make pi / mu overflow first.
         Columns.ACTION_LOGP: rollout.log_probs.maximum(old.log_probs - 1),
         Columns.REWARDS: scale * rewards,
-        Columns.TERMINATEDS: rollout.terminated,
+        # RLlib multiplies its discount by 1 minus this column.
+        Columns.TERMINATEDS: 1 - discount_factors,
         VALUE_SCALE: torch.full_like(rewards, scale),
     }
     return minibatches.shuffled_rows(columns, old.rows, with_next_observation=True)

@@ -106,7 +106,7 @@ def build_rllib_learner(
         # With RLlib's default value clip, an error past 3.16 gives the critic no gradient at all.
         config = PPOConfig().training(vf_clip_param=math.inf).learners(learner_class=_PPO)
     else:
-        # `_appo_batch` in algo/update.py explains this discount.
+        # algo/vtrace.py explains this discount.
         config = APPOConfig().training(gamma=train.gamma * train.gae_lambda).learners(learner_class=_APPO)
     config.training(clip_param=train.clip, vf_loss_coeff=1.0, use_kl_loss=False)
     config.learners(num_learners=world_size if world_size > 1 else 0, learner_config_dict={"device": device})

@@ -83,16 +83,25 @@ def ppo_losses(now, before, return_std):
 
 
 def appo_losses(now, before, _):
-    """The objective of Luo et al. 2020, on the V-trace of Espeholt et al. 2018 with a lambda."""
+    """The objective of Luo et al. 2020, on the V-trace of Espeholt et al. 2018 with a lambda.
+
+    The lambda is divided by the mean truncated ratio. Past a row's end, the trace is that of the old critic.
+    """
     scale = np.concatenate([gae(steps) for steps in before]).std()
+    lambda_ = LAMBDA / max(np.mean([min(old.pi.item() / old.mu, 1) for old in chain(*before)]), 0.9)
+
+    def vtrace_advantage(step, old, next_target):
+        future = (1 - lambda_) * old.next_value + lambda_ * next_target
+        return min(old.pi.item() / step.mu, 1) * (step.reward + step.gamma * future - step.value.item())
+
     for steps, old_steps in zip(now, before, strict=True):
+        old_advantage = 0
         for t in reversed(range(len(steps))):
             step, old = steps[t], old_steps[t]
             if t + 1 == len(steps) or (t + 1) % VTRACE_STEPS == 0:
-                target = step.next_value
-            future = (1 - LAMBDA) * old.next_value + LAMBDA * target
-            rho = min(old.pi.item() / step.mu, 1)
-            advantage = rho * (step.reward + step.gamma * future - step.value.item())
+                target = step.next_value + old_advantage
+            old_advantage = vtrace_advantage(old, old, old.next_value + old_advantage)
+            advantage = vtrace_advantage(step, old, target)
             target = step.value.item() + advantage
             ratio = min(step.mu / old.pi.item(), 2) * step.pi / step.mu
             value_loss = 0.5 * ((step.value - target) / scale) ** 2
@@ -111,7 +120,7 @@ def played_by(module, first_seed):
     return fragments
 
 
-@pytest.mark.parametrize("lag", [0, 6])
+@pytest.mark.parametrize("lag", [0, 1, 6])
 @pytest.mark.parametrize(("algo", "losses"), [("ppo", ppo_losses), ("appo", appo_losses)])
 def test_every_minibatch_has_the_formulas_loss_and_gradient(algo, losses, lag, monkeypatch):
     trained = learner(f"algo={algo}", *SETTINGS)
@@ -148,7 +157,7 @@ def test_every_minibatch_has_the_formulas_loss_and_gradient(algo, losses, lag, m
     assert len(norms) == 4
     assert clip_fractions[0] == 0 < clip_fractions[-1]
     weights = [step.pi.item() / step.mu for step in chain(*before)]
-    assert not lag or (min(weights) < 0.5 and max(weights) > 2)
+    assert lag < 6 or (min(weights) < 0.5 and max(weights) > 2)
 
     advantages = np.concatenate([gae(steps) for steps in before])
     returns = advantages + [step.value.item() for step in chain(*before)]

@@ -70,9 +70,9 @@ def test_lambda_mixes_rewards_and_values_alike_in_both(algo, monkeypatch):
     assert targets == pytest.approx(expected, abs=1e-3)
 
 
-def test_appo_bootstraps_where_a_long_fragment_is_cut_into_rows(monkeypatch):
+def test_appos_trace_goes_on_where_a_long_fragment_is_cut_into_rows(monkeypatch):
     targets = value_targets("algo=appo", monkeypatch, "train.vtrace_steps=3", terminated=True)
-    assert targets == pytest.approx([100, 100, 100, 1], abs=1e-3)
+    assert targets == pytest.approx(DYING, abs=1e-3)
 
 
 def test_appo_left_to_itself_loses_the_bootstrap(monkeypatch):
