@@ -1,7 +1,7 @@
 """The part of a run that says whether training goes on."""
 
 from rl_server.config.settings import StopSettings
-from rl_server.runs.scores import WINDOW, Scores
+from rl_server.runs.scores import Scores
 from rl_server.storage.counters import Counters
 
 
@@ -20,7 +20,8 @@ class Progress:
 
     def check_stop(self, steps_trained: int, training_scores: Scores) -> None:
         """Sets `finished` if a stop condition is met."""
-        stop, recent = self._stop, training_scores.return_mean if training_scores.episodes >= WINDOW else None
+        # One glitch in a reward must not end training.
+        stop, recent = self._stop, training_scores.winsorised_mean
         mean = max((each for each in (self.reached_return, recent) if each is not None), default=None)
         if stop.steps is not None and steps_trained >= stop.steps:
             self.finished = f"stop.steps reached, at {steps_trained:,}"

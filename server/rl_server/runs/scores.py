@@ -35,6 +35,14 @@ class Scores:
         return fmean(outcome.total for outcome in self._recent()) if self._latest else None
 
     @property
+    def winsorised_mean(self) -> float | None:
+        """The mean of a full window, with the highest return counted as the second highest."""
+        if len(self._latest) < WINDOW:
+            return None
+        *others, _ = sorted(outcome.total for outcome in self._latest)
+        return fmean([*others, others[-1]])
+
+    @property
     def metric_means(self) -> dict[str, float]:
         """The mean of each of the game's own numbers, over the same episodes as `return_mean`."""
         values = defaultdict(list)
