@@ -127,8 +127,8 @@ def _stored_progress(db: sqlite3.Connection) -> tuple[int, int]:
 
 
 def _receiver_progress(receiver: WeightReceiver) -> tuple[int, int]:
-    begun = receiver.holding.begun
-    return -1 if receiver.shared is None else receiver.shared.version, 0 if begun is None else begun.received
+    version, begun = receiver.holding.version, receiver.holding.begun
+    return -1 if version is None else version, 0 if begun is None else begun.received
 
 
 def _partial_keyframe(db: sqlite3.Connection) -> tuple[int | None, int]:
@@ -185,6 +185,5 @@ def _rebuild_receiver(
     for chunk in stream + begun:
         if isinstance(chunk, Keyframe):
             receiver.apply(chunk)
-    if deltas := [each for each in stream if isinstance(each, Delta)]:
-        receiver.replay(deltas)
+    receiver.postponed = [each for each in stream if isinstance(each, Delta)]
     return receiver

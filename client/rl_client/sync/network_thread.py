@@ -181,7 +181,11 @@ class NetworkThread:
             self._notify_waiters()
 
     def _use_cached_policy(self) -> None:
-        self._session.use_cached_policy()
+        try:
+            self._session.use_cached_policy()
+        except ProtocolError as error:
+            _log.warning("Doing without the cache in %s: %s", self._cache.path, error)
+            self._cache.clear()
         self._notify_waiters()
 
     async def _run_until_closed(self) -> None:

@@ -1,6 +1,8 @@
 """The client's side of the protocol, as a state machine with no socket and no clock."""
 
+import contextlib
 import dataclasses
+from collections.abc import Iterator
 
 from rl_client.acting.policy import Policy
 from rl_client.buffer.outbox import Outbox
@@ -174,15 +176,11 @@ class Session:
                 return []
         deltas, self._missed = self._missed, []
         others = [] if isinstance(weights, Delta) else [weights]
-        try:
+        with self._discarding_bad_weights():
             if deltas:
                 receiver.replay(deltas)
             for each in others:
                 receiver.apply(each)
-        except ProtocolError:
-            # The game keeps its policy, and the next connection starts again from a keyframe.
-            self.receiver = None
-            raise
         self._set_policy_if_caught_up(receiver)
         return [*deltas, *others]
 
@@ -193,5 +191,15 @@ class Session:
 
     def _set_policy(self, receiver: WeightReceiver) -> None:
         # The identity includes the checksum, because a server restored from a backup reuses version numbers.
-        if (identity := receiver.identity) != self._policy_identity:
-            self.policy, self._policy_identity = receiver.policy(), identity
+        with self._discarding_bad_weights():
+            if (identity := receiver.identity) != self._policy_identity:
+                self.policy, self._policy_identity = receiver.policy(), identity
+
+    @contextlib.contextmanager
+    def _discarding_bad_weights(self) -> Iterator[None]:
+        try:
+            yield
+        except ProtocolError:
+            # The game keeps its policy, and the next connection starts again from a keyframe.
+            self.receiver = None
+            raise

@@ -39,6 +39,8 @@ class WeightReceiver:
         """The newest replica of the shared stream, which all clients receive."""
         self.detour: VersionedReplica | None = None
         """An approximation of a later version, which the server made for this client alone."""
+        self.postponed: list[Delta] = []
+        """Cached deltas that follow `shared`. Applying them is slow, and needless if a keyframe comes."""
         self._partial_keyframe: Keyframe | None = None
         self._chunks = bytearray()
         self._runtime = load_runtime(decompress(model.graph, _MAX_GRAPH_BYTES))
@@ -46,14 +48,13 @@ class WeightReceiver:
     @property
     def version(self) -> int | None:
         """The version of the detour if there is one, else of the shared replica. None before any weights."""
-        newest = self.detour or self.shared
+        newest = self.postponed[-1] if self.postponed else self.detour or self.shared
         return None if newest is None else newest.version
 
     @property
     def identity(self) -> tuple[bytes, int, bytes, bool]:
         """A value that changes whenever `policy()` would return a different policy."""
-        newest = self.detour or self.shared
-        assert newest is not None
+        newest = self._newest()
         return self.run, newest.version, newest.replica.checksum, newest is self.shared
 
     @property
@@ -72,6 +73,8 @@ class WeightReceiver:
         )
         if self.shared is None:
             return Holding(self.run, begun=begun)
+        if self.postponed:
+            return Holding(self.run, self.postponed[-1].version, self.postponed[-1].checksum, begun)
         return Holding(self.run, self.shared.version, self.shared.replica.checksum, begun)
 
     def apply(self, message: Weights) -> None:
@@ -79,12 +82,15 @@ class WeightReceiver:
         if isinstance(message, Delta):
             self.replay([message])
         elif isinstance(message, Detour):
+            self.replay([])
             self.detour = _apply_edits(self.shared if message.fork else self.detour, [message])
         elif (whole := self._assemble(message)) is not None:
             self._set_shared(_apply_edits(VersionedReplica(0, self._seeded), [whole]))
 
     def replay(self, deltas: Sequence[Delta]) -> None:
-        """Applies consecutive deltas. It verifies only the last checksum, so it is faster than `apply`."""
+        """Applies the postponed deltas and then these, which must follow on. It verifies the last checksum."""
+        if not (deltas := [*self.postponed, *deltas]):
+            return
         for count, each in enumerate(deltas, 1):
             if self.shared is None or each.version != self.shared.version + count:
                 raise ProtocolError(f"delta {each.version} does not follow the version that this client has")
@@ -100,9 +106,13 @@ class WeightReceiver:
 
     def policy(self) -> Policy:
         """Builds a policy from the newest weights, which are the detour's if there is one."""
+        return self._policy_of(self._newest(), shared=not self.detour)
+
+    def _newest(self) -> VersionedReplica:
+        self.replay([])
         newest = self.detour or self.shared
         assert newest is not None
-        return self._policy_of(newest, shared=not self.detour)
+        return newest
 
     def _policy_of(self, versioned: VersionedReplica, *, shared: bool) -> Policy:
         return Policy(
@@ -120,7 +130,7 @@ class WeightReceiver:
     def _set_shared(self, shared: VersionedReplica) -> None:
         if self.shared is None:
             self._policy_of(shared, shared=True).validate(self.spaces)
-        self.shared = shared
+        self.shared, self.postponed = shared, []
         if self.detour is not None and self.detour.version <= shared.version:
             self.detour = None
 

@@ -22,7 +22,7 @@ from rl_server.storage.demonstrations import Demonstrations
 from rl_shared.errors import ProtocolError, RefusedError
 from rl_shared.protocol.messages import Delta, Keyframe, Welcome
 from rl_shared.rollouts import fragment
-from rl_shared.weights import edits
+from rl_shared.weights import delta, edits
 from tests.support.edits import random_edits
 from tests.support.games import DISCRETE
 from tests.support.pair import STEP, Pair, StoredPair
@@ -353,3 +353,25 @@ def test_missed_deltas_that_arrive_together_are_applied_and_cached_together(tmp_
             assert cache.load().identity == pair.client.receiver.identity
     assert (applied, pair.client.policy.version) == (batches, 12)
     assert pair.client.receiver.shared.replica.checksum == history.replica.checksum
+
+
+@pytest.mark.parametrize("far_behind", [False, True])
+def test_cached_deltas_are_applied_only_if_no_keyframe_replaces_them(tmp_path, monkeypatch, far_behind):
+    pair, cache = Pair(), Cache(tmp_path, "ws://server", "default")
+    pair.settle()
+    cache.store(pair.client.receiver, [pair.client.receiver.keyframe()])
+    for _ in range(5):
+        pair.publish()
+        pair.settle()
+        cache.store(pair.client.receiver, [pair.run.stream.history.after(pair.client.policy.version - 1)])
+    for _ in range(60 if far_behind else 0):
+        pair.publish()
+    pair.publish(keyframe=far_behind)
+    decoded, decode = [], delta.decode
+    pair.client.receiver = cache.load()
+    monkeypatch.setattr(delta, "decode", lambda *given: decoded.append(1) or decode(*given))
+    assert (pair.client.receiver.shared.version, pair.client.receiver.holding.version) == (0, 5)
+    pair.reconnect()
+    pair.settle()
+    assert pair.client.receiver.shared.replica.checksum == pair.run.stream.history.replica.checksum
+    assert len(decoded) == (1 if far_behind else 6)
