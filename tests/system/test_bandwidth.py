@@ -103,6 +103,6 @@ def test_a_stalled_upload_leaves_steps_in_the_outbox_and_not_in_the_links_buffer
     play(client, 200)
     eventually(lambda: client.status().steps_sent)
     time.sleep(0.3)
-    assert client.status().steps_sent <= 8
+    assert client.status().steps_sent <= 16
     proxy.resume()
     eventually(lambda: server.policy()["steps_received"] == 200)

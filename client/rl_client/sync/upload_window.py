@@ -21,7 +21,7 @@ class UploadWindow:
     """The rate estimate and the send window of one connection's uploads. The network thread owns it."""
 
     def __init__(self) -> None:
-        self._meter, self._untimed_bytes = LinkMeter(), 0
+        self._meter, self._untimed_bytes, self._unanswered = LinkMeter(), 0, 0
         self._has_answer = False
         """Until a ping has been answered nothing is held back, in case a proxy swallows pings."""
 
@@ -32,7 +32,9 @@ class UploadWindow:
 
     @property
     def has_room(self) -> bool:
-        return self._meter.has_room or not self._has_answer
+        """A measured link may always have two uploads in flight, so that it does not idle between them."""
+        may_overlap = self._meter.rate is not None and self._unanswered < 2
+        return self._meter.has_room or may_overlap or not self._has_answer
 
     def upload_bytes(self, seconds: float, bytes_per_step: float) -> float:
         """Returns the size of an upload that should take about `seconds` on this link."""
@@ -47,14 +49,15 @@ class UploadWindow:
         wanted_bytes = min(max((self._meter.rate or 0) * _TIMED_S, _MIN_TIMED_BYTES), _MAX_TIMED_BYTES)
         if is_timed := self._untimed_bytes >= wanted_bytes:
             self._meter.sent(now, size)
-            self._untimed_bytes = 0
+            self._untimed_bytes, self._unanswered = 0, self._unanswered + 1
         return is_timed
 
     def sent_bare_ping(self, now: float) -> None:
         """Records a ping with no upload before it, which measures the latency."""
         self._meter.sent(now, 0)
+        self._unanswered += 1
 
     def answered(self, now: float) -> None:
         """Records the answer to the oldest unanswered ping."""
-        self._has_answer = True
+        self._has_answer, self._unanswered = True, self._unanswered - 1
         self._meter.arrived(now)

@@ -88,7 +88,7 @@ class WeightReceiver:
             self._set_shared(_apply_edits(VersionedReplica(0, self._seeded), [whole]))
 
     def replay(self, deltas: Sequence[Delta]) -> None:
-        """Applies the postponed deltas and then these, which must follow on. It verifies the last checksum."""
+        """Applies the postponed deltas, and then these consecutive ones. Verifies the last checksum."""
         if not (deltas := [*self.postponed, *deltas]):
             return
         for count, each in enumerate(deltas, 1):

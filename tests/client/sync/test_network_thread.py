@@ -29,7 +29,7 @@ def test_it_trains_and_its_replica_has_the_servers_checksum_at_every_version(joi
 
     def recording_replay(receiver, deltas):
         replay(receiver, deltas)
-        checksums.append((receiver.shared.replica.checksum, deltas[-1].checksum))
+        checksums.extend((receiver.shared.replica.checksum, each.checksum) for each in deltas[-1:])
 
     monkeypatch.setattr(WeightReceiver, "replay", recording_replay)
     play_until(join(), lambda: len(set(checksums)) >= 5)

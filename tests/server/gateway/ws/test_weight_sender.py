@@ -217,10 +217,11 @@ def test_a_client_cut_off_while_it_catches_up_plays_what_it_has():
     publish(pair, 9)
     pair.reconnect()
     while not (pair.client.receiver and pair.client.receiver.version):
+        pair.tick()
         pair.server_sends()
         pair.client_reads()
     pair.client.use_cached_policy()
     assert pair.client.policy is None
     pair.client.disconnect()
     pair.client.use_cached_policy()
-    assert pair.client.policy.version == 1
+    assert pair.client.policy.version == 2  # The first delta waited for the second.
