@@ -33,7 +33,7 @@ def saturate(rate, round_trip_s, seconds=60):
 def test_the_link_stays_busy_and_its_queue_stays_short(rate, round_trip_s):
     used, longest_wait_s = saturate(rate, round_trip_s)
     assert used > 0.9
-    assert longest_wait_s < 0.6
+    assert longest_wait_s < max(0.6, 12 * STEP_BYTES / rate)  # An upload may wait for one whole other.
 
 
 def test_nothing_is_held_back_if_pings_are_never_answered():

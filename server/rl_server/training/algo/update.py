@@ -181,23 +181,21 @@ def _appo_batch(
     critic: Critic,
     train: TrainSettings,
 ) -> Batch:
-    """APPO:  r = min(mu / pi_old, 2) * pi / mu,  A = the V-trace advantage of pi_old against mu.
+    """APPO:  r = min(m / pi_old, 2) * pi / m,  A = the V-trace advantage of pi_old against m = mu / 2.
 
     RLlib's loss computes V-trace anew for each minibatch, from rewards. The rewards are changed here so that
     `train.gae_lambda` and `train.entropy` mean the same as they do in PPO.
     """
-    rewards, discount_factors = vtrace.inputs(rollout, old, rewards, train)
+    rewards, behaviour_log_probs = vtrace.inputs(rollout, old, rewards, train)
     # The mean appears because the critic predicts (V - mean) / std.
-    discounts = train.gamma * train.gae_lambda * discount_factors
+    discounts = train.gamma * train.gae_lambda * ~rollout.terminated
     rewards = critic.standardised(rewards + discounts * critic.returns.mean)
     # RLlib's APPO does not normalise advantages. Scaling rewards and values alike has that effect.
     scale = 1 / _std((returns - old.values)[rollout.is_step] / critic.returns.std)
     columns = _common_columns(rollout) | {
-        # Below pi_old, mu cancels out of the loss. A far smaller one would make pi / mu overflow first.
-        Columns.ACTION_LOGP: rollout.log_probs.maximum(old.log_probs - 1),
+        Columns.ACTION_LOGP: behaviour_log_probs,
         Columns.REWARDS: scale * rewards,
-        # RLlib multiplies its discount by 1 minus this column.
-        Columns.TERMINATEDS: 1 - discount_factors,
+        Columns.TERMINATEDS: rollout.terminated,
         VALUE_SCALE: torch.full_like(rewards, scale),
     }
     return minibatches.shuffled_rows(columns, old.rows, with_next_observation=True)

@@ -3,13 +3,17 @@
 V-trace's target is  v_t = V_t + rho_t (r_t + gamma ((1 - lambda) V_t+1 + lambda v_t+1) - V_t),  where
 rho = min(pi_old / mu, 1). Used as it is, it looks much less far ahead than GAE, for two reasons:
 
-- Games are a version behind, so rho averages about 0.94. That acts as a lambda of 0.91 in place of 0.97.
+- Games are always a version behind, so rho averages about 0.94. That acts as a lambda of 0.91, and not 0.97.
 - RLlib computes it within each row of a minibatch, and most steps are close to their row's end.
 
 A reward that comes late then hardly reaches the actions that earned it. In LunarLander, the agent hovers and
-does not land. So lambda is divided by the mean of rho, and a row's last step gets the rest of the trace.
+does not land. So here rho = min(2 pi_old / mu, 1), which cuts the trace only at an action that the learner
+finds less than half as likely as the game did. And a row's last step gets the rest of the trace.
+
+Raising lambda to make up for the mean of rho is no remedy: APPO then learns LunarLander worse than before.
 """
 
+import math
 from typing import NamedTuple
 
 import torch
@@ -19,23 +23,22 @@ from rl_server.config.settings import TrainSettings
 from rl_server.training.algo.forward_pass import Predictions
 from rl_server.training.algo.rollout_batch import RolloutBatch
 
-_MIN_MEAN_RHO = 0.9
-"""Play that is further off-policy than this keeps a shorter trace, which bounds the variance."""
+_TOLERATED_RATIO = 2.0
 
 
 class Inputs(NamedTuple):
-    """For a V-trace that has no lambda, and the discount gamma * `train.gae_lambda`. Each is [slots]."""
+    """For a plain V-trace that has no lambda, and the discount gamma * lambda. Each is [slots]."""
 
     rewards: Tensor
-    """Each has had the share of the next state's value added that the discount leaves out."""
-    discount_factors: Tensor
-    """What the discount must be multiplied by."""
+    """Each includes the share of the future that this discount, or the end of a row, leaves out."""
+    behaviour_log_probs: Tensor
+    """log max(mu / 2, pi_old). Below pi_old, mu would cancel out of the loss, unless it overflowed first."""
 
 
 def inputs(rollout: RolloutBatch, old: Predictions, rewards: Tensor, train: TrainSettings) -> Inputs:
-    rho = (old.log_probs - rollout.log_probs).exp().clamp(max=1) * rollout.is_step
-    factor = 1 / max(float(rho[rollout.is_step].mean()), _MIN_MEAN_RHO)
-    lambda_, discounts = factor * train.gae_lambda, train.gamma * ~rollout.terminated
+    behaviour_log_probs = old.log_probs.maximum(rollout.log_probs - math.log(_TOLERATED_RATIO))
+    rho = (old.log_probs - behaviour_log_probs).exp() * rollout.is_step
+    lambda_, discounts = train.gae_lambda, train.gamma * ~rollout.terminated
     next_values = old.values.roll(-1)
     errors = rewards + discounts * next_values - old.values
     corrections = _discounted_sums(rho * errors, rho * discounts * lambda_)
@@ -43,7 +46,7 @@ def inputs(rollout: RolloutBatch, old: Predictions, rewards: Tensor, train: Trai
     ends_row = torch.zeros_like(rollout.is_step)
     ends_row[old.rows.starts + old.rows.lengths - 1] = True
     future = (1 - lambda_) * next_values + lambda_ * corrections.roll(-1) * ends_row
-    return Inputs(rewards + discounts * future, factor * ~rollout.terminated)
+    return Inputs(rewards + discounts * future, behaviour_log_probs)
 
 
 def _discounted_sums(terms: Tensor, discounts: Tensor) -> Tensor:

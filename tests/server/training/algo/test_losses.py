@@ -85,14 +85,13 @@ def ppo_losses(now, before, return_std):
 def appo_losses(now, before, _):
     """The objective of Luo et al. 2020, on the V-trace of Espeholt et al. 2018 with a lambda.
 
-    The lambda is divided by the mean truncated ratio. Past a row's end, the trace is that of the old critic.
+    Both take half of mu in place of mu. Past a row's end, the trace is that of the old critic.
     """
     scale = np.concatenate([gae(steps) for steps in before]).std()
-    lambda_ = LAMBDA / max(np.mean([min(old.pi.item() / old.mu, 1) for old in chain(*before)]), 0.9)
 
     def vtrace_advantage(step, old, next_target):
-        future = (1 - lambda_) * old.next_value + lambda_ * next_target
-        return min(old.pi.item() / step.mu, 1) * (step.reward + step.gamma * future - step.value.item())
+        future = (1 - LAMBDA) * old.next_value + LAMBDA * next_target
+        return min(2 * old.pi.item() / step.mu, 1) * (step.reward + step.gamma * future - step.value.item())
 
     for steps, old_steps in zip(now, before, strict=True):
         old_advantage = 0
@@ -103,7 +102,7 @@ def appo_losses(now, before, _):
             old_advantage = vtrace_advantage(old, old, old.next_value + old_advantage)
             advantage = vtrace_advantage(step, old, target)
             target = step.value.item() + advantage
-            ratio = min(step.mu / old.pi.item(), 2) * step.pi / step.mu
+            ratio = min(step.mu / 2 / old.pi.item(), 2) * step.pi / (step.mu / 2)
             value_loss = 0.5 * ((step.value - target) / scale) ** 2
             yield -surrogate(ratio, advantage / scale) + value_loss - ENTROPY * step.entropy
 
@@ -120,7 +119,7 @@ def played_by(module, first_seed):
     return fragments
 
 
-@pytest.mark.parametrize("lag", [0, 1, 6])
+@pytest.mark.parametrize("lag", [0, 12])
 @pytest.mark.parametrize(("algo", "losses"), [("ppo", ppo_losses), ("appo", appo_losses)])
 def test_every_minibatch_has_the_formulas_loss_and_gradient(algo, losses, lag, monkeypatch):
     trained = learner(f"algo={algo}", *SETTINGS)
@@ -157,7 +156,7 @@ def test_every_minibatch_has_the_formulas_loss_and_gradient(algo, losses, lag, m
     assert len(norms) == 4
     assert clip_fractions[0] == 0 < clip_fractions[-1]
     weights = [step.pi.item() / step.mu for step in chain(*before)]
-    assert lag < 6 or (min(weights) < 0.5 and max(weights) > 2)
+    assert not lag or (min(weights) < 0.25 and max(weights) > 2)
 
     advantages = np.concatenate([gae(steps) for steps in before])
     returns = advantages + [step.value.item() for step in chain(*before)]
