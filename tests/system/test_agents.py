@@ -105,7 +105,7 @@ def test_the_callback_sees_every_update_and_its_bug_stops_nothing(serve, join, m
     client = join(serve("on_update=tests.support.models:note_update"), policy="mine")
     play_until(client, lambda: len(models.UPDATES) >= 4)
     assert models.UPDATES[:4] == [("mine", version) for version in (1, 2, 3, 4)]
-    assert "on_update failed: the user's bug" in caplog.text
+    assert "on_update failed: RuntimeError: the user's bug" in caplog.text
 
 
 @pytest.mark.parametrize(("stop", "least", "most"), [("steps=300", 300, 600), ("return_mean=10", 850, 1400)])

@@ -96,7 +96,14 @@ def test_a_token_is_always_required(serve, join, monkeypatch):
             server.get("/api/status", token)
     assert server.get("/healthz", None) == {"status": "ok"}
     limits = {"max_upload_bps": None, "max_upload_per_client_bps": None}
-    assert server.get("/api/status") == {"policies": {}, "clients": [], "learners": [], "limits": limits}
+    assert server.get("/api/status") == {
+        "policies": {},
+        "clients": [],
+        "lost_clients": [],
+        "learners": [],
+        "limits": limits,
+        "error": None,
+    }
 
     monkeypatch.setenv("RL_TOKEN", TOKEN)
     assert join(server, token=None).status().connected

@@ -187,7 +187,7 @@ def test_a_later_releases_checkpoint_is_not_taken_for_a_damaged_one(tmp_path, mo
     first = Stored(tmp_path)
     first.train()
     with monkeypatch.context() as patch:
-        patch.setattr(checkpoints, "FORMAT", 2)
+        patch.setattr(checkpoints, "FORMAT", checkpoints.FORMAT + 1)
         first.save()
     with pytest.raises(NewerFormatError, match="upgrade the server"):
         Stored(tmp_path)

@@ -40,9 +40,11 @@ MESSAGES = {
         *(st.none() | description, st.none() | description, st.none() | count),
         st.none() | st.builds(m.Holding, blob, st.none() | count, blob, st.none() | begun),
         *(st.booleans(), st.booleans(), st.none() | st.builds(m.Acknowledged, blob, count, count)),
-        *(st.booleans(), st.booleans()),
+        *(st.booleans(), st.booleans(), st.booleans()),
     ),
-    m.Welcome: st.builds(m.Welcome, protocol, blob, count, count, number, st.none() | model, number, number),
+    m.Welcome: st.builds(
+        m.Welcome, protocol, blob, count, count, number, st.none() | model, number, number, st.booleans()
+    ),
     m.Delta: st.builds(m.Delta, count, blob, blob),
     m.Keyframe: st.builds(m.Keyframe, count, blob, count, blob, count),
     m.Detour: st.builds(m.Detour, count, blob, blob, st.booleans()),
@@ -52,6 +54,7 @@ MESSAGES = {
     m.Upload: st.builds(
         m.Upload, count, count, blob, blob, tuples(outcome), st.dictionaries(st.text(), count), st.booleans()
     ),
+    m.Confirmation: st.builds(m.Confirmation, count, st.text(), st.booleans()),
     m.Pulse: st.just(m.Pulse()),
     m.Probe: st.builds(m.Probe, count, blob, st.none() | count),
     m.Refusal: st.builds(m.Refusal, st.text(), st.text()),

@@ -73,7 +73,8 @@ class Connection:
         self._replaced = asyncio.Event()
         self._uploads: asyncio.Queue[Upload] = asyncio.Queue()
         """The uploads that have been read, but not yet counted."""
-        self._is_reading = True
+        self._paused = asyncio.Event()
+        """Set while reading waits for earlier uploads."""
         self._bytes_sent = self._bytes_received = 0
         self._why_lost: str | None = None
         """How the connection ended, unless the client closed it."""
@@ -136,8 +137,9 @@ class Connection:
         clients, active = self._app.clients, await self._app.manager.run_for(hello, player)
         self._health = active.run.health
         session = self._session = Session(hello, active.run, len(clients))
+        socket, paused = self._socket, self._paused  # A reference to `self` would make a cycle.
         self._monitor = ClientMonitor(
-            session, lambda: self._socket.bytes_read if self._is_reading else None, pulses=hello.pulses
+            session, lambda: None if paused.is_set() else socket.bytes_read, pulses=hello.pulses
         )
         self._state = State.PLAYING
         # A client that reconnects has abandoned its old connection, which this side may not have noticed.
@@ -195,9 +197,9 @@ class Connection:
             raise
 
     async def _wait_for_uploads(self) -> None:
-        self._is_reading = False
+        self._paused.set()
         await self._uploads.join()
-        self._is_reading = True
+        self._paused.clear()
 
     async def _process_uploads(self, session: Session, active: ActiveRun) -> None:
         workers = self._app.workers
@@ -247,7 +249,7 @@ class Connection:
             if self._state is not State.PLAYING:
                 if self._socket.fileno() < 0:  # While a policy is built, no read would notice the close.
                     raise WebSocketDisconnect
-            elif not (hello.pulses and self._is_reading):
+            elif self._paused.is_set() or not hello.pulses:
                 continue  # Silence means nothing then.
             elif idle.tick(self._socket.bytes_read) >= keepalive.DEAD_TICKS:
                 silent_s = keepalive.DEAD_TICKS * keepalive.TICK_S
