@@ -1,5 +1,5 @@
 # Every target sets up what it needs in .venv. Pass server flags like: make serve ARGS="--host 0.0.0.0"
-# torch's build is chosen to fit the machine. For another, name its index: make serve TORCH_INDEX=URL
+# torch's build is chosen to fit the machine. For another, delete .venv and run: make serve TORCH_INDEX=URL
 PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --no-compile --constraint constraints.txt

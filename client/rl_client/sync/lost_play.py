@@ -26,8 +26,8 @@ class Cause(enum.Enum):
     UPLOAD_CAP = "max_upload holds them back. Raise it, or make the observations smaller"
     SLOW_UPLOAD = "this PC's upload is too slow for them. Make the observations smaller, or act less often"
     LEARNER = (
-        "the games play faster than the learner trains. If this one can pause, call wait_for_learner() "
-        "before each step. Otherwise give the server a GPU, or lower its train.epochs"
+        "the games play faster than the learner trains, or training is paused. If this game can wait, call "
+        "wait_for_learner() before each step. Otherwise give the server a GPU, or lower its train.epochs"
     )
 
 
@@ -49,7 +49,9 @@ class LostPlay:
         samples = self._causes.total()
         if samples < _MIN_SAMPLES and not (closing and lost >= _MIN_LOST_STEPS_AT_CLOSE):
             return None
-        if self._has_warned or sent < lost < _MIN_LOST_STEPS:
+        # Steps that wait through an outage turn out stale only after it, so its stretch stays open.
+        is_open = lost <= sent and not self._session.connected and len(self._outbox)
+        if self._has_warned or is_open or sent < lost < _MIN_LOST_STEPS:
             return None
         causes, self._causes = self._causes, Counter()
         self._sent_before, self._lost_before = self._sent_before + sent, self._lost_before + lost

@@ -153,7 +153,9 @@ class NetworkThread:
         self._session.uploader.close()
         if lost := self._outbox.demonstrations_dropped:
             _log.warning(
-                "The server has not confirmed %d recorded steps; close() takes a longer timeout.", lost
+                "The server has not confirmed %d recorded steps. If they were still on their way, "
+                "give close() a longer timeout.",
+                lost,
             )
 
     def _call_on_loop(self, function: Callable[[], object]) -> None:

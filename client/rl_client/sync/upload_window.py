@@ -10,7 +10,7 @@ from rl_shared.protocol.link_meter import LinkMeter
 
 _MIN_TIMED_BYTES, _MAX_TIMED_BYTES = 8 << 10, 256 << 10
 _TIMED_S = 0.125
-"""A ping follows this much of the link's time, because each answer costs the server's upload a few bytes."""
+"""Pings are this many seconds of uploading apart, because each answer uses the server's scarce upload."""
 _FIRST_UPLOAD_BYTES = 32 << 10
 """The size of uploads until the link has been measured."""
 _WORTHWHILE_STEPS, _LONGEST_UPLOAD_S = 12, 1.0

@@ -109,6 +109,8 @@ class Uploader:
 
     def confirm_transmitted(self) -> None:
         """Call it when the server has answered this connection's close, which follows all of its uploads."""
+        if self.grant is None:  # Uploads that an earlier connection lost have not been sent again yet.
+            return
         to_resend = {upload.sequence for upload in self._resend}
         for pending in self._unacknowledged:
             pending.arrived = pending.transmitted and pending.upload.sequence not in to_resend

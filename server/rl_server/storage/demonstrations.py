@@ -14,6 +14,7 @@ import sqlite3
 import threading
 import zlib
 from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
@@ -54,6 +55,7 @@ _BLOCK_STEPS = 64
 _RESERVED_BYTES, _RESERVED_SHARE = 1 << 30, 0.1
 """The smaller of these is left free on the disk, because training stops if the journal cannot grow."""
 _WAIT_FOR_WRITE_S = 5.0
+_UNCOPIED = ".uncopied"
 
 
 class StoreFullError(StorageError):
@@ -78,8 +80,9 @@ class Demonstrations:
         """How many steps the policy had been trained on when the newest upload arrived."""
         self.damaged_rows: dict[int, int] = {}
         """The steps of each damaged row that sampling has found, by rowid. It is replaced, never changed."""
-        self.damaged_files = sorted(path.parent.glob(f"{path.stem}*.damaged"))
+        self.damaged_files: list[Path] = []
         self._read_error: str | None = None
+        self._copy_readable_rows()
         if path.exists():
             self._use(self._count)
         else:
@@ -93,11 +96,26 @@ class Demonstrations:
             where = f"{len(rows):,} damaged row(s) of {self._path}, from rowid {min(rows)} on"
             problems.append(f"{sum(rows.values()):,} steps are in {where}")
         for each in self.damaged_files:
-            problems.append(f"{each} is damaged, and only what could be read was copied from it")
+            copied = "only what could be read was copied from it"
+            if each.suffix == _UNCOPIED:
+                copied = "nothing could be copied from it yet. Keep it, free some disk space and restart"
+            problems.append(f"{each} is damaged, and {copied}")
         return "; ".join(filter(None, problems)) or None
 
-    def add(self, client: bytes, sequence: int, steps: int, data: bytes, trained_steps: int) -> None:
-        """Stores an upload, or raises `StorageError`. One that is sent again is stored only once."""
+    def add(
+        self,
+        client: bytes,
+        sequence: int,
+        steps: int,
+        data: bytes,
+        trained_steps: int,
+        *,
+        limited: bool = True,
+    ) -> None:
+        """Stores an upload, or raises `StorageError`. One that is sent again is stored only once.
+
+        Unless it is `limited`, only the disk's room bounds it, and `imitation.max_size` does not.
+        """
         key = client, sequence % 2**63
 
         def insert(database: sqlite3.Connection) -> bool:
@@ -106,7 +124,9 @@ class Demonstrations:
                 self._count(database)  # The file may have been moved away since it was opened.
             if database.execute("SELECT 1 FROM uploads WHERE client = ? AND sequence = ?", key).fetchone():
                 return False
-            self._require_room(database, len(data))
+            if limited:
+                self._require_room(database, len(data))
+            self._require_free_disk(len(data))
             database.execute("INSERT INTO uploads VALUES (?, ?, ?, ?, ?)", (*key, steps, trained_steps, data))
             database.execute("INSERT OR REPLACE INTO checksums VALUES (?, ?, ?)", (*key, zlib.crc32(data)))
             return True
@@ -174,7 +194,6 @@ class Demonstrations:
         if used + size > self._max_bytes:
             limit = f"imitation.max_size, which is {self._max_bytes:,} bytes"
             raise StoreFullError(f"{self._path} has reached {limit}. Raise that, or move the file away")
-        self._require_free_disk(size)
 
     def _require_free_disk(self, size: int) -> None:
         disk = shutil.disk_usage(self._path.parent)
@@ -222,27 +241,38 @@ class Demonstrations:
     def _replace_file(self, damage: DamagedError) -> None:
         """Renames the damaged file, and begins a new one with the rows that can still be read."""
         names = (self._path.with_suffix(f".{number}.damaged") for number in itertools.count(1))
-        kept = next(each for each in names if not each.exists())
-        try:
-            self._path.rename(kept)
-        except OSError as error:
-            raise StorageError(f"{damage}. It cannot be renamed: {error.strerror}") from error
-        self.damaged_files = [*self.damaged_files, kept]
+        kept = next(each for each in names if not (each.exists() or each.with_suffix(_UNCOPIED).exists()))
+        _log.error("%s. It is put aside, and what can be read is copied from it.", damage)
+        _rename(self._path, kept.with_suffix(_UNCOPIED))
+        self._copy_readable_rows()
+        self._transact(self._count)
 
-        def copy(database: sqlite3.Connection) -> None:
-            self._require_free_disk(kept.stat().st_size)
+    def _copy_readable_rows(self) -> None:
+        """Copies from each file that has been put aside. Only then does it get the suffix `.damaged`."""
+
+        def copy(source: Path, database: sqlite3.Connection) -> None:
+            self._require_free_disk(source.stat().st_size)
             self._create_tables(database)
             for table, values in (("uploads", "?, ?, ?, ?, ?"), ("checksums", "?, ?, ?")):
                 database.executemany(
-                    f"INSERT OR IGNORE INTO {table} VALUES ({values})", readable_rows(kept, table)
+                    f"INSERT OR IGNORE INTO {table} VALUES ({values})", readable_rows(source, table)
                 )
 
-        try:
-            self._transact(copy)
-        except StorageError as error:
-            _log.error("Nothing could be copied from %s: %s", kept, error)
-        self._transact(self._count)
-        _log.error("%s. It is kept as %s, and %d steps were copied from it.", damage, kept.name, self.steps)
+        folder, stem = self._path.parent, self._path.stem
+        for each in folder.glob(f"{stem}*{_UNCOPIED}"):
+            try:
+                self._transact(partial(copy, each))
+                _rename(each, each.with_suffix(".damaged"))
+            except StorageError as error:
+                _log.error("Nothing could be copied from %s: %s", each, error)
+        self.damaged_files = sorted([*folder.glob(f"{stem}*.damaged"), *folder.glob(f"{stem}*{_UNCOPIED}")])
+
+
+def _rename(path: Path, to: Path) -> None:
+    try:
+        path.rename(to)
+    except OSError as error:
+        raise StorageError(f"{path} is damaged, and cannot be renamed: {error.strerror}") from error
 
 
 def decode(data: bytes, spaces: Spaces) -> list[Fragment]:

@@ -17,8 +17,8 @@ from torch import Tensor
 from rl_server.training.algo.learner import Learner
 from rl_server.training.interface import OutOfMemoryError
 
-_BATCH_COPIES = 3
-"""An update holds each observation as it was uploaded, in its joined fragment, and in the `RolloutBatch`."""
+_BATCH_COPIES = 2
+"""An update holds each observation at least as it was uploaded, and in the `RolloutBatch`."""
 _OWN_CGROUPS, _CGROUP_ROOT = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
 
 
@@ -59,7 +59,8 @@ def _saved_bytes(learner: Learner, rows: int) -> int:
     actor, critic, saved = learner.module.actor, learner.module.critic, {}
 
     def count(tensor: Tensor) -> Tensor:
-        saved[tensor.data_ptr()] = tensor.untyped_storage().nbytes()
+        storage = tensor.untyped_storage()  # Slices of one tensor share it.
+        saved[storage._cdata] = storage.nbytes()
         return tensor.detach()
 
     def predict() -> object:

@@ -1,7 +1,7 @@
 """Measures one direction of a link from arrival times, and limits how much is in flight on it.
 
 TCP cannot take back bytes that it has been given. So weights wait in the server, and steps in the client,
-where newer ones can still overtake them. Those two are the payload, which is timed.
+where newer ones can still overtake them. Only such payload is timed, since other messages are too short.
 
 An arrival time may be by any clock: the client's, in a receipt, or that of a ping's answer. The shortest
 delay ever seen is subtracted, which removes both the offset between the clocks and the latency. What remains

@@ -30,7 +30,11 @@ class Game:
 @pytest.mark.parametrize(
     ("state", "uploader", "words"),
     [
-        ({}, {}, "faster than the learner trains. If this one can pause, call wait_for_learner"),
+        (
+            {},
+            {},
+            "faster than the learner trains, or training is paused. If this game can wait, call",
+        ),
         ({"connected": False}, {}, "could not be reached. Check the link with `rl-client doctor"),
         ({"finished": True}, {}, "has finished training"),
         ({"policy": SimpleNamespace(version=3)}, {}, "weights reach this game too late"),
@@ -50,6 +54,16 @@ def test_a_short_outage_a_minority_or_abandoned_episodes_are_no_reason_to_warn()
     game = Game()
     assert game.play(40, sent=0, lost=15) + game.play(1000, sent=15, lost=0) == []
     assert game.play(1000, sent=8, lost=7) + game.play(1000, sent=1, lost=9, reason="unfinished") == []
+
+
+def test_steps_that_turn_out_stale_after_an_outage_are_blamed_on_it():
+    game = Game()
+    game.connected = False
+    game.outbox._steps.append("a waiting step")
+    assert game.play(260, sent=0, lost=0) == []
+    game.connected = True
+    (warning,) = game.play(1, sent=0, lost=3900) + game.play(200, sent=15, lost=0)
+    assert "could not be reached" in warning
 
 
 def test_a_long_good_run_does_not_hide_a_later_loss():

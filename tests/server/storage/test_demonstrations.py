@@ -153,3 +153,15 @@ def test_demonstrations_leave_the_last_of_the_disk_to_the_journal(path, monkeypa
     monkeypatch.setattr(shutil, "disk_usage", lambda _: disk._replace(total=10**9, free=2 * 10**8))
     add(store, UPLOADS)
     assert store.steps == (UPLOADS + 1) * STEPS
+
+
+def test_rows_that_a_full_disk_kept_from_being_copied_are_copied_at_the_next_start(path, monkeypatch):
+    with contextlib.closing(sqlite3.connect(path)) as database:
+        database.execute("PRAGMA user_version = 0")
+    full = shutil.disk_usage(path.parent)._replace(free=0)
+    with monkeypatch.context() as patch:
+        patch.setattr(shutil, "disk_usage", lambda _: full)
+        store = Demonstrations(path, DISCRETE)
+    assert (store.steps, "nothing could be copied from it yet. Keep it" in store.problem) == (0, True)
+    store = Demonstrations(path, DISCRETE)
+    assert (len(episodes(store)), [each.suffix for each in store.damaged_files]) == (UPLOADS, [".damaged"])

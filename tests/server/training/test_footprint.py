@@ -5,14 +5,17 @@ import resource
 import numpy as np
 import psutil
 import pytest
+import torch
 from gymnasium.spaces import Box, Discrete
 
 from rl_client import Error
 from rl_server.training import footprint
+from rl_server.training.algo.learner import Learner
 from rl_server.training.interface import OutOfMemoryError
 from rl_shared.spaces.layout import Spaces
 from tests.support.games import DISCRETE, trains_further
-from tests.support.learners import Loop, learner
+from tests.support.learners import CPU, Loop, learner, settings
+from tests.support.models import Doing
 from tests.support.server import Server
 
 SCREEN = Spaces(Box(0, 255, (100, 100), np.uint8), Discrete(2))
@@ -26,12 +29,12 @@ def room_for_30_mb(monkeypatch):
 @pytest.mark.usefixtures("room_for_30_mb")
 class TestWithLittleRoom:
     def test_a_batch_is_refused_with_the_size_that_would_fit(self):
-        reason = r"train\.batch_size = 2000 needs at least 60\.0 MB.*room for 30\.0 MB.*below 1000,"
+        reason = r"train\.batch_size = 2000 needs at least 40\.0 MB.*room for 30\.0 MB.*below 1500,"
         with pytest.raises(OutOfMemoryError, match=reason):
             Loop(SCREEN, "train.batch_size=2000")
 
     def test_a_minibatch_is_refused_if_its_activations_do_not_fit_beside_the_batch(self):
-        with pytest.raises(OutOfMemoryError, match=r"train\.minibatch_size = 400 .*room for 15\.0 MB"):
+        with pytest.raises(OutOfMemoryError, match=r"train\.minibatch_size = 400 .*room for 20\.0 MB"):
             Loop(SCREEN, "train.batch_size=500", "train.minibatch_size=400")
 
     def test_a_minibatch_counts_as_no_larger_than_its_batch(self):
@@ -39,10 +42,18 @@ class TestWithLittleRoom:
         assert footprint.require_room(fitting, runs_minibatches=True) is None
 
     def test_the_client_is_told_and_other_policies_train_on(self, join):
-        with Server("train.batch_size=1100", "train.epochs=1") as server, join(server) as client:
-            with pytest.raises(Error, match=r"'screen' cannot start: train\.batch_size = 1100 needs"):
+        with Server("train.batch_size=1600", "train.epochs=1") as server, join(server) as client:
+            with pytest.raises(Error, match=r"'screen' cannot start: train\.batch_size = 1600 needs"):
                 join(server, SCREEN, policy="screen")
             trains_further(client)
+
+
+def test_slices_of_one_tensor_are_counted_once():
+    def sliced(_, features):
+        return torch.cat([each.square() for each in features.repeat(1, 125).split(10, dim=1)], 1)[:, :8]
+
+    found = footprint.activation_bytes(Learner(DISCRETE, settings(), lambda *_: Doing(sliced), CPU, seed=0))
+    assert 4000 < found < 4500
 
 
 def test_the_activations_of_dense_layers_are_counted_once():

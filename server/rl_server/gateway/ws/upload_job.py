@@ -37,6 +37,8 @@ class UploadJob:
     policy: PolicyInfo
     store: demonstrations.Demonstrations
     steps_trained: int
+    confirms: bool
+    """A client without confirmations cannot play on past a refusal, so `imitation.max_size` spares it."""
 
     @property
     def writes_to_disk(self) -> bool:
@@ -58,7 +60,14 @@ class UploadJob:
     def _store(self, steps: int) -> StorageError | None:
         upload = self.upload
         try:
-            self.store.add(self.client, upload.sequence, steps, upload.demonstrations, self.steps_trained)
+            self.store.add(
+                self.client,
+                upload.sequence,
+                steps,
+                upload.demonstrations,
+                self.steps_trained,
+                limited=self.confirms,
+            )
         except StorageError as error:
             return error
         return None

@@ -80,7 +80,9 @@ class UploadReceiver:
         if self._note_if_duplicate(upload) and not (self._confirms and upload.demonstrations):
             return None
         run = self._run
-        return UploadJob(upload, self._client, run.policy, run.intake.demonstrations, self._inbox.trained)
+        return UploadJob(
+            upload, self._client, run.policy, run.intake.demonstrations, self._inbox.trained, self._confirms
+        )
 
     def finish(self, job: UploadJob, result: CheckedUpload | ProtocolError) -> None:
         """Counts the upload, and queues its steps for the learner. Raises if it was malformed."""

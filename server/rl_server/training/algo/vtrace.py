@@ -10,7 +10,7 @@ A reward that comes late then hardly reaches the actions that earned it. In Luna
 does not land. So here rho = min(2 pi_old / mu, 1), which cuts the trace only at an action that the learner
 finds less than half as likely as the game did. And a row's last step gets the rest of the trace.
 
-Raising lambda to make up for the mean of rho is no remedy: APPO then learns LunarLander worse than before.
+Raising lambda to make up for the mean of rho is no remedy: it makes APPO fail at LunarLander more often.
 """
 
 import math
@@ -32,7 +32,7 @@ class Inputs(NamedTuple):
     rewards: Tensor
     """Each includes the share of the future that this discount, or the end of a row, leaves out."""
     behaviour_log_probs: Tensor
-    """log max(mu / 2, pi_old). Below pi_old, mu would cancel out of the loss, unless it overflowed first."""
+    """log max(mu / 2, pi_old). The floor leaves the loss as it is, and keeps pi / mu from overflowing."""
 
 
 def inputs(rollout: RolloutBatch, old: Predictions, rewards: Tensor, train: TrainSettings) -> Inputs:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import random
+import shutil
 import tempfile
 from collections import Counter
 from dataclasses import replace
@@ -150,15 +151,22 @@ def test_a_full_store_holds_up_no_play_and_is_offered_one_upload_at_each_retry(t
     assert [bool(pair.client.next_message(pair.now)) for _ in range(3)].count(True) == 1
 
 
-def test_a_client_that_takes_no_confirmations_is_refused_by_a_full_store_and_not_acknowledged(tmp_path):
-    pair = Pair(folder=tmp_path)
+def test_a_client_that_takes_no_confirmations_is_refused_by_a_full_disk_alone(tmp_path, monkeypatch):
+    pair, usage = Pair(folder=tmp_path), shutil.disk_usage(tmp_path)
     pair.fill_store()
     pair.server = Session(replace(pair.client.hello(), confirmations=False), pair.run)
     pair.demonstrate()
-    with pytest.raises(RefusedError, match=r"imitation\.max_size") as refusal:
+    pair.settle()
+    assert pair.store.steps == 3
+
+    pair = Pair(folder=tmp_path / "other")
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: usage._replace(free=0))
+    pair.server = Session(replace(pair.client.hello(), confirmations=False), pair.run)
+    pair.demonstrate()
+    with pytest.raises(RefusedError, match="cannot write to its disk") as refusal:
         pair.settle()
     assert refusal.value.code == "storage"
-    pair.free_store()
+    monkeypatch.undo()
     pair.reconnect()
     pair.settle()
     assert pair.store.steps == pair.client.uploader.demonstrations_stored == 3
@@ -375,3 +383,14 @@ def test_cached_deltas_are_applied_only_if_no_keyframe_replaces_them(tmp_path, m
     pair.settle()
     assert pair.client.receiver.shared.replica.checksum == pair.run.stream.history.replica.checksum
     assert len(decoded) == (1 if far_behind else 6)
+
+
+def test_an_upload_lost_before_a_reconnect_is_not_confirmed_by_a_close_before_the_first_grant():
+    pair = Pair()
+    pair.settle()
+    pair.play(8)
+    pair.client_sends()
+    pair.reconnect()
+    pair.client.uploader.confirm_transmitted()
+    pair.client.uploader.close()
+    assert (pair.client.uploader.steps_sent, pair.outbox.dropped()) == (0, {"unconfirmed": 8})
