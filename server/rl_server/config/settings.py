@@ -111,7 +111,7 @@ class TrainSettings(Section):
     gae_lambda: float = Field(default=0.97, ge=0, le=1)
     """How far advantages rely on rewards, and not on the critic."""
     vtrace_steps: int = Field(default=64, ge=1, le=1024)
-    """APPO: the steps in a row of a minibatch. Past its end, V-trace uses values from before the update."""
+    """APPO: the consecutive steps in a row of a minibatch, and so how far back a memory's gradients reach."""
     clip: float = Field(default=0.2, gt=0, le=1)
     """How far from 1 a probability ratio may move and still earn a gradient."""
     max_kl: float = Field(default=0.1, gt=0)

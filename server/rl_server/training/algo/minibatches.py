@@ -26,18 +26,17 @@ def shuffled_steps(columns: Batch, is_step: Tensor) -> Batch:
     return {name: column[order] for name, column in columns.items()} | {SLOT: order}
 
 
-def shuffled_rows(columns: Batch, rows: Rows, *, with_next_observation: bool) -> Batch:
-    """Arranges [slots] columns as padded [rows, T], for a memory or for V-trace. The rows are shuffled."""
+def shuffled_rows(columns: Batch, rows: Rows) -> Batch:
+    """Arranges [slots] columns as padded [rows, T], for a memory or APPO's loss. The rows are shuffled."""
     rows = rows.pick(torch.randperm(len(rows.starts)))
-    grid, present = rows._replace(lengths=rows.lengths + with_next_observation).grid()
-    is_step = torch.arange(grid.shape[1], device=grid.device) < rows.lengths[:, None]
+    grid, present = rows.grid()
     return {name: column[grid] for name, column in columns.items()} | {
         SLOT: grid,
         PRESENT: present,
         MEMORY: rows.memory,
         Columns.SEQ_LENS: rows.lengths,
-        Columns.LOSS_MASK: is_step,
-        Columns.ACTION_LOGP: columns[Columns.ACTION_LOGP][grid].where(is_step, ZERO_WEIGHT_LOG_PROB),
+        Columns.LOSS_MASK: present,
+        Columns.ACTION_LOGP: columns[Columns.ACTION_LOGP][grid].where(present, ZERO_WEIGHT_LOG_PROB),
     }
 
 

@@ -28,10 +28,10 @@ from rl_server.training.algo.minibatches import SLOT, Batch
 from rl_server.training.algo.rollout_batch import RolloutBatch
 from rl_server.training.algo.trust_region import TrustRegion, straight_line
 from rl_server.training.model.actor_critic import Critic
-from rl_server.training.rllib.learners import ZERO_WEIGHT_LOG_PROB
-from rl_server.training.rllib.module import ACTION_MASK, PRESENT, VALUE_SCALE
+from rl_server.training.rllib.learners import MAX_IMPORTANCE_WEIGHT, ZERO_WEIGHT_LOG_PROB
+from rl_server.training.rllib.module import ACTION_MASK, PRESENT
 
-_MIN_IMPORTANCE_WEIGHT, _MAX_IMPORTANCE_WEIGHT = 1e-6, 2.0
+_MIN_IMPORTANCE_WEIGHT = 1e-6
 _NORMALISER_KL_SHARE = 0.25
 _DIAGNOSTICS = "grad_norm", "value_grad_norm", "clip_fraction"
 """The metrics that are means over all minibatches."""
@@ -83,7 +83,7 @@ def update(
     if settings.algo == "ppo":
         batch = _ppo_batch(rollout, old, returns, critic)
     else:
-        batch = _appo_batch(rollout, old, rewards, returns, critic, train)
+        batch = _appo_batch(rollout, old, rewards, critic, train)
     minibatch_rows = minibatches.rows_for(batch, train.minibatch_size // learner.world_size)
     if learner.world_size > 1:
         batch = minibatches.shard(batch, learner.rank, learner.world_size)
@@ -157,57 +157,48 @@ def _ppo_batch(rollout: RolloutBatch, old: Predictions, returns: Tensor, critic:
     Plain PPO would clip around mu, which pulls the learner back towards a lagging client. Here the clip is
     around pi_old, and the importance weight pi_old / mu corrects for the lag.
     """
-    importance = (old.log_probs - rollout.log_probs).exp().clamp(max=_MAX_IMPORTANCE_WEIGHT)
-    advantages = (returns - old.values) / critic.returns.std
-    advantages = (advantages - advantages[rollout.is_step].mean()) / _std(advantages[rollout.is_step])
+    importance = (old.log_probs - rollout.log_probs).exp().clamp(max=MAX_IMPORTANCE_WEIGHT)
     columns = _common_columns(rollout) | {
         # A step whose weight is as good as 0 may have a ratio that overflows, and 0 * inf is NaN.
         Columns.ACTION_LOGP: old.log_probs.where(importance > _MIN_IMPORTANCE_WEIGHT, ZERO_WEIGHT_LOG_PROB),
-        Columns.ADVANTAGES: advantages.float() * importance,
+        Columns.ADVANTAGES: _normalised(returns - old.values, rollout, critic) * importance,
         Columns.VALUE_TARGETS: critic.standardised(returns),
         # RLlib requires this column, but reads it only for its KL penalty, which is off.
         Columns.ACTION_DIST_INPUTS: torch.zeros_like(old.log_probs),
     }
     if old.rows.memory.numel():
-        return minibatches.shuffled_rows(columns, old.rows, with_next_observation=False)
+        return minibatches.shuffled_rows(columns, old.rows)
     return minibatches.shuffled_steps(columns, rollout.is_step)
 
 
 def _appo_batch(
-    rollout: RolloutBatch,
-    old: Predictions,
-    rewards: Tensor,
-    returns: Tensor,
-    critic: Critic,
-    train: TrainSettings,
+    rollout: RolloutBatch, old: Predictions, rewards: Tensor, critic: Critic, train: TrainSettings
 ) -> Batch:
-    """APPO:  r = min(m / pi_old, 2) * pi / m,  A = the V-trace advantage of pi_old against m = mu / 2.
+    """APPO:  r = min(mu / pi_old, 2) * pi / mu,  A = min(pi_old / mu, 2) * the normalised V-trace advantage.
 
-    RLlib's loss computes V-trace anew for each minibatch, from rewards. The rewards are changed here so that
-    `train.gae_lambda` and `train.entropy` mean the same as they do in PPO.
+    RLlib's loss is given each advantage as the reward of a step that ends its episode, in a state of value 0.
+    Its own V-trace then only multiplies that by the importance weight.
     """
-    rewards, behaviour_log_probs = vtrace.inputs(rollout, old, rewards, train)
-    # The mean appears because the critic predicts (V - mean) / std.
-    discounts = train.gamma * train.gae_lambda * ~rollout.terminated
-    rewards = critic.standardised(rewards + discounts * critic.returns.mean)
-    # RLlib's APPO does not normalise advantages. Scaling rewards and values alike has that effect.
-    scale = 1 / _std((returns - old.values)[rollout.is_step] / critic.returns.std)
+    advantages, targets = vtrace.estimate(rollout, old, rewards, train)
     columns = _common_columns(rollout) | {
-        Columns.ACTION_LOGP: behaviour_log_probs,
-        Columns.REWARDS: scale * rewards,
-        Columns.TERMINATEDS: rollout.terminated,
-        VALUE_SCALE: torch.full_like(rewards, scale),
+        # This floor leaves the loss as it is, and keeps pi / mu from overflowing.
+        Columns.ACTION_LOGP: rollout.log_probs.maximum(old.log_probs - 1),
+        Columns.REWARDS: _normalised(advantages, rollout, critic),
+        Columns.TERMINATEDS: torch.ones_like(rollout.terminated),
+        Columns.VALUE_TARGETS: critic.standardised(targets),
     }
-    return minibatches.shuffled_rows(columns, old.rows, with_next_observation=True)
+    return minibatches.shuffled_rows(columns, old.rows)
+
+
+def _normalised(advantages: Tensor, rollout: RolloutBatch, critic: Critic) -> Tensor:
+    advantages = advantages / critic.returns.std
+    of_steps = advantages[rollout.is_step]
+    return ((advantages - of_steps.mean()) / max(float(of_steps.std(correction=0)), 1e-4)).float()
 
 
 def _common_columns(rollout: RolloutBatch) -> Batch:
     columns = {Columns.ACTIONS: rollout.actions}
     return columns if rollout.action_masks is None else columns | {ACTION_MASK: rollout.action_masks}
-
-
-def _std(advantages: Tensor) -> float:
-    return max(float(advantages.std(correction=0)), 1e-4)
 
 
 def _mean_over_learners(value: Tensor, world_size: int) -> float:

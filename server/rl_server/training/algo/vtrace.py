@@ -1,20 +1,14 @@
-"""Makes RLlib's V-trace look as far ahead as `train.gae_lambda` says, as PPO's GAE does.
+"""V-trace (Espeholt et al. 2018) with a lambda, computed once for an update over whole fragments.
 
-V-trace's target is  v_t = V_t + rho_t (r_t + gamma ((1 - lambda) V_t+1 + lambda v_t+1) - V_t),  where
-rho = min(pi_old / mu, 1). Used as it is, it looks much less far ahead than GAE, for two reasons:
+RLlib computes it anew for each minibatch. That gives a late reward too little credit, in three ways:
 
-- Games are always a version behind, so rho averages about 0.94. That acts as a lambda of 0.91, and not 0.97.
-- RLlib computes it within each row of a minibatch, and most steps are close to their row's end.
+- Games are always a version behind, so min(pi_old / mu, 1) averages about 0.94. That acts as a lambda of 0.91
+  in place of 0.97. Here the trace is cut only at an action that pi_old finds less than half as likely as mu.
+- The trace ends with the minibatch's row, and most steps are close to their row's end.
+- It uses the critic that is being fitted to the same returns, which over the epochs absorbs the advantages.
 
-A reward that comes late then hardly reaches the actions that earned it. In LunarLander, the agent hovers and
-does not land. So here rho = min(2 pi_old / mu, 1), which cuts the trace only at an action that the learner
-finds less than half as likely as the game did. And a row's last step gets the rest of the trace.
-
-Raising lambda to make up for the mean of rho is no remedy: it makes APPO fail at LunarLander more often.
+In LunarLander, the agent then often hovers and does not land.
 """
-
-import math
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -26,27 +20,18 @@ from rl_server.training.algo.rollout_batch import RolloutBatch
 _TOLERATED_RATIO = 2.0
 
 
-class Inputs(NamedTuple):
-    """For a plain V-trace that has no lambda, and the discount gamma * lambda. Each is [slots]."""
+def estimate(
+    rollout: RolloutBatch, old: Predictions, rewards: Tensor, train: TrainSettings
+) -> tuple[Tensor, Tensor]:
+    """Returns the advantages A and the critic's targets V + rho A. Each is [slots], in reward units.
 
-    rewards: Tensor
-    """Each includes the share of the future that this discount, or the end of a row, leaves out."""
-    behaviour_log_probs: Tensor
-    """log max(mu / 2, pi_old). The floor leaves the loss as it is, and keeps pi / mu from overflowing."""
-
-
-def inputs(rollout: RolloutBatch, old: Predictions, rewards: Tensor, train: TrainSettings) -> Inputs:
-    behaviour_log_probs = old.log_probs.maximum(rollout.log_probs - math.log(_TOLERATED_RATIO))
-    rho = (old.log_probs - behaviour_log_probs).exp() * rollout.is_step
-    lambda_, discounts = train.gae_lambda, train.gamma * ~rollout.terminated
-    next_values = old.values.roll(-1)
-    errors = rewards + discounts * next_values - old.values
-    corrections = _discounted_sums(rho * errors, rho * discounts * lambda_)
-
-    ends_row = torch.zeros_like(rollout.is_step)
-    ends_row[old.rows.starts + old.rows.lengths - 1] = True
-    future = (1 - lambda_) * next_values + lambda_ * corrections.roll(-1) * ends_row
-    return Inputs(rewards + discounts * future, behaviour_log_probs)
+    A_t = r_t + gamma V_t+1 - V_t + gamma lambda rho_t+1 A_t+1,  where  rho = min(2 pi_old / mu, 1).
+    """
+    rho = (_TOLERATED_RATIO * (old.log_probs - rollout.log_probs).exp()).clamp(max=1) * rollout.is_step
+    discounts = train.gamma * ~rollout.terminated
+    errors = rewards + discounts * old.values.roll(-1) - old.values
+    advantages = _discounted_sums(errors, discounts * train.gae_lambda * rho.roll(-1))
+    return advantages, old.values + rho * advantages
 
 
 def _discounted_sums(terms: Tensor, discounts: Tensor) -> Tensor:

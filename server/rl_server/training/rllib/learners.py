@@ -25,12 +25,11 @@ NETWORKS = "actor", "critic"
 """Each has its own Adam optimiser, under this name."""
 
 ZERO_WEIGHT_LOG_PROB = 1e4
-"""The behaviour log-probability for a slot that is no step. It makes V-trace's importance weight exactly 0.
+"""The behaviour log-probability for a slot that is no step, which makes its ratio exactly 0.
 
-RLlib's APPO masks such a slot's discount, but not its temporal difference of -V. That would cancel the
-bootstrap value of the step before, so every time limit and every fragment's end would count as a termination.
-In PPO it makes the ratio 0. A masked ratio that overflowed would still turn the gradient into NaN.
+A masked ratio that overflowed would still turn the gradient into NaN.
 """
+MAX_IMPORTANCE_WEIGHT = 2.0
 
 
 class RLlibLearner(TorchLearner):
@@ -92,6 +91,19 @@ class _APPO(RLlibLearner, APPOTorchLearner):
         super().build()
         self.shutdown()
 
+    def compute_loss_for_module(
+        self, *, module_id: str, config: Any, batch: dict[str, Tensor], fwd_out: dict[str, Tensor]
+    ) -> Tensor:
+        """Hides the critic from RLlib's loss, as `algo/vtrace.py` explains, and fits it to fixed targets."""
+        values = fwd_out[Columns.EMBEDDINGS]
+        without_critic = fwd_out | {Columns.EMBEDDINGS: torch.zeros_like(values)}
+        loss: Tensor = super().compute_loss_for_module(
+            module_id=module_id, config=config, batch=batch, fwd_out=without_critic
+        )
+        value_loss = (values - batch[Columns.VALUE_TARGETS])[batch[Columns.LOSS_MASK]].square().mean()
+        self.metrics.log_value((module_id, "vf_loss"), value_loss.detach(), window=1)
+        return loss + value_loss
+
 
 def build_rllib_learner(
     spaces: Spaces,
@@ -104,11 +116,11 @@ def build_rllib_learner(
     train = settings.train
     if settings.algo == "ppo":
         # With RLlib's default value clip, an error past 3.16 gives the critic no gradient at all.
-        config = PPOConfig().training(vf_clip_param=math.inf).learners(learner_class=_PPO)
+        config = PPOConfig().training(vf_clip_param=math.inf, vf_loss_coeff=1.0).learners(learner_class=_PPO)
     else:
-        # algo/vtrace.py explains this discount.
-        config = APPOConfig().training(gamma=train.gamma * train.gae_lambda).learners(learner_class=_APPO)
-    config.training(clip_param=train.clip, vf_loss_coeff=1.0, use_kl_loss=False)
+        config = APPOConfig().learners(learner_class=_APPO)
+        config.training(vtrace_clip_pg_rho_threshold=MAX_IMPORTANCE_WEIGHT, vf_loss_coeff=0.0)
+    config.training(clip_param=train.clip, use_kl_loss=False)
     config.learners(num_learners=world_size if world_size > 1 else 0, learner_config_dict={"device": device})
     makers = {
         "make_actor": lambda: Actor(spaces, settings.model, factory),

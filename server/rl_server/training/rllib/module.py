@@ -26,8 +26,6 @@ PRESENT, MEMORY = "present", "memory"
 """In a batch of rows, the columns for the fields of `Steps` with these names."""
 ACTION_MASK = "action_mask"
 """An optional column that is true for the legal choices."""
-VALUE_SCALE = "value_scale"
-"""An optional column by which the critic's values are multiplied, because the rewards have been too."""
 
 _MIN_INHERITED_SAMPLES = 1000
 
@@ -84,7 +82,7 @@ class ActorCriticModule(TorchRLModule, ValueFunctionAPI, TargetNetworkAPI):
 
     def compute_values(self, batch: dict[str, Tensor], embeddings: Tensor | None = None) -> Tensor:
         values: Tensor = self._forward(batch)[Columns.EMBEDDINGS] if embeddings is None else embeddings
-        return values * batch[VALUE_SCALE] if VALUE_SCALE in batch else values
+        return values
 
     def make_target_networks(self) -> None:
         # The target shares the actor's preprocessor, so the two agree at the start of every update.

@@ -82,29 +82,31 @@ def ppo_losses(now, before, return_std):
         yield policy_loss + value_loss - ENTROPY * step.entropy
 
 
-def appo_losses(now, before, _):
-    """The objective of Luo et al. 2020, on the V-trace of Espeholt et al. 2018 with a lambda.
+def vtrace(steps):
+    """Espeholt et al. 2018, equation 1 with the lambda of their remark 2, and half of mu in place of mu.
 
-    Both take half of mu in place of mu. Past a row's end, the trace is that of the old critic.
+    Returns each step's advantage and target.
     """
-    scale = np.concatenate([gae(steps) for steps in before]).std()
+    rho = [min(2 * step.pi.item() / step.mu, 1) for step in steps]
+    errors = [step.reward + step.gamma * step.next_value - step.value.item() for step in steps]
+    corrections = [
+        sum((GAMMA * LAMBDA) ** (t - s) * math.prod(rho[s : t + 1]) * errors[t] for t in range(s, len(steps)))
+        for s in range(len(steps) + 1)
+    ]
+    return [
+        (errors[s] + GAMMA * LAMBDA * corrections[s + 1], step.value.item() + corrections[s])
+        for s, step in enumerate(steps)
+    ]
 
-    def vtrace_advantage(step, old, next_target):
-        future = (1 - LAMBDA) * old.next_value + LAMBDA * next_target
-        return min(2 * old.pi.item() / step.mu, 1) * (step.reward + step.gamma * future - step.value.item())
 
-    for steps, old_steps in zip(now, before, strict=True):
-        old_advantage = 0
-        for t in reversed(range(len(steps))):
-            step, old = steps[t], old_steps[t]
-            if t + 1 == len(steps) or (t + 1) % VTRACE_STEPS == 0:
-                target = step.next_value + old_advantage
-            old_advantage = vtrace_advantage(old, old, old.next_value + old_advantage)
-            advantage = vtrace_advantage(step, old, target)
-            target = step.value.item() + advantage
-            ratio = min(step.mu / 2 / old.pi.item(), 2) * step.pi / (step.mu / 2)
-            value_loss = 0.5 * ((step.value - target) / scale) ** 2
-            yield -surrogate(ratio, advantage / scale) + value_loss - ENTROPY * step.entropy
+def appo_losses(now, before, return_std):
+    """The objective of Luo et al. 2020, with normalised advantages and an importance weight capped at 2."""
+    advantages, targets = np.concatenate([vtrace(steps) for steps in before]).T
+    for step, old, advantage, target in zip(chain(*now), chain(*before), advantages, targets, strict=True):
+        weighted = min(old.pi.item() / step.mu, 2) * (advantage - advantages.mean()) / advantages.std()
+        ratio = min(step.mu / old.pi.item(), 2) * step.pi / step.mu
+        value_loss = ((step.value - target) / return_std) ** 2
+        yield -surrogate(ratio, weighted) + value_loss - ENTROPY * step.entropy
 
 
 def played_by(module, first_seed):

@@ -24,7 +24,7 @@ DYING = [3.940399, 2.9701, 1.99, 1.0]
 
 
 def value_targets(algo, monkeypatch, *assignments, terminated):
-    """What RLlib's loss regresses on, in reward units, for 4 steps with V = 100, r = 1 and gamma = 0.99."""
+    """What the critic is fitted to, in reward units, for 4 steps with V = 100, r = 1 and gamma = 0.99."""
     trained = learner(algo, "train.epochs=1", "train.gamma=0.99", "train.gae_lambda=1", *assignments)
     critic, rllib = trained.module.critic, trained.rllib
     with torch.no_grad():
@@ -35,19 +35,13 @@ def value_targets(algo, monkeypatch, *assignments, terminated):
     trained.set_actor_weights(trained.module.actor.weights())
 
     seen = {}
-    appo = sys.modules["ray.rllib.algorithms.appo.torch.appo_torch_learner"]
-    vtrace, loss = appo.vtrace_torch, rllib.compute_loss_for_module
-
-    def spy_on_vtrace(**arguments):
-        targets, advantages = vtrace(**arguments)
-        seen["targets"] = (targets.T / seen["batch"]["value_scale"])[seen["batch"]["loss_mask"]]
-        return targets, advantages
+    loss = rllib.compute_loss_for_module
 
     def spy_on_loss(**arguments):
-        seen.update(batch=arguments["batch"], targets=arguments["batch"].get("value_targets"))
+        targets, mask = arguments["batch"]["value_targets"], arguments["batch"].get("loss_mask")
+        seen["targets"] = targets if mask is None else targets[mask]
         return loss(**arguments)
 
-    monkeypatch.setattr(appo, "vtrace_torch", spy_on_vtrace)
     monkeypatch.setattr(rllib, "compute_loss_for_module", spy_on_loss)
     # A second, different episode gives the advantages a spread. Its one target sorts last.
     other = fragment(1, rewards=np.float32([-20]), terminated=True)
@@ -73,13 +67,6 @@ def test_lambda_mixes_rewards_and_values_alike_in_both(algo, monkeypatch):
 def test_appos_trace_goes_on_where_a_long_fragment_is_cut_into_rows(monkeypatch):
     targets = value_targets("algo=appo", monkeypatch, "train.vtrace_steps=3", terminated=True)
     assert targets == pytest.approx(DYING, abs=1e-3)
-
-
-def test_appo_left_to_itself_loses_the_bootstrap(monkeypatch):
-    monkeypatch.setattr("rl_server.training.algo.minibatches.ZERO_WEIGHT_LOG_PROB", float(-np.log(3)))
-    # The last step gets the mean of all returns so far in place of the value of where it led, 100.
-    mean = np.mean([20, 60, -20, 100, 100, 100, 100])
-    assert value_targets("algo=appo", monkeypatch, terminated=False)[-1] == pytest.approx(1 + 0.99**2 * mean)
 
 
 @both
@@ -118,7 +105,7 @@ def test_appos_minibatches_keep_each_row_in_time_order(monkeypatch):
 
     def spy(**arguments):
         batch = arguments["batch"]
-        rows.extend(row[: int(n) + 1].diff() for row, n in zip(batch["slot"], batch["seq_lens"], strict=True))
+        rows.extend(row[: int(n)].diff() for row, n in zip(batch["slot"], batch["seq_lens"], strict=True))
         return loss(**arguments)
 
     monkeypatch.setattr(trained.rllib, "compute_loss_for_module", spy)
