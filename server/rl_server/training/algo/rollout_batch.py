@@ -24,7 +24,7 @@ _CHUNK_FLOATS, _MAX_CHUNK_SLOTS = 1 << 23, 4096
 
 
 class Rows(NamedTuple):
-    """Sequences of consecutive slots, as a memory or APPO's loss needs them. The training thread owns them."""
+    """Sequences of consecutive slots, for a memory or APPO's loss. The training thread owns them."""
 
     starts: Tensor
     """[rows]: the first slot of each."""
