@@ -62,8 +62,10 @@ def _next_request(pipe: Any) -> Any:
     with suppress(EOFError, OSError):
         while True:
             com.pump()
-            if pipe.poll(_PUMP_INTERVAL_S):
-                return pipe.recv()
+            # On Windows, Ctrl+C interrupts the wait although the signal itself is ignored.
+            with suppress(InterruptedError):
+                if pipe.poll(_PUMP_INTERVAL_S):
+                    return pipe.recv()
     return None
 
 
