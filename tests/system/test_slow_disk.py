@@ -20,7 +20,9 @@ class SlowDisk:
         self.is_waited_for, recovered, add = threading.Event(), threading.Event(), Demonstrations.add
         self.recover = recovered.set
         monkeypatch.setattr(
-            Demonstrations, "add", lambda *a: self.is_waited_for.set() or (recovered.wait() and add(*a))
+            Demonstrations,
+            "add",
+            lambda *a, **k: self.is_waited_for.set() or (recovered.wait() and add(*a, **k)),
         )
 
 

@@ -41,7 +41,7 @@ def test_a_board_game_of_56_parts_with_masks_and_an_lstm(algo, serve, join):
         4855,
     )
     server = serve(algo, "model.hidden=1280,1280", "model.memory=lstm", "model.memory_size=512")
-    client = join(server, BOARD)
+    client = join(server, BOARD, seed=0)
     joined_bytes = client.status().bytes_received
 
     def play_a_batch(seed):
