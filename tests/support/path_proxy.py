@@ -6,7 +6,7 @@ import threading
 
 RECIPES = {
     # The prefix, what takes its place, and the answer to /rl if that does not match.
-    "nginx, location /rl/": ("/rl/", "/", "301 Moved Permanently\r\nLocation: /rl/"),
+    "nginx, location /rl/": ("/rl/", "/", "301 Moved Permanently\r\nLocation: http://127.0.0.1:{port}/rl/"),
     "nginx, location /rl": ("/rl", "/", None),
     "Caddy, handle_path /rl/*": ("/rl/", "/", "200 OK"),
     "Caddy, handle_path /rl*": ("/rl", "", None),
@@ -43,7 +43,7 @@ class PathProxy:
         with contextlib.closing(writer), contextlib.suppress(*ends):
             method, path, rest = (await reader.readuntil(b"\r\n\r\n")).decode("latin-1").split(" ", 2)
             if not path.startswith(self._prefix):
-                _reply(writer, self._unmatched if path == "/rl" else "404 Not Found")
+                _reply(writer, self._unmatched.format(port=self.port) if path == "/rl" else "404 Not Found")
                 return
             try:
                 from_server, to_server = await asyncio.open_connection("127.0.0.1", self._target_port)

@@ -31,6 +31,7 @@ from rl_shared.protocol import keepalive, wire
 from rl_shared.protocol.link import Link
 from rl_shared.protocol.messages import MAX_HELLO_BYTES, Part
 from tests.support.games import DISCRETE, trains_further
+from tests.support.path_proxy import RECIPES, PathProxy
 from tests.support.server import TOKEN, Server
 from tests.support.waiting import eventually
 
@@ -256,3 +257,11 @@ def test_strangers_fill_neither_the_log_nor_the_uplinks_queue(serve, join, caplo
             raw.recv()
     assert caplog.text.count("Closing the connection") == 10
     assert join(server, timeout=30).status().connected
+
+
+@pytest.mark.parametrize("recipe", RECIPES)
+def test_a_game_joins_at_a_proxys_path_without_its_final_slash(serve, stack, recipe):
+    link = f"ws://127.0.0.1:{stack.enter_context(PathProxy(serve().port, recipe)).port}/rl"
+    spaces = {"observation_space": DISCRETE.observation, "action_space": DISCRETE.action}
+    with Client(link, token=TOKEN, timeout=60, **spaces) as client:
+        assert client.status().connected

@@ -53,6 +53,13 @@ class Connection(NamedTuple):
     tcp: CountingSocket
 
 
+class _ConnectWithoutRedirects(connect):
+    """Takes a redirect for a refusal, so that the token never goes to another address."""
+
+    def process_redirect(self, exc: Exception) -> Exception:
+        return exc
+
+
 async def open_websocket(link: Link, tcp: CountingSocket | None = None) -> Connection:
     """Connects to the server, over `tcp` if it is given. Raises `RefusedError` for a wrong certificate."""
     try:
@@ -72,9 +79,8 @@ async def open_websocket(link: Link, tcp: CountingSocket | None = None) -> Conne
 async def _handshake(link: Link, url: str, tcp: CountingSocket | None) -> Connection:
     tcp = tcp or await open_tcp(*link.address)
     try:
-        # Compression is off because the payloads are compressed already. Passing a socket stops the library
-        # from following redirects.
-        websocket = await connect(
+        # Compression is off because the payloads are compressed already.
+        websocket = await _ConnectWithoutRedirects(
             url,
             sock=tcp,
             ssl=_context(pinned=link.pin is not None) if link.secure else None,
