@@ -15,7 +15,7 @@ import gymnasium
 from benchmarks import results
 from benchmarks.games import GAMES, Board
 from rl_client import Client
-from rl_client.envs.play import FrameLimiter, play
+from rl_client.envs.play import paced, play
 from rl_server.cli.processes import Processes
 from tests.support.proxy import Proxy, total
 
@@ -32,7 +32,7 @@ def _play_board(seed: int, port: int, token: str, cache: Path, arrivals) -> None
     """Reports when it first plays each version. Linux shares `time.monotonic()` between processes."""
     env, held = Board(), None
     with _join(env, port, token, cache) as client:
-        for _ in play(env, client.episode, FrameLimiter(_FPS), seed):
+        for _ in play(env, client.episode, paced(_FPS), seed):
             if (version := client.status().version) != held:
                 arrivals.put((seed, held := version, time.monotonic()))
 

@@ -27,7 +27,7 @@ from websockets.sync.client import connect
 from benchmarks import results
 from benchmarks.crowd import GAME, SPACES, StandIn, steps
 from rl_client import Client
-from rl_client.envs.play import FrameLimiter, play
+from rl_client.envs.play import paced, play
 from rl_server.cli.processes import Processes
 from rl_server.storage.data_folder import DataFolder
 from rl_shared.protocol import wire
@@ -47,7 +47,7 @@ def _real_clients(link: str, cache: Path, played) -> None:
     spaces = {"observation_space": SPACES.observation, "action_space": SPACES.action}
     joined = [Client(link, cache_dir=cache / str(n), **spaces) for n in range(_REAL)]
     players = [play(gymnasium.make(GAME), each.episode, lambda: True, n) for n, each in enumerate(joined)]
-    tick = FrameLimiter(_FPS)
+    tick = paced(_FPS)
     while tick():
         for each in players:
             next(each)
@@ -103,7 +103,7 @@ class Site:
 
     def flood(self, steps_per_s: float, seconds: float) -> None:
         """A client that ignores its grants. Its steps are fresh, so only the inbox's bound keeps them out."""
-        tick, until = FrameLimiter(steps_per_s / _FLOOD_STEPS), time.monotonic() + seconds
+        tick, until = paced(steps_per_s / _FLOOD_STEPS), time.monotonic() + seconds
         url = f"wss://127.0.0.1:{self._processes.port}"
         with connect(url, ssl=self._trust, proxy=None, ping_interval=None) as raw:
             raw.send(wire.encode(Hello(PROTOCOL, self._processes.token, os.urandom(16), "flood")))

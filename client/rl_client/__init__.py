@@ -20,6 +20,8 @@ from rl_client.client import Client, Status
 from rl_client.episode import Episode
 from rl_client.errors import ClosedError, InstallationError, UnreachableError
 from rl_client.exported import ExportedPolicy
+from rl_client.external_env import ExternalEnv
+from rl_client.pace import Pace
 from rl_client.shrink import Shrink
 from rl_shared.errors import Error, InputError, ProtocolError, RefusedError
 
@@ -29,8 +31,10 @@ __all__ = [
     "Episode",
     "Error",
     "ExportedPolicy",
+    "ExternalEnv",
     "InputError",
     "InstallationError",
+    "Pace",
     "PolicyClient",
     "ProtocolError",
     "RefusedError",

@@ -10,8 +10,8 @@ from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import Any
 
-from rl_client.acting import inputs
 from rl_client.client import Client, Status
+from rl_client.external_env import ExternalEnv, SpacesOnlyEnv
 from rl_client.multi_agent import AgentClient, MultiAgentEpisode
 from rl_shared.errors import InputError
 
@@ -36,6 +36,7 @@ class PolicyClient:
         *,
         policies: Iterable[str] | Mapping[str, Any] | None = None,
         policy_mapping_fn: Callable[..., str] | None = None,
+        env: Any = None,
         **options: Any,
     ) -> None:
         """Connects to the server, and returns once every policy is ready to act.
@@ -46,12 +47,13 @@ class PolicyClient:
           local mode, the weights change only at `update_policy_weights()`.
         - `session`: accepted for compatibility, and not used.
 
-        RLlib's client does not have the keyword-only arguments. The first two replace settings of its server.
+        RLlib's client lacks the keyword-only arguments. The first three replace settings of its server.
 
         - `policies`: the policies' names, or a dict from each name to None or
           `(observation_space, action_space)`.
         - `policy_mapping_fn`: returns the policy's name for an agent id. It is required for several policies.
-        - `options`: further arguments for `Client`, such as `max_upload`.
+        - `env`: the game, if the bot reaches it as `client.env`. Its spaces are the default.
+        - `options`: further arguments for `Client`, such as `max_upload` or `invalid`.
         """
         if inference_mode not in ("local", "remote"):
             raise InputError(f"inference_mode is {inference_mode!r}, but must be 'local' or 'remote'")
@@ -65,7 +67,12 @@ class PolicyClient:
             policies = dict.fromkeys([policies] if isinstance(policies, str) else policies)
         if not policies or (len(policies) > 1 and policy_mapping_fn is None):
             raise InputError("name one policy, or several with a policy_mapping_fn from agent to policy")
-        self.address, self.update_interval = address, update_interval
+        if isinstance(env, type):
+            raise InputError(f"env is the class {env.__name__}, but must be an instance of it")
+        self.address, self.update_interval, self.session = address, update_interval, session
+        self.local = inference_mode == "local"
+        self._env: Any = None
+        options = {key: getattr(env, key, None) for key in ("observation_space", "action_space")} | options
         spaces = {name: _spaces(name, spec) for name, spec in policies.items()}
         self._mapping = None if policy_mapping_fn is None else _with_agent_only(policy_mapping_fn)
         self._episodes: dict[Hashable, MultiAgentEpisode] = {}
@@ -77,7 +84,7 @@ class PolicyClient:
         self._finalizer = weakref.finalize(self, _close_all, self._clients)
         atexit.register(self._finalizer)
         # RLlib's remote mode always acts with the newest weights, so it ignores update_interval.
-        manual_updates = inference_mode == "local" and not update_interval
+        manual_updates = self.local and not update_interval
         try:
             for name, given in spaces.items():
                 self._clients[name] = AgentClient(
@@ -86,6 +93,22 @@ class PolicyClient:
         except BaseException:
             self.close()
             raise
+        if env is not None:
+            self.env = env
+
+    @property
+    def env(self) -> Any:
+        """The game that was passed as `env`, or else an `ExternalEnv` with the first policy's spaces."""
+        if self._env is None:
+            first = next(iter(self._clients.values()))
+            self.env = SpacesOnlyEnv(first.action_space, first.observation_space)
+        return self._env
+
+    @env.setter
+    def env(self, env: Any) -> None:
+        self._env = env
+        if isinstance(env, ExternalEnv):
+            env._policy_client = self
 
     def start_episode(self, episode_id: str | None = None, training_enabled: bool = True) -> str:
         """Starts an episode and returns its id. The id must be new, and is generated if none is given.
@@ -131,25 +154,34 @@ class PolicyClient:
         info: object = None,
         multiagent_done_dict: Mapping[Any, bool] | None = None,
     ) -> None:
-        """Adds to the reward for the last action. `info` is accepted for compatibility, and not used.
+        """Adds to the reward for the last action. The numbers in the last `info` become the metrics.
 
-        In a multi-agent episode, `reward` is a dict by agent. An agent that `multiagent_done_dict` marks as
-        done gets no action from the next `get_action`.
+        In a multi-agent episode, `reward` and `info` are dicts by agent. An agent that `multiagent_done_dict`
+        marks as done gets no action from the next `get_action`.
         """
         episode = self._episode(episode_id)
         if multiagent_done_dict is not None and not isinstance(multiagent_done_dict, Mapping):
             raise InputError("multiagent_done_dict must be a dict from agent to True or False")
         if isinstance(reward, Mapping):
-            amounts = {agent: inputs.number(f"reward[{agent!r}]", each) for agent, each in reward.items()}
-            episode.reward_agents(amounts, multiagent_done_dict or {})
+            episode.reward_agents(reward, info, multiagent_done_dict or {})
         elif multiagent_done_dict is not None:
             raise InputError("with a multiagent_done_dict, reward must be a dict by agent")
         else:
-            episode.reward(inputs.number("reward", reward))
+            episode.reward(reward, info)
 
-    def end_episode(self, episode_id: str, observation: Any) -> None:
-        """Ends the episode. The last state always counts as terminal, so `observation` is not used."""
-        self._episode(episode_id).end()
+    def end_episode(
+        self,
+        episode_id: str,
+        observation: Any,
+        *,
+        truncated: bool = False,
+        metrics: Mapping[str, object] | None = None,
+    ) -> None:
+        """Ends the episode. `truncated` and `metrics` are as in `Episode.end`, and RLlib's client lacks them.
+
+        `observation` is used only after a time limit, which `info["TimeLimit.truncated"]` also marks.
+        """
+        self._episode(episode_id).end(observation, bool(truncated), metrics)
         del self._episodes[episode_id]
 
     def update_policy_weights(self) -> None:

@@ -15,19 +15,24 @@ from typing import Any
 import platformdirs
 from gymnasium import Space
 
+from rl_client.acting.context import EpisodeContext, make_rng
+from rl_client.acting.invalid import InvalidValues, Mode
 from rl_client.acting.policy import Policy, import_onnxruntime
 from rl_client.buffer.outbox import Outbox
-from rl_client.episode import Episode, EpisodeContext, make_rng
+from rl_client.episode import Episode
 from rl_client.errors import FORKED, ClosedError, UnreachableError
+from rl_client.pace import Pace
 from rl_client.sync.cache import Cache
 from rl_client.sync.network_thread import FLUSH_S, NetworkThread
 from rl_client.sync.session import Session
-from rl_shared.errors import InputError
+from rl_shared.errors import InputError, RefusedError
 from rl_shared.protocol.link import Link
 from rl_shared.protocol.messages import PROTOCOL, Hello
 from rl_shared.protocol.rates import parse_rate
 from rl_shared.spaces.description import describe
 from rl_shared.spaces.layout import Spaces
+from rl_shared.spaces.old_gym import to_gymnasium
+from rl_shared.spaces.real_time import RealTime
 
 _CACHE_FALLBACK_S = 3.0
 _PROGRESS_INTERVAL_S = 0.1
@@ -68,6 +73,8 @@ class Status:
     """Why the last connection failed or ended, or why the server cannot store recorded steps, or None."""
     returns_dropped: int = 0
     """Ended episodes whose return and metrics were never uploaded, as after a long outage."""
+    values_repaired: int = 0
+    """Invalid values that `invalid="repair"` has replaced."""
 
 
 class Client:
@@ -94,13 +101,17 @@ class Client:
         seed: int | None = None,
         timeout: float | None = 120.0,
         on_progress: Callable[[int, int], object] | None = None,
+        invalid: Mode = "raise",
+        frame_stack: int = 1,
+        previous_actions: int = 0,
+        fps: float | None = None,
     ) -> None:
         """Connects to the server, and returns once there is a policy to act with.
 
         - `link`: the join link that the server printed.
         - `token`: the access token. The default is the one in `link`, then the `RL_TOKEN` variable.
-        - `observation_space`, `action_space`: the game's Gymnasium spaces. The first client of a policy sets
-          them, and later ones must match. The default is the server's.
+        - `observation_space`, `action_space`: the game's spaces, from Gymnasium or `gym`. The first client of
+          a policy sets them, and later ones must match. The default is the server's.
         - `policy`: the name of the policy to train. Each name is a separate model.
         - `name`: how the server lists this client. The default is the host name and process id.
         - `max_upload`, `max_download`: bandwidth caps, such as "256kbit". The default is no cap.
@@ -110,6 +121,10 @@ class Client:
         - `timeout`: seconds to wait for the first policy, or None for no limit. With 0 there is no wait: pass
           both spaces, and the game acts at random until the policy arrives.
         - `on_progress`: called with the bytes received and the total, while waiting for a download.
+        - `invalid`: "repair" clamps a choice that is out of range and replaces a NaN, where "raise" raises.
+        - `frame_stack`, `previous_actions`: how many of the latest observations and actions the model sees.
+          The game still passes one observation. A client without spaces does as the policy's first did.
+        - `fps`: the steps per second of `pace()`. The first client's goes into the policy's exports.
 
         Raises `InputError` for a bad argument, `RefusedError` for a wrong token, certificate, protocol
         version or spaces, `InstallationError` if onnxruntime does not load, and `UnreachableError` if no
@@ -117,11 +132,16 @@ class Client:
         """
         server = Link.parse(link)
         token = find_token(server, token)
+        invalid_values, real_time = InvalidValues(invalid), RealTime.of(frame_stack, previous_actions, fps)
+        observation_space, action_space = to_gymnasium(observation_space), to_gymnasium(action_space)
         declared = None
         if observation_space is not None and action_space is not None:
-            declared = Spaces(observation_space, action_space)
+            declared = Spaces(observation_space, action_space).with_real_time(real_time)
+            observation_space, real_time = declared.observation, declared.real_time
         elif timeout == 0:
             raise InputError("with timeout=0, pass both observation_space and action_space")
+        elif observation_space is not None and real_time and real_time.stacks:
+            raise InputError("with frame_stack or previous_actions, pass action_space too")
         hello = Hello(
             PROTOCOL,
             token,
@@ -133,6 +153,7 @@ class Client:
             else describe(observation_space, "observation_space"),
             action_space=None if action_space is None else describe(action_space, "action_space"),
             max_download_bps=_parse_cap("max_download", max_download),
+            real_time=real_time,
         )
         folder = platformdirs.user_cache_dir("rl-client", appauthor=False) if cache_dir is None else cache_dir
 
@@ -152,14 +173,18 @@ class Client:
             self._wait_for_policy(server.url, timeout, on_progress or (lambda *_: None))
         spaces = declared or self._session.spaces
         assert spaces is not None
-        self._context = EpisodeContext(spaces, rng)
+        if real_time and not real_time.is_met_by(spaces.real_time):
+            self.close()
+            raise RefusedError("spaces", f"the server cannot add {real_time} to its spaces; pass them here")
+        self._fps = real_time.fps if real_time else None
+        self._context = EpisodeContext(spaces, rng, invalid_values)
         # Every episode refers to the context, so the connection lasts for as long as any of them can play.
         weakref.finalize(self._context, self._network.stop, FLUSH_S).atexit = False
 
     @property
     def observation_space(self) -> Space[Any]:
         """The observation space that was passed to the constructor, or else the server's."""
-        return self._context.spaces.observation
+        return self._context.spaces.game.observation
 
     @property
     def action_space(self) -> Space[Any]:
@@ -188,6 +213,11 @@ class Client:
             explore=explore,
         )
         return episode
+
+    def pace(self) -> Pace:
+        """Starts a steady beat at this client's `fps`, or else at that of the policy's first client."""
+        stored = self._session.spaces and self._session.spaces.real_time
+        return Pace(self._fps or (stored.fps if stored else None))
 
     def wait_for_learner(self, timeout: float | None = None) -> bool:
         """Blocks until the server wants more steps, and then returns True.
@@ -234,6 +264,7 @@ class Client:
             finished=self._session.finished,
             error=self._network.problem or uploader.unstored.problem or None,
             returns_dropped=self._outbox.outcomes_dropped,
+            values_repaired=self._context.invalid.count,
         )
 
     def close(self, timeout: float = FLUSH_S) -> None:

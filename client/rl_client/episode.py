@@ -1,14 +1,12 @@
 """`Episode`, whose methods a game calls on every tick. None of them uses or waits for a socket or a file."""
 
 from collections.abc import Callable, Mapping
-from numbers import Integral
 from typing import Any
 
 import numpy as np
 
 from rl_client.acting import inputs
-from rl_client.acting.distributions import Distribution
-from rl_client.acting.masks import Masks
+from rl_client.acting.context import EpisodeContext
 from rl_client.acting.policy import Policy
 from rl_client.buffer.outbox import Outbox
 from rl_client.buffer.steps import PendingStep, Step
@@ -16,30 +14,8 @@ from rl_client.errors import FORKED, ClosedError
 from rl_shared.errors import InputError
 from rl_shared.packing import Array
 from rl_shared.protocol.messages import DEMONSTRATION, EVALUATION, TRAINING, Outcome
-from rl_shared.spaces.layout import Spaces
 
 _NO_MEMORY = np.zeros(0, np.float32)
-
-
-class EpisodeContext:
-    """The input checks, action distribution and random generator that all episodes of one client share.
-
-    Any of the game's threads may use it.
-    """
-
-    def __init__(self, spaces: Spaces, rng: np.random.Generator) -> None:
-        self.spaces = spaces
-        self.inputs = inputs.Inputs(spaces)
-        self.masks = Masks(spaces)
-        self.distribution = Distribution(spaces)
-        self.rng = rng
-
-
-def make_rng(seed: int | None) -> np.random.Generator:
-    """Returns a random generator for sampling actions. Raises `InputError` for an invalid seed."""
-    if seed is not None and not (isinstance(seed, Integral) and seed >= 0):
-        raise InputError(f"seed is {seed!r}, but must be a whole number of 0 or more")
-    return np.random.default_rng(seed)
 
 
 class Episode:
@@ -73,6 +49,8 @@ class Episode:
         self._memory: Array = _NO_MEMORY
         self._pending: PendingStep | None = None
         """The last action, which collects rewards until the next observation completes its step."""
+        self._stacked: tuple[bytes, bytes] | None = None
+        """The last stacked observation and the action that followed it, if the policy stacks them."""
         self._steps = 0
         self._acted_at_random = False
         """Whether any action was chosen at random because no policy had arrived."""
@@ -91,13 +69,17 @@ class Episode:
         `mask` has a 1 for each legal choice and a 0 for each illegal one. An `action_mask` entry in a Dict
         observation is applied too. The arguments are copied, so the game may reuse its buffers.
         """
-        encoded, legal = self._validate(observation, mask)
+        observation, encoded = self._validate(observation)
+        legal = self._context.masks.legal(observation, mask)
         outputs, memory = self._run_model(encoded)
         sample, log_prob = self._context.distribution.choose(outputs, legal, self._rng)
         run, version = (None, 0) if self._policy is None else (self._policy.run, self._policy.version)
         self._acted_at_random |= self._policy is None
         self._begin_step(PendingStep(run, version, encoded, memory, legal, sample, log_prob))
-        return self._context.distribution.to_action(sample)
+        action = self._context.distribution.to_action(sample)
+        if self._context.stacker is not None:
+            self._stacked = encoded, _as_record(self._context.inputs.action(action))
+        return action
 
     def record(self, observation: object, action: object, mask: object = None) -> None:
         """Records an action that a person or a script chose. Call it instead of `act` for that step.
@@ -105,12 +87,16 @@ class Episode:
         The server stores the step as a demonstration, and trains the policy to imitate it. The episode's
         return is then reported separately from those of training and evaluation.
         """
-        encoded, legal = self._validate(observation, mask)
-        sample = self._context.distribution.to_sample(self._context.inputs.action(action), legal)
+        observation, encoded = self._validate(observation)
+        allowed, leaves = self._context.masks.allowed(observation, mask), self._context.inputs.action(action)
+        sample = self._context.distribution.to_sample(leaves, allowed)
+        legal = self._context.masks.with_idle_branches(allowed)
         # The model runs on recorded steps too, so that its memory is up to date if `act` is called next.
         self._run_model(encoded)
         self._kind = DEMONSTRATION
         self._begin_step(PendingStep(None, 0, encoded, _NO_MEMORY, legal, sample, 0.0, demonstrated=True))
+        if self._context.stacker is not None:
+            self._stacked = encoded, _as_record(leaves)
 
     def reward(self, value: object) -> None:
         """Adds `value` to the reward for the last action. Call it any number of times between actions.
@@ -118,7 +104,7 @@ class Episode:
         A reward before the first action counts only towards `total_reward`.
         """
         self._require_running()
-        amount = inputs.number("reward", value)
+        amount = inputs.number("reward", value, self._context.invalid)
         self.total_reward += amount
         if self._pending is not None:
             self._pending.reward += amount
@@ -130,16 +116,16 @@ class Episode:
 
         Pass `truncated=True` when a time limit stopped the game. The learner then estimates the rewards that
         would have followed, instead of treating the state as terminal. The last `observation` is needed only
-        in that case.
+        in that case, and is otherwise not looked at.
 
         `metrics` holds up to 64 of the game's own numbers, such as a score, for the server's status.
         """
         self._require_running()
-        checked_metrics = {} if metrics is None else inputs.metrics(metrics)
+        checked_metrics = {} if metrics is None else inputs.metrics(metrics, self._context.invalid)
         if observation is None and truncated:
             raise InputError("a truncated episode needs its last observation, to estimate what would follow")
-        if observation is not None:
-            self._complete_step(self._context.inputs.observation(observation), terminated=not truncated)
+        if truncated:
+            self._complete_step(self._validate(observation)[1], terminated=False)
         elif self._pending is not None:
             self._complete_step(self._pending.observation, terminated=True)
         policy, self._policy = self._policy, None
@@ -172,9 +158,16 @@ class Episode:
         if self._outbox is not None and self._outbox.is_inherited:
             raise ClosedError(FORKED)
 
-    def _validate(self, observation: object, mask: object) -> tuple[bytes, Array | None]:
+    def _validate(self, observation: object) -> tuple[object, bytes]:
+        """Returns the fields of the observation that the policy takes, and the record that the model sees."""
         self._require_running()
-        return self._context.inputs.observation(observation), self._context.masks.legal(observation, mask)
+        context = self._context
+        if context.select is not None:
+            observation = context.select(observation)
+        record = context.inputs.observation(observation)
+        if (stacker := context.stacker) is not None:
+            record = stacker.next(*self._stacked, record) if self._stacked else stacker.first(record)
+        return observation, record
 
     def _run_model(self, observation: bytes) -> tuple[Array, Array]:
         """Runs the model on one observation. Returns its output, and its memory from before this step."""
@@ -201,3 +194,7 @@ class Episode:
         pending, self._pending = self._pending, None
         if pending is not None and self._outbox is not None:
             self._outbox.put(Step(self._number, self._steps - 1, pending, observation, terminated))
+
+
+def _as_record(leaves: list[Array]) -> bytes:
+    return b"".join(leaf.tobytes() for leaf in leaves)

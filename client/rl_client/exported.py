@@ -1,14 +1,19 @@
 """Plays with a policy file that `rl-server export` wrote. It needs no server and starts no thread."""
 
 import os
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from gymnasium import Space
 
+from rl_client.acting.context import EpisodeContext, make_rng
+from rl_client.acting.invalid import InvalidValues, Mode
 from rl_client.acting.policy import Policy, import_onnxruntime, load_runtime
-from rl_client.episode import Episode, EpisodeContext, make_rng
+from rl_client.episode import Episode
+from rl_client.pace import Pace
 from rl_shared.errors import Error, InputError
+from rl_shared.spaces import fields
 from rl_shared.spaces.layout import Spaces
 from rl_shared.weights.manifest import Manifest
 
@@ -19,30 +24,46 @@ class ExportedPolicy:
     Any thread may use it.
     """
 
-    def __init__(self, path: str | os.PathLike[str], *, seed: int | None = None) -> None:
+    def __init__(
+        self, path: str | os.PathLike[str], *, seed: int | None = None, invalid: Mode = "raise"
+    ) -> None:
         """Loads an ONNX file that `rl-server export` wrote, or raises `InputError` if that fails.
 
-        `seed` seeds the sampling of actions in episodes that have `explore=True`.
+        `seed` seeds the sampling of actions in episodes that have `explore=True`. `invalid` is as for
+        `Client`.
         """
         import_onnxruntime()  # A broken installation is not the file's fault.
         try:
             runtime = load_runtime(Path(path).expanduser().read_bytes())
             manifest = Manifest.find(runtime.get_modelmeta().custom_metadata_map)
-            spaces = Spaces.described(manifest.observation_space, manifest.action_space)
+            trained = manifest.training_spaces()
+            whole = trained.game.observation
+            hidden = fields.find(whole, manifest.critic_only, "critic_only")
+            spaces = Spaces(fields.space_without(whole, hidden), trained.action).with_real_time(
+                trained.real_time
+            )
         except (OSError, ValueError, Error) as error:
             raise InputError(f"cannot play from {path}: {error}") from error
-        self._context = EpisodeContext(spaces, make_rng(seed))
+        # The game that trained it may go on passing the critic's fields.
+        select = partial(fields.value_without, space=whole, paths=hidden) if hidden else None
+        self._context = EpisodeContext(spaces, make_rng(seed), InvalidValues(invalid), select)
+        self._trained = trained
         self._policy = Policy(b"", manifest.version, runtime, {}, manifest.memory)
 
     @property
     def observation_space(self) -> Space[Any]:
-        """The observation space that the policy was trained with."""
-        return self._context.spaces.observation
+        """The observation space that the policy was trained with, less any fields of the critic alone."""
+        return self._context.spaces.game.observation
 
     @property
     def action_space(self) -> Space[Any]:
         """The action space that the policy was trained with."""
         return self._context.spaces.action
+
+    def pace(self) -> Pace:
+        """Starts a steady beat at the `fps` that the policy was trained at. Without one, it never waits."""
+        real_time = self._trained.real_time
+        return Pace(real_time.fps if real_time else None)
 
     def episode(self, explore: bool = False) -> Episode:
         """Starts an episode for one agent. Many episodes may be open at once.

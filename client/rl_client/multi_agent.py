@@ -6,10 +6,15 @@ import logging
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
+import numpy as np
+
+from rl_client.acting import inputs
+from rl_client.acting.context import dry_run
 from rl_client.acting.policy import Policy
 from rl_client.client import Client, Status
 from rl_client.episode import Episode
 from rl_shared.errors import InputError
+from rl_shared.protocol.messages import MAX_METRICS
 
 _log = logging.getLogger(__name__)
 
@@ -27,6 +32,7 @@ class AgentClient(Client):
         super().__init__(link, **options)
         self.depth = _depth(self.observation_space)
         """How deeply dicts are nested in one agent's observation."""
+        self.dry_run = dry_run(self._context.spaces, options.get("invalid", "raise"))
         self._pinned, self._warned = self._session.policy, False
         if manual_updates:
             self._get_policy = self._pinned_policy
@@ -38,10 +44,7 @@ class AgentClient(Client):
 
     def check(self, observation: object, *action: object) -> None:
         """Raises `InputError` if the observation or the optional action is invalid. Changes nothing."""
-        self._context.inputs.observation(observation)
-        legal = self._context.masks.legal(observation, None)
-        for each in action:
-            self._context.distribution.to_sample(self._context.inputs.action(each), legal)
+        self.dry_run.check(observation, None, *action)
 
     def status(self) -> Status:
         policy = self._get_policy()
@@ -56,6 +59,28 @@ class AgentClient(Client):
                 "update_policy_weights(). Call it more often, or raise the server's train.max_lag."
             )
         return pinned
+
+
+@dataclasses.dataclass(frozen=True)
+class _Info:
+    """What is kept of an agent's latest `info`, which may hold anything."""
+
+    numbers: Mapping[str, float] = dataclasses.field(default_factory=dict)
+    """Its plain numbers, and those of its `metrics` entry, which become the episode's metrics."""
+    timed_out: bool = False
+    """Whether the `TimeLimit` wrapper of the older gym has ended the game."""
+
+    @classmethod
+    def of(cls, info: Mapping[Any, Any]) -> "_Info":
+        own = info.get("metrics")
+        numbers = {
+            name: float(value)
+            for name, value in [*(own.items() if isinstance(own, Mapping) else ()), *info.items()]
+            if isinstance(value, int | float | np.integer | np.floating | np.bool_)
+            and inputs.is_metric_name(name)
+            if -inputs.MAX_NUMBER <= value <= inputs.MAX_NUMBER
+        }
+        return cls(numbers, bool(numbers.pop("TimeLimit.truncated", False)))
 
 
 class MultiAgentEpisode:
@@ -77,6 +102,7 @@ class MultiAgentEpisode:
         """Agents marked done since the last step. They can be rewarded until the next, and skip it."""
         self._ended: set[object] = set()
         """Agents whose episodes have ended. Their rewards are ignored unless they act again."""
+        self._infos: dict[object, _Info] = {}
 
     def check(self, observation: Any) -> None:
         """Raises `InputError` if the observation of any acting agent is invalid."""
@@ -111,30 +137,59 @@ class MultiAgentEpisode:
         for agent, agent_observation in acting.items():
             self._episode(agent).record(agent_observation, action[agent])
 
-    def reward(self, amount: float) -> None:
+    def reward(self, amount: object, info: object) -> None:
         if self._is_multi_agent:
             raise InputError("this episode has several agents, so reward must be a dict by agent")
         self._episode(_SINGLE_AGENT).reward(amount)
         self._is_multi_agent = False
+        self._note_info(_SINGLE_AGENT, info)
 
-    def reward_agents(self, amounts: Mapping[object, float], done: Mapping[object, bool]) -> None:
+    def reward_agents(
+        self, amounts: Mapping[object, object], infos: object, done: Mapping[object, bool]
+    ) -> None:
         """Adds each agent's reward, and notes which agents are done. The key `__all__` marks every agent."""
         if self._is_multi_agent is False:
             raise InputError("this episode has one agent, so reward must be a number")
         rewarded = [agent for agent in amounts if agent not in self._ended]
         for agent in rewarded:
-            self._client_for(agent)
+            inputs.number(f"reward[{agent!r}]", amounts[agent], self._client_for(agent).dry_run.invalid)
         for agent in rewarded:
             self._episode(agent).reward(amounts[agent])
+        for agent in self._episodes.keys() & (infos.keys() if isinstance(infos, Mapping) else ()):
+            self._note_info(agent, infos[agent])  # type: ignore[index]
         self._is_multi_agent = True
         self._done -= {agent for agent, is_done in done.items() if not is_done}
         self._done |= {agent for agent, is_done in done.items() if is_done}
         if done.get("__all__"):
             self._done |= {*self._episodes, *self._ended}
 
-    def end(self) -> None:
-        while self._episodes:
-            _end_if_played(self._episodes.popitem()[1])
+    def end(self, observation: Any, truncated: bool, metrics: Mapping[str, object] | None) -> None:
+        """Ends every agent's episode. A time limit, given here or in an `info`, needs `observation`."""
+        last = observation if self._is_multi_agent else {_SINGLE_AGENT: observation}
+        cut_off = {}
+        for agent in self._episodes:
+            client, own = self._client_for(agent), last.get(agent) if isinstance(last, Mapping) else None
+            inputs.metrics({} if metrics is None else metrics, client.dry_run.invalid)
+            is_told = truncated and agent not in self._done
+            if is_told or self._infos.get(agent, _Info()).timed_out:
+                # A bot that says nothing of time limits itself must not fail for one that its game reports.
+                with contextlib.nullcontext() if is_told else contextlib.suppress(InputError):
+                    with _agent_in_errors(agent):
+                        client.dry_run.inputs.observation(own)
+                    cut_off[agent] = own
+        for agent in list(self._episodes):
+            self._end_agent(agent, cut_off.get(agent), metrics or {})
+
+    def _end_agent(self, agent: object, truncated_at: object, metrics: Mapping[str, object]) -> None:
+        episode, info = self._episodes.pop(agent), self._infos.pop(agent, _Info())
+        if episode.steps:  # An agent that only received rewards has no return to report.
+            others = [each for each in info.numbers.items() if each[0] not in metrics]
+            every = dict([*metrics.items(), *others][:MAX_METRICS])
+            episode.end(truncated_at, truncated_at is not None, every)
+
+    def _note_info(self, agent: object, info: object) -> None:
+        if isinstance(info, Mapping) and info:
+            self._infos[agent] = _Info.of(info)
 
     def _acting_agents(self, observation: Any) -> Mapping[object, object]:
         """Returns the observation of each agent that acts in this step."""
@@ -153,7 +208,7 @@ class MultiAgentEpisode:
 
     def _end_done_agents(self) -> None:
         for agent in self._done & self._episodes.keys():
-            _end_if_played(self._episodes.pop(agent))
+            self._end_agent(agent, None, {})
         self._ended |= self._done
         self._is_multi_agent, self._done = True, set()
 
@@ -171,12 +226,6 @@ class MultiAgentEpisode:
             self._episodes[agent] = self._client_for(agent).episode(training=self._training)
             self._ended.discard(agent)
         return self._episodes[agent]
-
-
-def _end_if_played(episode: Episode) -> None:
-    """Ends an episode unless it has no steps. An agent that only received rewards has no return to report."""
-    if episode.steps:
-        episode.end()
 
 
 def _depth(value: object) -> int:

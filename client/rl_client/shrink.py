@@ -6,13 +6,14 @@ from typing import Any
 import numpy as np
 from gymnasium.spaces import Box, Dict, Space, Tuple
 
-from rl_client.acting.inputs import require, shaped, split
+from rl_client.acting.inputs import finite, shaped, split
+from rl_client.acting.invalid import InvalidValues, Mode
 from rl_shared.errors import InputError
 from rl_shared.packing import Array
-from rl_shared.rollouts.fragment import representable
-from rl_shared.spaces.description import children
+from rl_shared.spaces.description import Path, children
 from rl_shared.spaces.images import channels_last
-from rl_shared.spaces.layout import Leaf, Path, assemble, leaves
+from rl_shared.spaces.layout import Leaf, assemble, leaves
+from rl_shared.spaces.old_gym import to_gymnasium
 
 
 class Shrink:
@@ -20,23 +21,26 @@ class Shrink:
 
     Pass `shrink.space` to the client as its observation space, and `shrink(observation)` to the episode.
     Detail is lost before the policy acts, so the learner trains on exactly what the policy saw. A shipped
-    game must shrink with the same settings as in training. It is immutable, so any thread may use it.
+    game must shrink with the same settings as in training. Any thread may use it.
     """
 
-    def __init__(self, space: Space[Any], *, downscale: int = 1, bits: int = 8) -> None:
+    def __init__(
+        self, space: Space[Any], *, downscale: int = 1, bits: int = 8, invalid: Mode = "raise"
+    ) -> None:
         """Prepares to shrink every image in the observation space `space`.
 
         Each block of `downscale` x `downscale` pixels becomes its mean, quantised to `2 ** bits` levels and
         stored as a uint8. Raises `InputError` if the space has no image, or if an image lacks finite bounds
-        or would become too small.
+        or would become too small. `invalid` is as for `Client`, and applies to pixels that are not finite.
         """
         if not (isinstance(bits, Integral) and 1 <= bits <= 8):
             raise InputError(f"bits is {bits!r}, but must be a whole number from 1 to 8")
         if not (isinstance(downscale, Integral) and downscale >= 1):
             raise InputError(f"downscale is {downscale!r}, but must be a whole number of 1 or more")
+        space, invalid_values = to_gymnasium(space), InvalidValues(invalid)
         self._original: Space[Any] = space
         self._images: dict[Path, _ImageShrinker] = {
-            leaf.path: _ImageShrinker(leaf, downscale, bits)
+            leaf.path: _ImageShrinker(leaf, downscale, bits, invalid_values)
             for leaf in leaves(space, "observation")
             if leaf.is_box and channels_last(leaf) is not None
         }
@@ -64,7 +68,8 @@ class Shrink:
 class _ImageShrinker:
     """Downscales and quantises one image of an observation."""
 
-    def __init__(self, leaf: Leaf, downscale: int, bits: int) -> None:
+    def __init__(self, leaf: Leaf, downscale: int, bits: int, invalid: InvalidValues) -> None:
+        self._invalid = invalid
         self._leaf, self._downscale, self._max_level = leaf, downscale, 2**bits - 1
         self._low, self._high = float(leaf.space.low.min()), float(leaf.space.high.max())
         if not 0 < self._high - self._low < 1e9:
@@ -81,8 +86,7 @@ class _ImageShrinker:
             )
 
     def __call__(self, value: object) -> Array:
-        pixels, step = shaped(self._leaf, value), self._downscale
-        require(representable(pixels), self._leaf.name, pixels, "but must be a finite float32")
+        pixels, step = finite(self._leaf, shaped(self._leaf, value), self._invalid), self._downscale
         for axis in (self._axis, self._axis + 1):
             end, before = step * self.space.shape[axis], (slice(None),) * axis
             pixels = sum(

@@ -37,7 +37,7 @@ def _message(data):
 def _spaces(data):
     hello = wire.decode(data)
     if isinstance(hello, Hello) and hello.observation_space and hello.action_space:
-        Spaces.described(hello.observation_space, hello.action_space)
+        Spaces.described(hello.observation_space, hello.action_space, hello.real_time)
 
 
 def _fragments(spaces, memory_size):

@@ -2,7 +2,7 @@
 
 import pytest
 
-from rl_server.training.model.bodies import Custom
+from rl_server.training.model.custom import Custom
 from rl_server.training.model.onnx_export import check_graph, export_graph
 
 _exported = {}

@@ -3,9 +3,10 @@ import functools
 import numpy as np
 import torch
 
+from rl_client.acting.context import EpisodeContext
 from rl_client.buffer.outbox import Outbox
 from rl_client.buffer.steps import to_fragments
-from rl_client.episode import Episode, EpisodeContext
+from rl_client.episode import Episode
 from rl_client.sync.weight_receiver import WeightReceiver
 from rl_server import config
 from rl_server.stream.history import History

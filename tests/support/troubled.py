@@ -67,7 +67,7 @@ class Troubled:
     def reset(self, *, seed=None, options=None):
         self._note("reset", seed)
         self._steps = 0
-        return [0.0] * 4, Unpicklable()
+        return [0.0] * self.observation_space.shape[0], Unpicklable()
 
     def step(self, action):
         self._note("step")

@@ -37,8 +37,10 @@ def test_interleaved_episodes_keep_their_own_observations_actions_and_rewards(se
     assert server.policy()["return_mean"] == 20 * 5.0
     assert len(trained_on) == 10
     for number, fragment in enumerate(trained_on):
+        # After a termination, the last observation is not looked at, and the one before it stands in.
+        times = [*range(20), 20 if number < 5 else 19]
         assert fragment.observations["f0"][:, :2] == pytest.approx(
-            np.array([[number, t / 10] for t in range(21)])
+            np.array([[number, t / 10] for t in times])
         )
         assert fragment.actions[:, 0].tolist() == actions[number]
         assert fragment.rewards.tolist() == [number + 0.5] * 20
@@ -135,7 +137,7 @@ def test_bad_input_loses_nothing_and_the_episode_stays_usable(serve, join):
         lambda: episode.act([np.nan] * 4),
         lambda: episode.act(ZEROS, mask=[0, 0, 0]),
         lambda: episode.reward(np.nan),
-        lambda: episode.end([1, 2]),
+        lambda: episode.end([1, 2], truncated=True),
     ):
         with pytest.raises(InputError):
             call()

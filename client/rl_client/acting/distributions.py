@@ -8,11 +8,11 @@ import numpy as np
 from gymnasium.spaces import Discrete
 from numpy.random import Generator
 
-from rl_client.acting.inputs import require
+from rl_client.acting.invalid import require
 from rl_shared.errors import InputError
 from rl_shared.packing import Array
 from rl_shared.rollouts.fragment import MAX_SAMPLE
-from rl_shared.spaces.layout import Leaf, Spaces, assemble
+from rl_shared.spaces.layout import UNBOUNDED, Leaf, Spaces, assemble
 
 _HALF_LOG_TAU = 0.5 * math.log(math.tau)
 
@@ -71,15 +71,21 @@ class Distribution:
         values = {path: part.to_action(sample[span]) for path, (part, span) in self._parts.items()}
         return assemble(self._space, values.__getitem__)
 
-    def to_sample(self, leaves: Sequence[Array], mask: Array | None) -> Array:
-        """Converts the leaves of a demonstrated action to a sample. This is the inverse of `to_action`."""
+    def to_sample(self, leaves: Sequence[Array], allowed: Array | None) -> Array:
+        """Converts the leaves of a demonstrated action to a sample. This is the inverse of `to_action`.
+
+        A branch of which `allowed` [choices] allows nothing is idle, and gets its first choice.
+        """
         layout = self._layout
         sample = np.empty(layout.branches + layout.numbers, np.float32)
         for leaf, values in zip(layout.leaves, leaves, strict=True):
             part, span = self._parts[leaf.path]
             sample[span] = part.to_sample(values) if isinstance(part, _BoxLeaf) else values
-        if mask is not None and not mask[layout.offsets + sample[: layout.branches].astype(int)].all():
-            raise InputError("the action is forbidden by the mask")
+        if allowed is not None:
+            indices, is_idle = sample[: layout.branches], ~np.logical_or.reduceat(allowed, layout.offsets)
+            if not (allowed[layout.offsets + indices.astype(int)] | is_idle).all():
+                raise InputError("the action is forbidden by the mask")
+            indices[is_idle] = 0
         return sample
 
 
@@ -106,8 +112,7 @@ class _BoxLeaf:
     def __init__(self, leaf: Leaf) -> None:
         self._leaf = leaf
         low, high = leaf.space.low.astype(np.float64).ravel(), leaf.space.high.astype(np.float64).ravel()
-        # Games often write "unbounded" as the dtype's largest value.
-        has_low, has_high = np.abs(low) < 1e9, np.abs(high) < 1e9
+        has_low, has_high = np.abs(low) < UNBOUNDED, np.abs(high) < UNBOUNDED
         low = np.where(has_low, low, np.where(has_high, high - 2, -1))
         high = np.where(has_high, high, low + 2)
         self._centre, self._radius = (high + low) / 2, (high - low) / 2

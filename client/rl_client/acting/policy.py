@@ -55,8 +55,9 @@ class Policy:
 
     def validate(self, spaces: Spaces) -> None:
         """Runs the model once, so that a graph that does not fit its spaces fails before the game acts."""
+        observation = np.concatenate([x.neutral() for x in spaces.observations.leaves], dtype=np.float32)
         try:
-            results = self(np.zeros((1, spaces.observations.width), "f4"), np.zeros(self.memory_size, "f4"))
+            results = self(observation[None], np.zeros(self.memory_size, "f4"))
             found = [(each.shape, each.dtype) for each in results]
         except Exception as error:  # onnxruntime's errors have no common base.
             raise ProtocolError(f"the server's model does not run: {error}") from error

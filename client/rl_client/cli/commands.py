@@ -18,14 +18,14 @@ from rl_client.cli.progress_line import ProgressLine
 from rl_client.client import Client, Status, find_token
 from rl_client.envs import console
 from rl_client.envs.loading import EnvSpec
-from rl_client.envs.play import FrameLimiter, SingleEnv
+from rl_client.envs.play import SingleEnv, paced
 from rl_client.envs.pool.env_pool import EnvPool
 from rl_client.envs.pool.targets import check_count, read_targets
 from rl_client.errors import UnreachableError
 from rl_client.exported import ExportedPolicy
 from rl_shared.errors import Error, InputError
 from rl_shared.protocol.link import Link
-from rl_shared.spaces.layout import Spaces
+from rl_shared.spaces.real_time import RealTime
 
 _WAIT_SLICE_S = 0.5
 
@@ -59,14 +59,15 @@ def _doctor(options: argparse.Namespace) -> int:
 
 
 def _make_envs(options: argparse.Namespace) -> SingleEnv | EnvPool:
-    spec = EnvSpec(options.env, (), options.downscale, options.bits)
+    RealTime.of(options.frame_stack, options.previous_actions)  # Raises before any game is started.
+    spec = EnvSpec(options.env, (), options.downscale, options.bits, options.invalid)
     if options.targets is not None:
         specs = {f"target {t}": spec._replace(arguments=(t,)) for t in read_targets(options.targets)}
     elif options.copies is not None:
         specs = {f"copy {number + 1}": spec for number in range(check_count(options.copies))}
     else:
-        return SingleEnv(spec)
-    return EnvPool(specs, start_timeout_s=options.timeout, hang_timeout_s=options.hang_timeout)
+        return SingleEnv(spec, options.seed)
+    return EnvPool(specs, options.seed, start_timeout_s=options.timeout, hang_timeout_s=options.hang_timeout)
 
 
 def _join(envs: SingleEnv | EnvPool, options: argparse.Namespace, progress: ProgressLine) -> Client:
@@ -78,7 +79,8 @@ def _join(envs: SingleEnv | EnvPool, options: argparse.Namespace, progress: Prog
         progress.show(f"Downloading the policy: {received / total:.0%} of {total / 1000:,.0f} kB")
 
     names = "token", "policy", "name", "max_upload", "max_download", "cache_dir", "seed", "timeout"
-    given = {name: getattr(options, name) for name in names}
+    more = "invalid", "frame_stack", "previous_actions", "fps"
+    given = {name: getattr(options, name) for name in (*names, *more)}
     given |= {"observation_space": envs.observation_space, "action_space": envs.action_space}
     if progress.is_terminal:
         progress.show("Joining. A new policy takes some seconds to build.")
@@ -96,14 +98,10 @@ def _play_online(envs: SingleEnv | EnvPool, options: argparse.Namespace, progres
 
         def make_ready() -> Callable[[], bool]:
             paced_by_learner = not (options.fps or options.evaluate)
-            return (
-                partial(client.wait_for_learner, _WAIT_SLICE_S)
-                if paced_by_learner
-                else FrameLimiter(options.fps)
-            )
+            return partial(client.wait_for_learner, _WAIT_SLICE_S) if paced_by_learner else paced(options.fps)
 
         start = partial(client.episode, explore=not options.evaluate)
-        with contextlib.closing(envs.play(start, make_ready, options.seed, options.episodes)) as steps:
+        with contextlib.closing(envs.play(start, make_ready, options.episodes)) as steps:
             for last, returns in _track_returns(steps, options.episodes):
                 status = client.status()
                 finished = status.finished and not options.evaluate
@@ -115,13 +113,17 @@ def _play_online(envs: SingleEnv | EnvPool, options: argparse.Namespace, progres
 
 
 def _play_offline(envs: SingleEnv | EnvPool, options: argparse.Namespace, progress: ProgressLine) -> None:
-    policy = ExportedPolicy(options.file, seed=options.seed)
-    trained_for = Spaces(policy.observation_space, policy.action_space)
-    if found := trained_for.difference(envs.observation_space, envs.action_space):
+    policy = ExportedPolicy(options.file, seed=options.seed, invalid=options.invalid)
+    spaces, game = policy._context.spaces, (envs.observation_space, envs.action_space)
+    # The game may have the critic's fields, as in training, or lack them.
+    if policy._trained.game.difference(*game) and (found := spaces.game.difference(*game)):
         raise InputError("{} is {!s} in this game, but {!s} in {}".format(*found, options.file))
-    with contextlib.closing(
-        envs.play(policy.episode, partial(FrameLimiter, options.fps), options.seed, options.episodes)
-    ) as steps:
+    stored = spaces.real_time or RealTime()
+    if not (asked := RealTime(options.frame_stack, options.previous_actions)).is_met_by(stored):
+        raise InputError(f"{options.file} was trained with {stored}, not with {asked}")
+    # Stacked frames show the same speeds only at the pace that they were trained at.
+    fps = options.fps or (stored.fps if stored.stacks else None)
+    with contextlib.closing(envs.play(policy.episode, partial(paced, fps), options.episodes)) as steps:
         for last, returns in _track_returns(steps, options.episodes):
             if returns and (progress.is_due or last):
                 progress.show(
@@ -151,6 +153,7 @@ def _status_line(status: Status, returns: Sequence[float]) -> str:
             f"version {status.version}",
             f"return {statistics.fmean(returns):.1f}" if returns else "return -",
             f"steps sent {status.steps_sent:,} skipped {status.steps_dropped:,}",
+            *([f"repaired {status.values_repaired:,}"] if status.values_repaired else []),
             f"up {status.bytes_sent / 1000:,.1f} kB down {status.bytes_received / 1000:,.1f} kB",
         )
     )
@@ -172,9 +175,9 @@ def _parser() -> argparse.ArgumentParser:
     command = commands.add_parser("doctor", help="check a join link, measure it, and suggest caps")
     command.add_argument("link", metavar="LINK", help="the link that the server printed")
     command.add_argument("--token", help="needed if the link has none (default: RL_TOKEN)")
-    command = commands.add_parser("play", help="drive a Gymnasium environment until Ctrl+C")
+    command = commands.add_parser("play", help="drive a Gymnasium or gym environment until Ctrl+C")
     add, source = command.add_argument, command.add_mutually_exclusive_group(required=True).add_argument
-    add("env", metavar="ENV_ID", help="a Gymnasium id such as CartPole-v1, or module:factory")
+    add("env", metavar="ENV_ID", help="an id such as CartPole-v1, module:id, or module:factory")
     source("--server", metavar="LINK", help="the link that the server printed")
     source("--file", metavar="FILE", help="play without a server, from what rl-server export wrote")
     add("--evaluate", action="store_true", help="take the likeliest actions, and report only returns")
@@ -184,6 +187,14 @@ def _parser() -> argparse.ArgumentParser:
     add("--downscale", metavar="N", type=natural, default=1, help="divide the sides of images by this")
     add("--bits", metavar="N", type=natural, default=8, help="keep this many bits of each pixel, 1 to 8")
     add("--fps", metavar="N", type=positive, help="play in real time (default: as fast as the learner takes)")
+    add("--frame-stack", metavar="N", type=natural, default=1, help="show the model the last N observations")
+    add("--previous-actions", metavar="N", type=natural, default=0, help="show the model the last N actions")
+    add(
+        "--invalid",
+        choices=("raise", "repair"),
+        default="raise",
+        help="repair clamps choices that are out of range and replaces NaNs, where raise stops",
+    )
     add("--episodes", metavar="N", type=natural, help="stop after this many")
     add("--policy", default="default", help="which of the server's policies to train")
     add("--name", help="how the server lists this client (default: host and process id)")

@@ -1,4 +1,4 @@
-"""Makes the Gymnasium environment that a command line names."""
+"""Makes the environment that a command line names."""
 
 import importlib
 import inspect
@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 
 import gymnasium
 
-from rl_client.envs import com
+from rl_client.acting.invalid import InvalidValues, Mode
+from rl_client.envs import adapter, com, registry
+from rl_client.envs.adapter import Env, EnvAdapter
 from rl_client.shrink import Shrink
 from rl_shared.errors import InputError
-
-Env = gymnasium.Env[Any, Any]
 
 
 class EnvSpec(NamedTuple):
@@ -22,25 +22,32 @@ class EnvSpec(NamedTuple):
     """
 
     name: str
-    """A Gymnasium id, `module:id` for an id that the module registers, or `module:factory`."""
+    """An id, `module:id` for an id that the module registers, or `module:factory`."""
     arguments: tuple[int | str, ...] = ()
     """The arguments for the factory."""
     downscale: int = 1
     bits: int = 8
+    invalid: Mode = "raise"
 
     def make(self) -> Env:
         """Makes the environment, or raises `InputError`. Only the calling thread may use the result."""
-        env = _make(self.name, self.arguments)
-        if (self.downscale, self.bits) == (1, 8):
-            return env
+        game = _make(self.name, self.arguments)
         try:
-            return _ShrunkEnv(env, Shrink(env.observation_space, downscale=self.downscale, bits=self.bits))
+            env = EnvAdapter(game, self.name, InvalidValues(self.invalid))
+            if (self.downscale, self.bits) == (1, 8):
+                return env
+            options: dict[str, Any] = {
+                "downscale": self.downscale,
+                "bits": self.bits,
+                "invalid": self.invalid,
+            }
+            return _ShrunkEnv(env, Shrink(env.observation_space, **options))
         except InputError:
-            env.close()
+            adapter.close(game)
             raise
 
 
-def _make(name: str, arguments: tuple[int | str, ...]) -> Env:
+def _make(name: str, arguments: tuple[int | str, ...]) -> object:
     module_name, _, attribute = name.rpartition(":")
     if module_name.endswith(".py") or not all(p.isidentifier() for p in (module_name or "_").split(".")):
         raise InputError(f"cannot make {name}: name the module as Python imports it, such as my_game:make")
@@ -57,12 +64,12 @@ def _make(name: str, arguments: tuple[int | str, ...]) -> Env:
             raise InputError(
                 f"cannot make {name} for a target: name a function that takes it, as module:make"
             )
-        return gymnasium.make(attribute)
+        return registry.make(attribute, module_name)
     except (ImportError, gymnasium.error.Error) as error:
         raise InputError(f"cannot make {name}: {error}") from error
 
 
-def _from_factory(name: str, factory: object, arguments: tuple[int | str, ...]) -> Env:
+def _from_factory(name: str, factory: object, arguments: tuple[int | str, ...]) -> object:
     if not callable(factory):
         raise InputError(f"cannot make {name}: the module has no function or class of that name")
     try:
@@ -72,19 +79,11 @@ def _from_factory(name: str, factory: object, arguments: tuple[int | str, ...]) 
     except TypeError as error:
         given = "the target as its one argument" if arguments else "no argument, unless there are --targets"
         raise InputError(f"cannot make {name}: {error}; it is called with {given}") from None
-    env: Env = factory(*arguments)
-    if not all(
-        hasattr(env, part) for part in ("observation_space", "action_space", "reset", "step", "close")
-    ):
-        raise InputError(f"{name} returned a {type(env).__name__}, not a Gymnasium environment")
-    return env
+    return factory(*arguments)
 
 
 class _ShrunkEnv(Env):
-    """Applies `Shrink` to each observation.
-
-    It is not a Gymnasium wrapper, because those reject an environment that does not subclass `gymnasium.Env`.
-    """
+    """Applies `Shrink` to each observation of an `EnvAdapter`."""
 
     def __init__(self, env: Env, shrink: Shrink) -> None:
         self._env, self._shrink = env, shrink
@@ -95,8 +94,8 @@ class _ShrunkEnv(Env):
         return self._shrink(observation), info
 
     def step(self, action: Any) -> Any:
-        observation, *rest = self._env.step(action)
-        return self._shrink(observation), *rest
+        observation, reward, terminated, *rest = self._env.step(action)
+        return None if terminated else self._shrink(observation), reward, terminated, *rest
 
     def close(self) -> None:
         self._env.close()

@@ -1,37 +1,66 @@
-"""The loop that plays a Gymnasium environment with a client's episodes."""
+"""The loop that plays an environment with a client's episodes."""
 
-import time
-from collections.abc import Callable, Generator, Mapping
+from collections.abc import Callable, Generator
+from typing import Any
 
-from rl_client.envs.loading import Env, EnvSpec
+from rl_client.acting.context import dry_run
+from rl_client.envs.adapter import Env
+from rl_client.envs.loading import EnvSpec
 from rl_client.episode import Episode
+from rl_client.pace import Pace
+from rl_shared.errors import InputError
+from rl_shared.spaces.description import MASK_KEY
+from rl_shared.spaces.layout import Spaces
 
 Steps = Generator[float | None, None, None]
 """A generator that plays as it is iterated. It yields the return when an episode ends, and otherwise None."""
 ReadyFactory = Callable[[], Callable[[], bool]]
 """Makes one environment's `ready` function, which may wait and then returns whether to take a step."""
+Reset = tuple[Any, dict[str, Any]]
+"""The first observation of an episode, and its info."""
 
 
-def play(env: Env, start: Callable[[], Episode], ready: Callable[[], bool], seed: int | None) -> Steps:
+def checked_reset(env: Env, seed: int | None, invalid: str) -> Reset:
+    """Resets a new environment, and raises `InputError` unless what it shows fits its own spaces.
+
+    This comes before the client joins, because a new policy keeps the first spaces that it is given.
+    """
+    observation, info = env.reset(seed=seed)
+    try:
+        dry_run(Spaces(env.observation_space, env.action_space), invalid).check(
+            observation, info.get(MASK_KEY)
+        )
+    except InputError as error:
+        raise InputError(f"the game's first observation does not fit its spaces: {error}") from None
+    return observation, info
+
+
+def play(
+    env: Env,
+    start: Callable[[], Episode],
+    ready: Callable[[], bool],
+    seed: int | None,
+    first: Reset | None = None,
+) -> Steps:
     """Plays episodes without end, and takes a step whenever `ready()` returns True.
 
     It yields the return when an episode ends, and otherwise None. If the environment raises, the episode is
-    abandoned.
+    abandoned. `first` is the result of the first reset, if that has been done.
     """
-    observation, _ = env.reset(seed=seed)
+    observation, info = first or env.reset(seed=seed)
     episode = start()
     try:
         while True:
             if not ready():
                 yield None
                 continue
-            observation, reward, terminated, truncated, info = env.step(episode.act(observation))
+            action = episode.act(observation, info.get(MASK_KEY))
+            observation, reward, terminated, truncated, info = env.step(action)
             episode.reward(reward)
             if terminated or truncated:
-                metrics = info.get("metrics")
-                episode.end(observation, not terminated, metrics if isinstance(metrics, Mapping) else None)
+                episode.end(observation, not terminated, info.get("metrics"))
                 yield episode.total_reward
-                observation, _ = env.reset()
+                observation, info = env.reset()
                 episode = start()
             else:
                 yield None
@@ -39,35 +68,32 @@ def play(env: Env, start: Callable[[], Episode], ready: Callable[[], bool], seed
         episode.abandon()
 
 
+def paced(fps: float | None) -> Callable[[], bool]:
+    """Returns a `ready` function that sleeps to hold a frame rate. If `fps` is None, it never sleeps."""
+    pace = Pace(fps)
+
+    def ready() -> bool:
+        pace.wait()
+        return True
+
+    return ready
+
+
 class SingleEnv:
     """One environment in this process, with the same interface as `EnvPool`. The creating thread owns it."""
 
-    def __init__(self, spec: EnvSpec) -> None:
+    def __init__(self, spec: EnvSpec, seed: int | None) -> None:
         self._env = spec.make()
         self.observation_space, self.action_space = self._env.observation_space, self._env.action_space
+        try:
+            self._first = checked_reset(self._env, seed, spec.invalid)
+        except BaseException:
+            self.close()
+            raise
 
-    def play(
-        self, start: Callable[[], Episode], make_ready: ReadyFactory, seed: int | None, episodes: int | None
-    ) -> Steps:
+    def play(self, start: Callable[[], Episode], make_ready: ReadyFactory, episodes: int | None) -> Steps:
         """Plays without end. Episodes here never overlap, so the caller can simply stop after `episodes`."""
-        return play(self._env, start, make_ready(), seed)
+        return play(self._env, start, make_ready(), None, self._first)
 
     def close(self) -> None:
         self._env.close()
-
-
-class FrameLimiter:
-    """A `ready` function that sleeps to hold a frame rate. If `fps` is None, it never sleeps.
-
-    The thread that plays the environment owns it.
-    """
-
-    def __init__(self, fps: float | None) -> None:
-        self._frame_s = 1 / fps if fps else 0.0
-        self._next_frame_at = time.perf_counter()
-
-    def __call__(self) -> bool:
-        self._next_frame_at = max(self._next_frame_at + self._frame_s, time.perf_counter())
-        if (wait_s := self._next_frame_at - time.perf_counter()) > 0:
-            time.sleep(wait_s)
-        return True

@@ -22,6 +22,7 @@ from rl_shared.protocol.messages import (
     Welcome,
 )
 from rl_shared.spaces.layout import Spaces
+from rl_shared.spaces.real_time import RealTime
 
 _MAX_UNCONFIRMED = 64
 """A receipt is due after this many messages, even if none of them held weights."""
@@ -69,8 +70,9 @@ class Session:
         receiver, hello = self.receiver, self._hello
         if receiver is None or receiver.version is None or self.connected or self.policy is not None:
             return
-        cached = receiver.spaces.descriptions
-        if (hello.observation_space or cached[0], hello.action_space or cached[1]) == cached:
+        cached, asked = receiver.spaces.descriptions, hello.real_time or RealTime()
+        wanted = hello.observation_space or cached[0], hello.action_space or cached[1]
+        if wanted == cached and (hello.observation_space or asked.is_met_by(receiver.spaces.real_time)):
             self._switch_run(receiver)
             self._set_policy(receiver)
 
@@ -164,7 +166,10 @@ class Session:
         # Every later hello names these spaces, so that a server restarted for another game refuses this
         # client.
         observation, action = receiver.spaces.descriptions
-        self._hello = dataclasses.replace(self._hello, observation_space=observation, action_space=action)
+        real_time = self._hello.real_time if self._hello.observation_space else receiver.spaces.real_time
+        self._hello = dataclasses.replace(
+            self._hello, observation_space=observation, action_space=action, real_time=real_time
+        )
 
     def _apply_weights(
         self, receiver: WeightReceiver, weights: Weights, goal: int, now: float

@@ -34,7 +34,7 @@ class WeightReceiver:
         _check_sizes(model)
         self.run = run
         self.model = model
-        self.spaces = Spaces.described(model.observation_space, model.action_space)
+        self.spaces = Spaces.described(model.observation_space, model.action_space, model.real_time)
         self.shared: VersionedReplica | None = None
         """The newest replica of the shared stream, which all clients receive."""
         self.detour: VersionedReplica | None = None

@@ -31,6 +31,18 @@ def _split_list(value: object) -> object:
     return str(value).strip("[]() ").replace(",", " ").split() if isinstance(value, str | int) else value
 
 
+def _split_names(value: object) -> object:
+    """Splits text such as `["a", "b c"]` or `a,b c` at its commas."""
+    if not isinstance(value, str | int):
+        return value
+    return [name for each in str(value).strip("[]() ").split(",") if (name := each.strip("\"' "))]
+
+
+def _sorted_set(names: tuple[str, ...]) -> tuple[str, ...]:
+    """A stored run compares its settings, and the order of names must not count as a change."""
+    return tuple(sorted(set(names)))
+
+
 def _lower(value: object) -> object:
     return value.lower() if isinstance(value, str) else value
 
@@ -145,8 +157,12 @@ class ModelSettings(Section):
     """How to read images: auto, channels_first, channels_last, or none for no convolutions."""
     normalise: bool = True
     """Standardises observations by their running mean and deviation."""
+    embeddings: bool = True
+    """Gives each wide vocabulary of choices one embedding. Without it, every choice is one-hot."""
+    critic_only: Annotated[tuple[str, ...], BeforeValidator(_split_names), AfterValidator(_sorted_set)] = ()
+    """Fields of the observation that only the critic sees, such as `enemy.cards,deck`."""
     custom: Importable | None = None
-    """`module:factory` for your own torch module, in place of the actor's convolutions and dense layers."""
+    """`module:factory` for your own torch modules, in place of the built-in actor, critic or both."""
 
 
 class ImitationSettings(Section):

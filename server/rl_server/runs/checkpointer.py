@@ -94,6 +94,7 @@ class Checkpointer:
             action_space=run.policy.model.action_space,
             settings=recorded_settings(run.settings),
             tally=counters,
+            real_time=run.policy.spaces.real_time,
         )
 
         def write() -> None:

@@ -104,7 +104,7 @@ class RunFactory:
         if (expected := self._folder.policy(name)) != files:
             advice = f"rename it to {expected.latest.parent.name}, or keep copies outside of {folder.parent}"
             raise InputError(f"{folder} holds policy {name!r}; {advice}")
-        difference = spaces.difference(settings.observation_space, settings.action_space)
+        difference = spaces.game.difference(settings.observation_space, settings.action_space)
         if name == DEFAULT_POLICY and difference:
             problem = "{} is {!s} in the settings, but {!s} in {}".format(*difference, folder)
             raise InputError(f"{problem}; to begin again, use another --data-dir")

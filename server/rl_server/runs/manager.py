@@ -6,6 +6,7 @@ import math
 import random
 import time
 from functools import partial
+from typing import Any
 
 from rl_server import status
 from rl_server.config.settings import Settings
@@ -135,9 +136,13 @@ class RunManager:
         """Returns the spaces from the client or from the settings, or refuses the new policy."""
         if not (0 < len(hello.policy) <= _MAX_NAME and hello.policy.isprintable()):
             raise RefusedError("policy", f"a policy's name must be 1 to {_MAX_NAME} printable characters")
-        chosen = []
-        for name in ("observation_space", "action_space"):
-            offered, configured = getattr(hello, name), getattr(self._settings, name)
+        chosen, unstacked = [], hello.real_time and hello.real_time.observation_space
+        offers: dict[str, Any] = {
+            "observation_space": unstacked or hello.observation_space,
+            "action_space": hello.action_space,
+        }
+        for name, offered in offers.items():
+            configured = getattr(self._settings, name)
             if offered is None and configured is None:
                 raise RefusedError(
                     "spaces",
@@ -147,7 +152,7 @@ class RunManager:
             settings_win = configured is not None and (offered is None or hello.policy == DEFAULT_POLICY)
             chosen.append(configured if settings_win else build(offered))
         try:
-            return Spaces(*chosen)
+            return Spaces(chosen[0], chosen[1]).with_real_time(hello.real_time)
         except InputError as error:
             raise RefusedError("spaces", str(error)) from error
 

@@ -19,6 +19,7 @@ from rl_server.storage.data_folder import NewerFormatError, StorageError, atomic
 from rl_shared import schema
 from rl_shared.packing import Array
 from rl_shared.spaces.description import Description
+from rl_shared.spaces.real_time import RealTime
 
 _log = logging.getLogger(__name__)
 
@@ -39,6 +40,7 @@ class CheckpointHeader:
     action_space: Description
     settings: dict[str, str]
     tally: Counters
+    real_time: RealTime | None = None
 
 
 @dataclass(frozen=True)

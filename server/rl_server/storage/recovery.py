@@ -20,6 +20,8 @@ _log = logging.getLogger(__name__)
 _RECORDED_PREFIXES = ("algo", "model.", "train.", "stream.", "imitation.")
 _FIXED_PREFIXES = ("algo", "model.", "train.normalise_returns", "stream.mode")
 """The stored state is only valid under these settings. Any other setting may change between starts."""
+_WHEN_ABSENT = {"model.critic_only": "[]"}
+"""What a checkpoint that does not record a setting was trained with."""
 
 
 @dataclass(frozen=True)
@@ -57,7 +59,7 @@ def recover(files: PolicyFiles, settings: Settings) -> StoredRun | None:
         return None
     _check_settings(checkpoint, settings)
     header = checkpoint.header
-    spaces = Spaces.described(header.observation_space, header.action_space)
+    spaces = Spaces.described(header.observation_space, header.action_space, header.real_time)
     return StoredRun(checkpoint, spaces, _read_journal(files, checkpoint))
 
 
@@ -86,7 +88,7 @@ def _check_settings(checkpoint: Checkpoint, settings: Settings) -> None:
     current = recorded_settings(settings)
     differences = [
         f"{key} is {current[key]} now, but was {stored}"
-        for key, stored in checkpoint.header.settings.items()
+        for key, stored in (_WHEN_ABSENT | checkpoint.header.settings).items()
         if key.startswith(_FIXED_PREFIXES) and current.get(key, stored) != stored
     ]
     if differences:

@@ -64,9 +64,8 @@ def _saved_bytes(learner: Learner, rows: int) -> int:
         return tensor.detach()
 
     def predict() -> object:
-        observations = torch.zeros(rows, actor.observation_width, device=learner.device)
         # A memory's share depends on how the steps are cut into rows, so it is left out.
-        inputs = actor.preprocessor(observations)
+        inputs = actor.example_inputs(rows)
         remembered = torch.zeros(rows, actor.network.memory_output_width, device=learner.device)
         return actor.network.body(inputs), critic(inputs, [remembered])
 

@@ -9,19 +9,42 @@ import torch
 import zstandard
 from torch import Tensor
 
+from rl_server.config.critic_only import actor_space
+from rl_server.config.settings import Settings
 from rl_server.storage.journal import JournalState
 from rl_server.storage.policy_file import SavedPolicy
 from rl_server.storage.recovery import StoredRun
 from rl_server.training.algo.learner import Learner, require_same_shapes
 from rl_server.training.model.bodies import ModelError
 from rl_server.training.model.onnx_export import check_graph
+from rl_shared.spaces.layout import Spaces
 
 _log = logging.getLogger(__name__)
 
 
+def with_stored_inputs(settings: Settings, source: StoredRun | SavedPolicy | None) -> Settings:
+    """Turns `model.embeddings` off for stored weights that have none, so that they keep their inputs."""
+    if source is None:
+        return settings
+    if isinstance(source, StoredRun):
+        names = [name.removeprefix("learner.module.") for name in source.checkpoint.arrays]
+    else:
+        names = [f"actor.{name}" for name in source.manifest.tensors]
+    has_table = bool({"actor.network.body.table", "critic.body.table"} & {*names})
+    if not has_table or any(
+        name.startswith(("actor.network.body.embeddings.", "critic.body.embeddings.")) for name in names
+    ):
+        return settings
+    return settings.model_copy(update={"model": settings.model.model_copy(update={"embeddings": False})})
+
+
 def load_actor(learner: Learner, saved: SavedPolicy) -> None:
     """Loads an exported actor. The critic and the optimisers stay new."""
-    if found := saved.spaces.difference(learner.spaces.observation, learner.spaces.action):
+    # Only what the actor sees must match, so the critic's own fields may come and go.
+    exported = Spaces.described(saved.manifest.observation_space, saved.manifest.action_space)
+    if found := exported.difference(
+        actor_space(learner.spaces, learner.settings.model), learner.spaces.action
+    ):
         raise ModelError("{} is {!s} in this game, but {!s} in {}".format(*found, saved.path))
     weights = {
         name: torch.tensor(saved.weights[name]) for name in saved.manifest.tensors if name in saved.weights

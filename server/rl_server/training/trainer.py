@@ -22,8 +22,9 @@ from rl_server.training.encoder.encoder import Encoder
 from rl_server.training.encoder.first_version import FirstVersion, first_version, resumed_version
 from rl_server.training.encoder.state_sample import StatePool
 from rl_server.training.interface import ImitationBatch, PolicyInfo, StoppingError, UpdateResult
-from rl_server.training.model.actor_critic import Actor
-from rl_server.training.model.bodies import Custom, Factory, ModelError
+from rl_server.training.model.actor_critic import Actor, check_on_device
+from rl_server.training.model.bodies import ModelError
+from rl_server.training.model.custom import CustomActor, Factory
 from rl_server.training.model.onnx_export import export_graph
 from rl_server.training.out_of_memory import naming_settings, release_frames
 from rl_server.training.parallel.distributed_learner import DistributedLearner
@@ -53,6 +54,7 @@ class Trainer:
         distributed: DistributedLearner | None = None,
     ) -> None:
         """Starts from nothing, an exported actor or a checkpoint, which has been trained on `steps` steps."""
+        settings = restore.with_stored_inputs(settings, source)
         if factory is None:
             # The meta device has shapes and no storage, so a huge model is refused without being allocated.
             with torch.device("meta"):
@@ -63,8 +65,7 @@ class Trainer:
         self.learner = Learner(spaces, settings, factory, device, seed)
         actor = self.learner.module.actor
         _check_size(actor)
-        if isinstance(actor.network.body, Custom):
-            actor.network.body.check_on_device(actor.preprocessor)
+        check_on_device(actor, self.learner.module.critic)
         footprint.require_room(self.learner, runs_minibatches=distributed is None)
         if isinstance(source, SavedPolicy):
             restore.load_actor(self.learner, source)
@@ -182,14 +183,19 @@ def _begin_stream(learner: Learner, *, untrained: bool) -> tuple[Model, FirstVer
 
     def comes_from_seed(name: str) -> bool:
         # A custom model's first weights may be pretrained or carefully chosen, so they are kept.
-        return untrained and not (learner.factory and name.startswith("network.body."))
+        return untrained and not (
+            isinstance(actor.network.body, CustomActor) and name.startswith("network.body.")
+        )
 
     actor, seed = learner.module.actor, hashlib.sha256(str(learner.seed).encode()).digest()[:16]
     lossless = learner.settings.stream.mode == "lossless"
     first = first_version(actor.weights(), seed, seeded=comes_from_seed, lossless=lossless)
     learner.set_actor_weights(first.weights)
     graph = compress(export_graph(actor))
-    return Model(*learner.spaces.descriptions, graph, first.replica.specs, seed, actor.memory_size), first
+    spaces = learner.spaces
+    return Model(
+        *spaces.descriptions, graph, first.replica.specs, seed, actor.memory_size, spaces.real_time
+    ), first
 
 
 def _check_size(actor: Actor) -> None:

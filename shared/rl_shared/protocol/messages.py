@@ -7,6 +7,7 @@ its instances.
 from dataclasses import dataclass, field
 
 from rl_shared.spaces.description import Description
+from rl_shared.spaces.real_time import RealTime
 from rl_shared.weights.replica import TensorSpec
 
 PROTOCOL = 1
@@ -74,6 +75,7 @@ class Hello:
     pulses: bool = False
     probing: bool = False
     confirmations: bool = False
+    real_time: RealTime | None = None
 
 
 @dataclass(frozen=True)
@@ -86,6 +88,7 @@ class Model:
     tensors: tuple[TensorSpec, ...]
     seed: bytes
     memory: int = 0
+    real_time: RealTime | None = None
 
 
 @dataclass(frozen=True)

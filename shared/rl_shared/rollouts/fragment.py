@@ -137,7 +137,8 @@ def invalid_reason(fragment: Fragment, spaces: Spaces) -> str | None:
     """
     observation_layout, action_layout = spaces.observations, spaces.actions
     for leaf, name in zip(observation_layout.leaves, observation_layout.fields, strict=True):
-        values = fragment.observations[name]
+        # Nothing reads the observation after a termination, so it may hold anything.
+        values = fragment.observations[name][: -1 if fragment.terminated else None]
         if not (representable(values) if leaf.is_box else (values >= 0) & (values < leaf.counts)).all():
             return f"{leaf.name} is {'not finite' if leaf.is_box else 'out of range'}"
     if not np.isfinite(fragment.rewards).all():
@@ -163,5 +164,6 @@ def invalid_reason(fragment: Fragment, spaces: Spaces) -> str | None:
 
 def representable(values: Array) -> Array:
     """Returns a mask that is true where a value is finite as a float32, which the model computes in."""
-    within: Array = np.abs(values) <= _MAX_FLOAT32 if values.dtype == np.float64 else np.isfinite(values)
+    is_wider = values.dtype.kind == "f" and values.itemsize > 4
+    within: Array = np.abs(values) <= _MAX_FLOAT32 if is_wider else np.isfinite(values)
     return within

@@ -13,6 +13,11 @@ from rl_shared.packing import Array
 Description = dict[str, Any]
 """A space as plain data, which msgpack and JSON can both hold. docs/protocol.md gives the fields."""
 Key = str | int
+Path = tuple[Key, ...]
+"""The keys that lead from the top of a nested space to one of its parts."""
+
+MASK_KEY = "action_mask"
+"""In a Dict observation, the entry that marks the legal choices."""
 
 MAX_ELEMENTS = 8_000_000
 MAX_DEPTH = 32

@@ -12,7 +12,7 @@ def channels_last(leaf: Leaf, setting: str = "auto") -> bool | None:
 
     `setting` is the value of the server's `model.images`. A 2D image has no channel axis, and gives False.
     """
-    shape = leaf.shape
+    shape = leaf.frame_shape
     if (
         setting == "none"
         or not (leaf.is_box or leaf.is_binary)

@@ -5,7 +5,9 @@ No object here changes after it is constructed, so any thread may read one.
 
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from itertools import accumulate
 from typing import Any
 
 import msgpack
@@ -14,18 +16,19 @@ from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, Space, Tuple
 
 from rl_shared.errors import InputError, ProtocolError
 from rl_shared.packing import Array
-from rl_shared.spaces.description import Description, Key, build, children, describe, difference
+from rl_shared.spaces.description import MASK_KEY, Description, Path, build, children, describe, difference
+from rl_shared.spaces.real_time import RealTime
 
 MAX_OBSERVATION_BYTES = 8_000_000
 """The limit on one observation. A one-step fragment holds two observations, and must fit in one upload."""
 MAX_DESCRIPTION_BYTES = 1_500_000
 """The limit on both descriptions, which must fit in a `Hello`. Only per-element bounds come near it."""
+MAX_VOCABULARY = 1 << 24
+"""The most values of one discrete element of an observation. A float32 holds each index exactly."""
 MAX_CHOICES = 1 << 20
 MAX_OUTPUTS = 1 << 17
-MASK_KEY = "action_mask"
-
-Path = tuple[Key, ...]
-"""The keys that lead from the top of a nested space to one of its parts."""
+UNBOUNDED = 1e9
+"""A bound of this magnitude or more counts as none, since games often write "unbounded" as a huge number."""
 
 
 class Leaf:
@@ -35,11 +38,23 @@ class Leaf:
         self.space, self.path, self.name = space, path, name
         self.shape: tuple[int, ...] = space.shape
         self.size = math.prod(self.shape)
+        self.frame_shape = self.shape
+        """The shape without the axis that `RealTime` stacks on, if it has added one."""
         self.is_box, self.is_binary = isinstance(space, Box), isinstance(space, MultiBinary)
         self.counts = _counts(space).astype(np.int64).ravel()
         """[size]: how many values each element can take. It is empty for a Box."""
         self.dtype = np.dtype(space.dtype if self.is_box else "u1" if (self.counts <= 256).all() else "i4")
         """The dtype for storage and upload. A Box keeps its own, and other leaves hold indices from 0."""
+
+    def neutral(self) -> Array:
+        """Returns [size] in the stored form: a Box's values nearest to 0, or else the first choices."""
+        values = np.clip(0, self.space.low, self.space.high) if self.is_box else 0 * self.counts
+        return np.asarray(values, self.dtype).ravel()
+
+    @cached_property
+    def printed(self) -> str:
+        """The space as short text. Printing one takes longer than a step."""
+        return f"{self.space!s:.200}"
 
 
 def _counts(space: Any) -> Array:
@@ -75,9 +90,16 @@ class ObservationLayout:
 
     def __init__(self, space: Space[Any]) -> None:
         self.leaves = list(leaves(space, "observation"))
+        self.by_path = {leaf.path: leaf for leaf in self.leaves}
         self.width = sum(leaf.size for leaf in self.leaves)
         self.dtype = np.dtype([(f"f{i}", leaf.dtype, (leaf.size,)) for i, leaf in enumerate(self.leaves)])
         self.fields: tuple[str, ...] = self.dtype.names or ()
+
+    def starts(self) -> list[tuple[Leaf, int]]:
+        """Lists each leaf with the index of its first element in the model's input."""
+        return list(
+            zip(self.leaves, accumulate((leaf.size for leaf in self.leaves), initial=0), strict=False)
+        )
 
     def flatten(self, records: Array) -> Array:
         """Converts records [n] to float32 rows [n, width]. The records must already have been validated."""
@@ -94,6 +116,7 @@ class ActionLayout:
 
     def __init__(self, space: Space[Any]) -> None:
         self.leaves = list(leaves(space, "action"))
+        self.by_path = {leaf.path: leaf for leaf in self.leaves}
         self.counts = np.concatenate([np.zeros(0, np.int64), *(leaf.counts for leaf in self.leaves)])
         """[branches]: the number of choices in each branch."""
         self.offsets = self.counts.cumsum() - self.counts
@@ -101,8 +124,15 @@ class ActionLayout:
         self.branches, self.choices = len(self.counts), sum(self.counts.tolist())
         self.numbers = sum(leaf.size for leaf in self.leaves if leaf.is_box)
         self.outputs = self.choices + 2 * self.numbers
-        self.maskable = sum(int(leaf.counts.sum()) for leaf in self.leaves if not leaf.is_binary)
-        """How many entries a game's mask has: one for each choice, except those of a MultiBinary."""
+        bits = sum(leaf.size for leaf in self.leaves if leaf.is_binary)
+        self.mask_sizes = {self.choices - skipped * bits: 2 - skipped for skipped in (2, 1, 0)}
+        """The lengths that a flat mask may have, each with its entries for one bit of a MultiBinary."""
+
+    @property
+    def mask_needs(self) -> str:
+        """Says how long a flat mask must be, for an error message."""
+        needs = f"one entry for each choice, {self.choices} in all"
+        return needs if len(self.mask_sizes) == 1 else f"{needs}, which is two for each bit of a MultiBinary"
 
     def grid(self) -> Array:
         """Returns the index of each logit as [branches, largest count], padded with the value `choices`."""
@@ -118,7 +148,10 @@ class Spaces:
     """
 
     observation: Space[Any]
+    """What the model sees, which includes the frames and actions that `real_time` stacks."""
     action: Space[Any]
+    real_time: RealTime | None = None
+    _game: "Spaces | None" = field(default=None, repr=False, compare=False)
     descriptions: tuple[Description, Description] = field(init=False, repr=False, compare=False)
     observations: ObservationLayout = field(init=False, repr=False, compare=False)
     actions: ActionLayout = field(init=False, repr=False, compare=False)
@@ -136,15 +169,60 @@ class Spaces:
         self._check_sizes()
 
     @classmethod
-    def described(cls, observation: Description, action: Description) -> "Spaces":
-        """Builds both spaces from their descriptions."""
-        return cls(build(observation), build(action))
+    def described(
+        cls, observation: Description, action: Description, real_time: RealTime | None = None
+    ) -> "Spaces":
+        """Builds both spaces from their descriptions, which must agree with `real_time`."""
+        own = (real_time and real_time.observation_space) or observation
+        spaces = cls(build(own), build(action)).with_real_time(real_time)
+        if (own is not observation or spaces._game) and spaces.difference(build(observation), None):
+            raise ProtocolError("observation_space is not the stack that real_time describes")
+        return spaces
+
+    def with_real_time(self, real_time: RealTime | None) -> "Spaces":
+        """Given a game's own spaces, returns those of a policy that plays it as `real_time` says."""
+        real_time = real_time and RealTime.of(
+            real_time.frame_stack, real_time.previous_actions, real_time.fps
+        )
+        if real_time is None:
+            return self
+        if not real_time.stacks:
+            return replace(self, real_time=real_time)
+        size = real_time.frame_stack * self.observations.dtype.itemsize
+        _require_size("the stacked observation's bytes", size, 1, MAX_OBSERVATION_BYTES)
+        real_time = replace(real_time, observation_space=self.descriptions[0])
+        stacked = Spaces(real_time.stacked_space(self.observation, self.action), self.action, real_time, self)
+        for leaf in stacked.observations.leaves:
+            leaf.frame_shape = stacked.source_of(leaf)[1].shape
+        return stacked
+
+    @property
+    def game(self) -> "Spaces":
+        """The spaces of what the game hands over, before any stacking."""
+        return self._game or self
+
+    def source_of(self, leaf: Leaf) -> tuple[bool, Leaf]:
+        """For a leaf of a stacked observation, returns whether it stacks actions, and the game's leaf."""
+        assert self.real_time is not None
+        own = self.game.observation
+        if leaf.path[:1] == (self.real_time.actions_key(own),):
+            return True, self.actions.by_path[leaf.path[1:]]
+        return False, self.game.observations.by_path[leaf.path if isinstance(own, Dict | Tuple) else ()]
 
     @property
     def has_mask_entry(self) -> bool:
         """Whether each observation has an `action_mask` entry that marks the legal choices."""
-        space = self.observation
-        return isinstance(space, Dict) and MASK_KEY in space.spaces and self.actions.maskable > 0
+        if (entries := self.mask_entries) is None or not self.actions.choices:
+            return False
+        # An action of bits alone may go with an entry of that name that is no mask of them.
+        return 0 not in self.actions.mask_sizes or (entries > 0 and entries in self.actions.mask_sizes)
+
+    @property
+    def mask_entries(self) -> int | None:
+        """The size of the observation's `action_mask` entry, or None if it has none."""
+        if not (isinstance(self.observation, Dict) and MASK_KEY in self.observation.spaces):
+            return None
+        return sum(leaf.size for leaf in self.observations.leaves if leaf.path[0] == MASK_KEY)
 
     def difference(
         self, observation: Space[Any] | None, action: Space[Any] | None
@@ -160,23 +238,22 @@ class Spaces:
 
     def _check_sizes(self) -> None:
         observations, actions = self.observations, self.actions
-        choices = sum(sum(leaf.counts.tolist()) for leaf in observations.leaves if not leaf.is_binary)
+        _require_size("an observation's bytes", observations.dtype.itemsize, 1, MAX_OBSERVATION_BYTES)
+        descriptions = [*self.descriptions, *([self._game.descriptions[0]] if self._game else [])]
+        size = len(msgpack.packb(descriptions))
+        _require_size("the bytes that describe the spaces", size, 0, MAX_DESCRIPTION_BYTES)
+        for leaf in observations.leaves:
+            widest = int(_counts(leaf.space).max(initial=0))
+            _require_size(f"the choices of {leaf.name}", widest, 0, MAX_VOCABULARY)
+        _require_size("the model's outputs for action_space", actions.outputs, 1, MAX_OUTPUTS)
         padded = actions.branches * int(actions.counts.max(initial=0))
-        for what, size, minimum, maximum in (
-            ("an observation's bytes", observations.dtype.itemsize, 1, MAX_OBSERVATION_BYTES),
-            (
-                "the bytes that describe the spaces",
-                len(msgpack.packb(self.descriptions)),
-                0,
-                MAX_DESCRIPTION_BYTES,
-            ),
-            ("the choices in observation_space", choices, 0, MAX_CHOICES),
-            ("the model's outputs for action_space", actions.outputs, 1, MAX_OUTPUTS),
-            ("action_space's branches times its widest", padded, 0, MAX_CHOICES),
-        ):
-            if not minimum <= size <= maximum:
-                raise InputError(f"{what} come to {size:,}, but must be {minimum} to {maximum:,}")
-        entries = sum(leaf.size for leaf in observations.leaves if leaf.path[:1] == (MASK_KEY,))
-        if self.has_mask_entry and entries != actions.maskable:
-            needed = f"one for each of the {actions.maskable} choices in action_space"
-            raise InputError(f"observation_space[{MASK_KEY!r}] has {entries} entries, but needs {needed}")
+        _require_size("action_space's branches times its widest", padded, 0, MAX_CHOICES)
+        if self.has_mask_entry and (entries := self.mask_entries) not in actions.mask_sizes:
+            raise InputError(
+                f"observation_space[{MASK_KEY!r}] has {entries} entries, but needs {actions.mask_needs}"
+            )
+
+
+def _require_size(what: str, size: int, minimum: int, maximum: int) -> None:
+    if not minimum <= size <= maximum:
+        raise InputError(f"{what} come to {size:,}, but must be {minimum} to {maximum:,}")

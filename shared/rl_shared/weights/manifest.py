@@ -7,6 +7,8 @@ from dataclasses import asdict, dataclass
 from rl_shared import schema
 from rl_shared.errors import InputError
 from rl_shared.spaces.description import Description
+from rl_shared.spaces.layout import Spaces
+from rl_shared.spaces.real_time import RealTime
 
 KEY = "rl_client"
 FORMAT = 1
@@ -19,6 +21,7 @@ class Manifest:
     format: int
     policy: str
     observation_space: Description
+    """The space of the graph's input: with any stacked frames, and without the fields of `critic_only`."""
     action_space: Description
     memory: int
     tensors: tuple[str, ...]
@@ -29,6 +32,16 @@ class Manifest:
     evaluation_return: float | None = None
     evaluation_episodes: int | None = None
     """How many episodes `evaluation_return` is the mean of. Older files lack it."""
+    real_time: RealTime | None = None
+    critic_only: tuple[str, ...] = ()
+    """The names of the fields that only the critic saw."""
+    training_space: Description | None = None
+    """The observation space with those fields, if there are any."""
+
+    def training_spaces(self) -> Spaces:
+        """Returns the spaces that clients joined the policy with."""
+        observation = self.training_space or self.observation_space
+        return Spaces.described(observation, self.action_space, self.real_time)
 
     def dumps(self) -> str:
         return json.dumps(asdict(self))

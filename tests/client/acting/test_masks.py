@@ -5,6 +5,7 @@ import pytest
 from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tuple
 
 from rl_client import InputError
+from rl_client.acting.context import EpisodeContext, make_rng
 from rl_client.acting.masks import Masks
 from rl_shared.spaces.layout import Spaces
 
@@ -30,10 +31,32 @@ def legal(action, mask):
         (MIXED, {"move": [[0, 1], [1, 0, 1]]}, "111101101"),
         (MIXED, {"fire": [1, 0], "aim": None}, "101111111"),
         (MIXED, [1, 0, 0, 1, 1, 0, 1], "101101101"),
+        (MIXED, [1, 0, 0, 0, 1, 1, 0, 1], "101001101"),
+        (MIXED, [1, 0, 0, 1, 0, 1, 1, 0, 1], "100101101"),
+        (MIXED, {"keys": [False]}, "111011111"),
+        (MultiBinary(3), [[1, 0], [0, 1], [1, 1]], "100111"),
+        (MultiBinary(3), [True, False, False, True, True, True], "100111"),
+        (MultiBinary(3), [0, 1, 0], "101110"),
+        (MultiBinary((2, 2)), np.eye(2), "11101011"),
+        (MultiBinary(3), np.int8([0, 1, 2]), "100111"),
+        (BRANCHES, [0, 1, 0, 0, 0], "01100"),
+        (MIXED, {"move": [0, 0, 0, 1, 1]}, "111110011"),
     ],
 )
 def test_a_mask_may_be_flat_or_nested_like_the_action(action, mask, expected):
     assert legal(action, mask) == expected
+
+
+def test_a_game_that_has_shown_gymnasiums_form_for_bits_is_read_in_it_from_then_on():
+    masks = Masks(Spaces(Box(0, 1), MultiBinary(2)))
+    masks.legal(0, np.int8([2, 0]))
+    assert masks.legal(0, np.int8([1, 0])).tolist() == [False, True, True, False]
+
+
+def test_an_entry_that_fits_no_mask_of_bits_is_reported_and_stays_an_observation(caplog):
+    context = EpisodeContext(Spaces(Dict(action_mask=MultiBinary(5)), MultiBinary(2)), make_rng(0))
+    assert context.masks.legal({"action_mask": [0] * 5}, None) is None
+    assert "is not used as a mask: it has 5 entries" in caplog.text
 
 
 def test_a_choice_must_be_legal_in_both_the_observations_mask_and_the_argument():
@@ -50,14 +73,17 @@ def test_a_choice_must_be_legal_in_both_the_observations_mask_and_the_argument()
 @pytest.mark.parametrize(
     ("action", "mask", "message"),
     [
-        (Discrete(3), [0, 0, 0], "mask is all zeros for action,"),
+        (Discrete(3), [0, 0, 0], "mask is all zeros, but one choice must be legal"),
         (Discrete(3), [1, 0], "one entry for each choice"),
         (Discrete(3), [0, 1, 2], "mask[2] is 2"),
         (Box(0, 1), [1, 1], "needs a Discrete"),
-        (BRANCHES, [1, 1, 0, 0, 0], "all zeros for action[1]"),
+        (BRANCHES, [0, 0, 0, 0, 0], "mask is all zeros"),
         (BRANCHES, [[1, 1]], "mask has 1 parts"),
         (BRANCHES, [[1, 1], [1, 1]], "mask[1] has shape (2,)"),
-        (MIXED, {"move": [0, 0, 1, 1, 1]}, "all zeros for action['move'][0]"),
+        (MultiBinary(2), [[0, 0], [0, 0]], "mask is all zeros"),
+        (MultiBinary(2), [1, 1, 1], "4 in all, which is two for each bit"),
+        (MultiBinary(2), [1, 3], "mask[1] is 3"),
+        (MIXED, [2, 1, 1, 1, 1, 1, 1, 1], "mask[0] is 2"),
         (MIXED, {"jump": [1]}, "mask has the key 'jump'"),
     ],
 )

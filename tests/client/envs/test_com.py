@@ -39,7 +39,7 @@ def test_a_worker_is_in_an_apartment_and_handles_messages_while_it_waits(
     monkeypatch.chdir(tmp_path)
     Path("com_game.py").write_text(APARTMENT.format(on_import=on_import))
     stack.callback(
-        EnvPool({"com_game": EnvSpec("com_game:make")}, start_timeout_s=60, hang_timeout_s=60).close
+        EnvPool({"com_game": EnvSpec("com_game:make")}, None, start_timeout_s=60, hang_timeout_s=60).close
     )
     assert Path("apartment").read_text() == apartment
     eventually(Path("pumped").exists)

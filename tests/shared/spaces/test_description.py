@@ -114,12 +114,12 @@ def test_a_bad_description_is_refused(description):
         (Dict({(1, 2): Box(0, 1)}), Box(0, 1), "keys must be text or integers"),
         (Dict(), Box(0, 1), "an observation's bytes come to 0"),
         (Box(0, 1, (1500, 1500)), Box(0, 1), "an observation's bytes come to 9,000,000"),
-        (Discrete(2**40), Box(0, 1), "the choices in observation_space"),
+        (Dict(word=Discrete(2**24 + 1)), Box(0, 1), "the choices of observation['word'] come to 16,777,217"),
         (Box(0, 1), Discrete(2**40), "outputs for action_space"),
         (
             Dict(action_mask=MultiBinary(3)),
             Discrete(4),
-            "has 3 entries, but needs one for each of the 4 choices",
+            "has 3 entries, but needs one entry for each choice, 4 in all",
         ),
     ],
 )

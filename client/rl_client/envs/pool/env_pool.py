@@ -14,7 +14,7 @@ from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 from rl_client.envs.loading import EnvSpec
-from rl_client.envs.play import ReadyFactory, Steps, play
+from rl_client.envs.play import ReadyFactory, Steps, checked_reset, play
 from rl_client.envs.pool.remote_env import RemoteEnv, WorkerError
 from rl_client.episode import Episode
 from rl_shared.errors import Error, InputError
@@ -32,7 +32,6 @@ class _PlayRequest(NamedTuple):
 
     start: Callable[[], Episode]
     make_ready: ReadyFactory
-    seed: int | None
     episodes_left: threading.Semaphore
     """Counts the episodes that may still start. Taking the first few to end would favour short ones."""
 
@@ -44,14 +43,14 @@ class EnvPool:
     """
 
     def __init__(
-        self, specs: Mapping[str, EnvSpec], *, start_timeout_s: float, hang_timeout_s: float
+        self, specs: Mapping[str, EnvSpec], seed: int | None, *, start_timeout_s: float, hang_timeout_s: float
     ) -> None:
-        """Starts the workers, and waits for the first environment to be made, which sets the spaces.
+        """Starts the workers, and waits for the first environment's reset. Its spaces become the pool's.
 
         The keys of `specs` name the workers in the log. A worker is restarted if one call takes longer than
         `hang_timeout_s`.
         """
-        self._hang_timeout_s = hang_timeout_s
+        self._seed, self._hang_timeout_s = seed, hang_timeout_s
         self._spaces: Spaces | None = None
         self._spaces_lock = threading.Lock()
         self._request: _PlayRequest | None = None
@@ -72,15 +71,13 @@ class EnvPool:
             raise
         self.observation_space, self.action_space = spaces.observation, spaces.action
 
-    def play(
-        self, start: Callable[[], Episode], make_ready: ReadyFactory, seed: int | None, episodes: int | None
-    ) -> Steps:
+    def play(self, start: Callable[[], Episode], make_ready: ReadyFactory, episodes: int | None) -> Steps:
         """Plays up to `episodes` episodes in all. Closing the generator closes the pool.
 
         It yields the return when an episode ends, and None whenever no episode has ended for a short time.
         """
         self._request = _PlayRequest(
-            start, make_ready, seed, threading.Semaphore(sys.maxsize if episodes is None else episodes)
+            start, make_ready, threading.Semaphore(sys.maxsize if episodes is None else episodes)
         )
         self._play_requested.set()
         try:
@@ -121,12 +118,13 @@ class EnvPool:
             started, env = time.monotonic(), None
             try:
                 with contextlib.closing(RemoteEnv(spec, self._hang_timeout_s, self._stopping)) as env:
-                    self._run_worker(env, seed_offset)
+                    self._run_worker(env, spec, None if self._seed is None else self._seed + seed_offset)
                 return
             except (WorkerError, InputError, OSError) as error:
                 if self._stopping.is_set():
                     return
-                if self._spaces is None and isinstance(error, WorkerError) and error.is_input_error:
+                is_input_error = isinstance(error, InputError) or getattr(error, "is_input_error", False)
+                if self._spaces is None and is_input_error:
                     self._results.put(error)
                     return
                 if env is not None and env.last_reply_at - started > _MAX_RETRY_S:
@@ -140,8 +138,10 @@ class EnvPool:
                 return
             retry_s = min(2 * retry_s, _MAX_RETRY_S)
 
-    def _run_worker(self, env: RemoteEnv, seed_offset: int) -> None:
-        self._check_spaces(env.make())
+    def _run_worker(self, env: RemoteEnv, spec: EnvSpec, seed: int | None) -> None:
+        spaces = env.make()
+        first = checked_reset(env, seed, spec.invalid) if self._spaces is None else None
+        self._check_spaces(spaces)
         self._play_requested.wait()
         if (request := self._request) is None:
             return
@@ -154,8 +154,7 @@ class EnvPool:
                 self._stopping.wait(_POLL_S)
             return is_ready and not self._stopping.is_set()
 
-        seed = None if request.seed is None else request.seed + seed_offset
-        with contextlib.closing(play(env, request.start, ready_or_sleep, seed)) as steps:
+        with contextlib.closing(play(env, request.start, ready_or_sleep, seed, first)) as steps:
             while not self._stopping.is_set():
                 if request.episodes_left.acquire(timeout=_POLL_S):
                     self._play_episode(steps, request.episodes_left)

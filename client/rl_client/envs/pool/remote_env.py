@@ -8,7 +8,8 @@ import time
 from multiprocessing.connection import wait
 from typing import Any
 
-from rl_client.envs.loading import Env, EnvSpec
+from rl_client.envs.adapter import Env
+from rl_client.envs.loading import EnvSpec
 from rl_client.envs.pool import kill_with_parent
 from rl_client.envs.pool.worker import Failure, serve
 from rl_shared.errors import Error
@@ -47,7 +48,9 @@ class RemoteEnv(Env):
     def make(self) -> Spaces:
         """Makes the environment in the worker, and returns its spaces. Call it before `reset`."""
         self._guard.enter_context(kill_with_parent.guard_worker(self._process.sentinel))
-        return Spaces.described(*self._call("make", None))
+        spaces = Spaces.described(*self._call("make", None))
+        self.observation_space, self.action_space = spaces.observation, spaces.action
+        return spaces
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> Any:
         return self._call("reset", seed)

@@ -5,15 +5,16 @@ Only plain data is sent to the parent. No object of the game's own classes is co
 
 import signal
 import traceback
-from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any, NamedTuple
 
 from gymnasium.spaces import Dict, Space, Tuple
 
 from rl_client.acting import inputs
+from rl_client.acting.invalid import InvalidValues
 from rl_client.envs import com, console
-from rl_client.envs.loading import Env, EnvSpec
+from rl_client.envs.adapter import Env
+from rl_client.envs.loading import EnvSpec
 from rl_client.envs.pool import kill_with_parent
 from rl_shared.errors import InputError
 from rl_shared.spaces.description import children
@@ -38,7 +39,7 @@ def serve(pipe: Any, spec: EnvSpec) -> None:
         signal.signal(number, lambda *_: None)
     console.escape_unprintable_output()
     kill_with_parent.watch_parent()
-    env = None
+    env, invalid = None, InvalidValues(spec.invalid)
     try:
         while request := _next_request(pipe):
             call, argument = request
@@ -46,7 +47,7 @@ def serve(pipe: Any, spec: EnvSpec) -> None:
                 env = spec.make()
                 reply: object = Spaces(env.observation_space, env.action_space).descriptions
             else:
-                reply = _reset(env, argument) if call == "reset" else _step(env, argument)
+                reply = (_reset if call == "reset" else _step)(env, argument, invalid)
             _reply(pipe, reply)
     except InputError as error:
         _reply(pipe, Failure(str(error), is_input_error=True))
@@ -74,30 +75,29 @@ def _reply(pipe: Any, reply: object) -> None:
         pipe.send(reply)
 
 
-def _reset(env: Env, seed: int | None) -> tuple[object, ...]:
-    observation, _ = env.reset(seed=seed)
-    return _plain_observation(env.observation_space, observation), {}
+def _reset(env: Env, seed: int | None, invalid: InvalidValues) -> tuple[object, ...]:
+    observation, info = env.reset(seed=seed)
+    return _plain_observation(env.observation_space, observation, invalid), info
 
 
-def _step(env: Env, action: object) -> tuple[object, ...]:
+def _step(env: Env, action: object, invalid: InvalidValues) -> tuple[object, ...]:
     observation, reward, terminated, truncated, info = env.step(action)
-    metrics = info.get("metrics") if terminated or truncated else None
     return (
-        _plain_observation(env.observation_space, observation),
-        inputs.number("reward", reward),
-        bool(terminated),
-        bool(truncated),
-        {"metrics": inputs.metrics(metrics)} if isinstance(metrics, Mapping) else {},
+        None if terminated else _plain_observation(env.observation_space, observation, invalid),
+        inputs.one_number("reward", reward, invalid),
+        terminated,
+        truncated,
+        {"metrics": inputs.metrics(info["metrics"], invalid)} if "metrics" in info else info,
     )
 
 
-def _plain_observation(space: Space[Any], observation: object) -> object:
+def _plain_observation(space: Space[Any], observation: object, invalid: InvalidValues) -> object:
     """Converts an observation to dicts, lists and numeric arrays, whatever classes the game used."""
     leaves = inputs.split(space, observation, "observation")
 
     def rebuild(space: Space[Any], name: str) -> object:
         if not isinstance(space, Dict | Tuple):
-            return inputs.numbers(name, next(leaves))
+            return inputs.numbers(name, next(leaves), invalid)
         parts = {key: rebuild(part, part_name) for key, part, part_name in children(space, name)}
         return parts if isinstance(space, Dict) else list(parts.values())
 

@@ -26,6 +26,7 @@ from rl_shared.protocol.messages import (
     Welcome,
 )
 from rl_shared.spaces.description import build
+from rl_shared.spaces.real_time import RealTime
 
 MAX_NAME_LENGTH = 64
 _MEMORY_GRID = 2**-7
@@ -161,7 +162,14 @@ def _welcome(run: Run, hello: Hello, other_clients: int, *, with_model: bool) ->
 
 def _check_spaces(hello: Hello, run: Run) -> None:
     given = (None if each is None else build(each) for each in (hello.observation_space, hello.action_space))
-    if difference := run.policy.spaces.difference(*given):
+    difference = run.policy.spaces.difference(*given)
+    asked, stored = hello.real_time or RealTime(), run.policy.spaces.real_time or RealTime()
+    # Stacked spaces that match are enough, since a game may stack by its own means.
+    if not difference and (hello.observation_space or asked.is_met_by(stored)):
+        return
+    if difference and asked.is_met_by(stored) and stored.is_met_by(asked):
         problem = "{} is {!s} on this client, but {!s} on the server".format(*difference)
         advice = f"Policy {run.name!r} belongs to another game; name a new policy, or use another --data-dir"
         raise RefusedError("spaces", f"{problem}. {advice}")
+    problem = f"this client has {asked}, but policy {run.name!r} has {stored}"
+    raise RefusedError("spaces", f"{problem}. Pass the same, or name a new policy")

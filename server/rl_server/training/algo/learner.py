@@ -11,7 +11,8 @@ from torch import Tensor
 from rl_server.config.settings import Settings
 from rl_server.training.algo.rollout_batch import Rows
 from rl_server.training.model.actor_critic import DivergedError
-from rl_server.training.model.bodies import Factory, ModelError
+from rl_server.training.model.bodies import ModelError
+from rl_server.training.model.custom import Factory
 from rl_server.training.rllib.learners import NETWORKS, build_rllib_learner
 from rl_shared.spaces.layout import Spaces
 
@@ -49,7 +50,7 @@ class Learner:
     @property
     def device(self) -> torch.device:
         """The device that holds the parameters."""
-        return next(self.module.actor.parameters()).device
+        return self.module.actor.device
 
     def set_actor_weights(self, weights: dict[str, Tensor]) -> None:
         self.module.actor.set_weights(weights)
@@ -102,7 +103,7 @@ class Learner:
         return [
             (f"adam.{network}.{name}.", self.rllib.get_optimizer(optimizer_name=network), parameter)
             for network in NETWORKS
-            for name, parameter in getattr(self.module, network).named_parameters()
+            for name, parameter in self.module.trained_by(network).items()
         ]
 
 

@@ -18,7 +18,7 @@ def add_observations(module: ActorCriticModule, rollout: RolloutBatch) -> dict[s
 
     The model still sees an outlier, clipped by its normaliser, so a rare but real value can be learned.
     """
-    preprocessor, statistics = module.actor.preprocessor, [each for _, each in module.normalisers()]
+    statistics = [each for _, each in module.normalisers()]
     bounds, resets, outliers = {}, 0, 0
     for index, fences in _update_fences(module, rollout).items():
         spoiled = (statistics[index].std > fences.max_std) & (statistics[index].count > 0)
@@ -30,7 +30,7 @@ def add_observations(module: ActorCriticModule, rollout: RolloutBatch) -> dict[s
         statistics[index].high.clamp_(max=bounds[index][1])
 
     for chunk in rollout.step_observations():
-        for index, samples in enumerate(preprocessor.samples(chunk)):
+        for index, samples in enumerate(module.normaliser_samples(chunk)):
             skip = None
             if index in bounds:
                 skip = (samples < bounds[index][0]) | (samples > bounds[index][1])
@@ -41,12 +41,10 @@ def add_observations(module: ActorCriticModule, rollout: RolloutBatch) -> dict[s
 
 def _update_fences(module: ActorCriticModule, rollout: RolloutBatch) -> dict[int, Fences]:
     """Samples the rollout, and returns the fences of each normaliser that needs them, by its index."""
-    preprocessor, recent = module.actor.preprocessor, list[Any](module.recent_observations)
-    candidates: dict[int, list[Tensor]] = {
-        i: [] for i, may in enumerate(preprocessor.may_have_outliers) if may
-    }
+    recent = list[Any](module.recent_observations)
+    candidates: dict[int, list[Tensor]] = {i: [] for i, may in enumerate(module.may_have_outliers()) if may}
     for chunk in rollout.step_observations() if candidates else ():
-        samples = preprocessor.samples(chunk)
+        samples = module.normaliser_samples(chunk)
         for index, drawn in candidates.items():
             drawn.append(RecentObservations.sample_changes(samples[index]))
     for index, drawn in candidates.items():

@@ -77,6 +77,9 @@ class RolloutBatch:
         terminated, truncated = np.zeros_like(is_step), ~is_step
         terminated[final_slots - 1] = [fragment.terminated for fragment in fragments]
         truncated[final_slots - 1] = ~terminated[final_slots - 1]
+        # A finished game's last observation may hold anything. If the model gave NaN on it, 0 * NaN is NaN.
+        after_termination = np.flatnonzero(terminated) + 1
+        self._records[after_termination] = self._records[after_termination - 1]
         self.terminated = tensor(terminated)
         self.truncated = tensor(truncated)
         """True where a fragment ends and its episode has not terminated, and for every final slot."""

@@ -28,7 +28,7 @@ from rl_server.training.algo.minibatches import SLOT, Batch
 from rl_server.training.algo.rollout_batch import RolloutBatch
 from rl_server.training.algo.trust_region import TrustRegion, straight_line
 from rl_server.training.model.actor_critic import Critic
-from rl_server.training.rllib.learners import MAX_IMPORTANCE_WEIGHT, ZERO_WEIGHT_LOG_PROB
+from rl_server.training.rllib.learners import MAX_IMPORTANCE_WEIGHT, NETWORKS, ZERO_WEIGHT_LOG_PROB
 from rl_server.training.rllib.module import ACTION_MASK, PRESENT
 
 _MIN_IMPORTANCE_WEIGHT = 1e-6
@@ -95,6 +95,7 @@ def update(
 
     # 6. Optimise for some epochs of minibatch gradient descent.
     weights_before = [parameter.detach().clone() for parameter in actor.parameters()]
+    parameters = [list(learner.module.trained_by(network).values()) for network in NETWORKS]
     stopped_early, diagnostics = False, []
     for minibatch in minibatches.epochs(batch, minibatch_rows, train.epochs):
         slots = minibatch[SLOT]
@@ -114,9 +115,7 @@ def update(
 
         gradients = rllib.backward(loss)
         # Each network is clipped by itself, so that a large value error cannot shrink the actor's gradient.
-        norms = [
-            clip_grad_norm_(each.parameters(), train.grad_clip, foreach=True) for each in (actor, critic)
-        ]
+        norms = [clip_grad_norm_(each, train.grad_clip, foreach=True) for each in parameters]
         rllib.apply_gradients(gradients)
         actor.network.clamp_log_std()
 

@@ -3,7 +3,7 @@
 The replica's hidden layers need not have the learner's weights. They only have to give features from which a
 last layer can compute the learner's outputs. So the hidden layers are coded first, and the last layer is then
 refitted, by ridge regression, to the features that the coded layers really give. That corrects most of their
-error for the cost of one thin matrix.
+error for the cost of one thin matrix. It is left out for a user's model that gives logits itself.
 """
 
 import copy
@@ -77,10 +77,11 @@ class DeltaCoder:
     """
 
     def __init__(self, actor: Actor, specs: Sequence[TensorSpec]) -> None:
-        self._device = actor.network.last.weight.device
+        self._device = actor.device
         # Moving the copy makes a recurrent layer pack its weights again, as cuDNN needs them.
         self._actor = copy.deepcopy(actor).to(self._device)
         self._specs = specs
+        self._refitted = None if actor.network.body_gives_logits else _LAST_LAYER
         self._index = {spec.name: index for index, spec in enumerate(specs)}
         self._matrices = list(_matrices(specs))
 
@@ -119,7 +120,7 @@ class DeltaCoder:
         hidden = {
             matrix: Factoriser(matrix.of(target.weights) - matrix.of(current), factors, damping, damping)
             for matrix, factors in target.fisher.items()
-            if matrix.name != _LAST_LAYER
+            if matrix.name != self._refitted
         }
 
         def build(step_size: float) -> Candidate:
@@ -128,7 +129,7 @@ class DeltaCoder:
             ]
             result = edits.apply(replica, chosen)
             outputs, features = self.forward(as_tensors(result), target.sample)
-            # This loop runs for the last layer alone, and not at all if that layer is exact.
+            # This loop runs for the last layer alone, and not at all if it is exact or not refitted.
             for matrix in target.fisher.keys() - hidden.keys():
                 refitted = _refit_last_layer(matrix, target, current, features, damping)
                 last = self._low_rank_edit(matrix, refitted, step_size * damping**_LAST_LAYER_STEP_EXPONENT)

@@ -2,6 +2,7 @@
 
 import copy
 import warnings
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
@@ -13,10 +14,11 @@ from torch import Tensor, nn
 
 from rl_server.training.model.actor_critic import Actor, Steps
 from rl_server.training.model.bodies import ModelError
+from rl_server.training.model.examples import example_observations
 
 _OPSET = 18
 """This opset is old enough for every onnxruntime that the client allows."""
-_CHECKS = 4
+_CHECKS = 8
 
 
 class _WeightsAsInputs(nn.Module):
@@ -53,7 +55,7 @@ def export_graph(actor: Actor) -> bytes:
     """
     traced = _copy_on_cpu(actor)
     weights = {name: tensor.clone() for name, tensor in traced.weights().items()}
-    inputs = _random_inputs(traced, torch.Generator().manual_seed(0))
+    (inputs,) = _example_inputs(traced, 1, torch.Generator().manual_seed(0))
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
@@ -88,19 +90,34 @@ def check_graph(graph: bytes, actor: Actor) -> None:
     options.intra_op_num_threads, options.log_severity_level = 1, 4
     weights = {name: _perturbed(tensor, generator) for name, tensor in actor.weights().items()}
     # The last layer's weights start tiny. Unless scaled up, they would hide a difference in earlier layers.
-    weights["network.last.weight"] /= weights["network.last.weight"].norm(dim=1, keepdim=True)
-    for _ in range(_CHECKS):
-        inputs = _random_inputs(actor, generator)
-        try:
-            runtime = onnxruntime.InferenceSession(graph, options, providers=["CPUExecutionProvider"])
-            actual = runtime.run(None, {name: tensor.numpy() for name, tensor in (inputs | weights).items()})
-        except Exception as error:  # onnxruntime's errors have no common base.
-            raise ModelError(f"onnxruntime cannot run the exported model: {_error_summary(error)}") from error
-        expected = _WeightsAsInputs(actor)(list(inputs.values()), list(weights.values()))
+    if (last := weights.get("network.last.weight")) is not None:
+        last /= last.norm(dim=1, keepdim=True)
+    runtime = _onnxruntime(lambda: onnxruntime.InferenceSession(graph, options, ["CPUExecutionProvider"]))
+    compared = 0
+    for inputs in _example_inputs(actor, _CHECKS, generator):
+        feed = {name: tensor.numpy() for name, tensor in (inputs | weights).items()}
+        actual = _onnxruntime(partial(runtime.run, None, feed))
+        expected = [x.numpy() for x in _WeightsAsInputs(actor)(list(inputs.values()), list(weights.values()))]
+        # A model need not be finite on the whole space, but only on what its game shows.
+        if not all(np.isfinite(each).all() for each in (*expected, *actual)):
+            continue
+        compared += 1
         for from_torch, from_onnx in zip(expected, actual, strict=True):
-            if not np.allclose(from_onnx, from_torch.numpy(), rtol=1e-3, atol=1e-3):
-                gap = f"by up to {np.abs(from_onnx - from_torch.numpy()).max():.3g}"
+            if not np.allclose(from_onnx, from_torch, rtol=1e-3, atol=1e-3):
+                gap = f"by up to {np.abs(from_onnx - from_torch).max():.3g}"
                 raise ModelError(f"the exported model disagrees with torch {gap}; is it random, or stateful?")
+    if not compared:
+        raise ModelError(
+            f"the model gives a NaN or an infinity on each of {_CHECKS} observations from its space. "
+            "If it needs a field that is not standardised, name that in its raw_fields"
+        )
+
+
+def _onnxruntime(call: Callable[[], Any]) -> Any:
+    try:
+        return call()
+    except Exception as error:  # onnxruntime's errors have no common base.
+        raise ModelError(f"onnxruntime cannot run the exported model: {_error_summary(error)}") from error
 
 
 def _copy_on_cpu(actor: Actor) -> Actor:
@@ -108,14 +125,13 @@ def _copy_on_cpu(actor: Actor) -> Actor:
     return copy.deepcopy(actor).cpu().eval().requires_grad_(False)
 
 
-def _random_inputs(actor: Actor, generator: torch.Generator) -> dict[str, Tensor]:
-    """Returns random graph inputs for one step, with a valid index for each discrete observation."""
-    observation = torch.randn(1, actor.observation_width, generator=generator)
-    for leaf, start in actor.preprocessor.choices:
-        share = torch.rand(leaf.size, generator=generator, dtype=torch.float64)
-        observation[0, start : start + leaf.size] = (share * torch.from_numpy(leaf.counts)).floor()
-    memory = {"memory": torch.rand(1, actor.memory_size, generator=generator)} if actor.memory_size else {}
-    return {"observation": observation, **memory}
+def _example_inputs(actor: Actor, count: int, generator: torch.Generator) -> Iterator[dict[str, Tensor]]:
+    """Yields graph inputs for one step each, with observations that the game could give."""
+    for observation in example_observations(actor.observations.leaves, count, generator.initial_seed()):
+        memory = (
+            {"memory": torch.rand(1, actor.memory_size, generator=generator)} if actor.memory_size else {}
+        )
+        yield {"observation": observation[None], **memory}
 
 
 def _perturbed(tensor: Tensor, generator: torch.Generator) -> Tensor:

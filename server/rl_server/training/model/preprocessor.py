@@ -1,7 +1,7 @@
-"""Converts flat observations to a network's inputs: standardised numbers and images, and one-hot indices."""
+"""Converts flat observations to a network's inputs: standardised numbers and images, and indices."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -12,18 +12,28 @@ from rl_server.config.settings import ModelSettings
 from rl_server.training.model.running_mean_std import RunningMeanStd
 from rl_shared.packing import Array
 from rl_shared.spaces import images
-from rl_shared.spaces.layout import Leaf, ObservationLayout
+from rl_shared.spaces.layout import Leaf
 
 
 class Preprocessed(NamedTuple):
     """A batch of n observations, split by kind and ready for a body. Any thread may read it."""
 
+    observations: Tensor
+    """[n, width]: all values as they were uploaded."""
     numbers: Tensor
     """[n, numbers]: all continuous and binary values that are not part of an image."""
     choices: Tensor
-    """[n, choices]: each discrete value's index in the concatenation of all their one-hot encodings."""
+    """[n, choices]: each discrete value, as an index from 0."""
     images: list[Tensor]
     """One tensor [n, channels, height, width] for each image."""
+
+    def joined(self, other: "Preprocessed") -> "Preprocessed":
+        """Appends other leaves of the same observations, in the order of `InputLayout.joined`."""
+        numbers, choices = (
+            torch.cat([self.numbers, other.numbers], 1),
+            torch.cat([self.choices, other.choices], 1),
+        )
+        return Preprocessed(self.observations, numbers, choices, self.images + other.images)
 
 
 class Image(NamedTuple):
@@ -111,28 +121,50 @@ class Normaliser(nn.Module):
         return move
 
 
-class Preprocessor(nn.Module):
-    """Splits observations [n, width] by kind, and standardises them. The actor's thread owns it."""
+class InputLayout(NamedTuple):
+    """Some leaves of an observation by kind, with their starts in the flat input. Any thread may read it."""
 
-    offsets: Tensor
-    """[choices]: where each discrete value's one-hot encoding starts in the concatenation of all."""
+    numbers: list[tuple[Leaf, int]]
+    choices: list[tuple[Leaf, int]]
+    images: list[Image]
 
-    def __init__(self, layout: ObservationLayout, settings: ModelSettings) -> None:
-        super().__init__()
-        self.images: list[Image] = []
-        self.numbers: list[tuple[Leaf, int]] = []
-        self.choices: list[tuple[Leaf, int]] = []
-        start = 0
-        for leaf in layout.leaves:
-            if (channels_last := images.channels_last(leaf, settings.images)) is not None:
-                self.images.append(Image(leaf, start, channels_last))
+    @classmethod
+    def of(cls, placed: Iterable[tuple[Leaf, int]], images_setting: str) -> "InputLayout":
+        layout = cls([], [], [])
+        for leaf, start in placed:
+            if (channels_last := images.channels_last(leaf, images_setting)) is not None:
+                layout.images.append(Image(leaf, start, channels_last))
             else:
-                (self.numbers if leaf.is_box or leaf.is_binary else self.choices).append((leaf, start))
-            start += leaf.size
+                (layout.numbers if leaf.is_box or leaf.is_binary else layout.choices).append((leaf, start))
+        return layout
 
-        counts = np.concatenate([np.zeros(0, np.int64), *(leaf.counts for leaf, _ in self.choices)])
-        self.choice_count, self.one_hot_width = len(counts), int(counts.sum())
-        self.register_buffer("offsets", torch.from_numpy(counts.cumsum() - counts), persistent=False)
+    def joined(self, other: "InputLayout") -> "InputLayout":
+        return InputLayout(
+            self.numbers + other.numbers, self.choices + other.choices, self.images + other.images
+        )
+
+    @property
+    def leaves(self) -> list[tuple[Leaf, int]]:
+        return [*self.numbers, *self.choices, *((image.leaf, image.start) for image in self.images)]
+
+    @property
+    def number_count(self) -> int:
+        return sum(leaf.size for leaf, _ in self.numbers)
+
+    @property
+    def counts(self) -> Array:
+        """[choices]: how many values each discrete element can take."""
+        return np.concatenate([np.zeros(0, np.int64), *(leaf.counts for leaf, _ in self.choices)])
+
+
+class Preprocessor(nn.Module):
+    """Takes its leaves from observations [n, width], and standardises them. The training thread owns it."""
+
+    def __init__(self, placed: Iterable[tuple[Leaf, int]], settings: ModelSettings) -> None:
+        """`placed` has the leaves to take, each with its start in the flat input."""
+        super().__init__()
+        self.layout = InputLayout.of(placed, settings.images)
+        self.numbers, self.choices, self.images = self.layout
         # Binary features are not standardised, because a rare one would become a very large value.
         adapts = [np.full(x.size, x.is_box and x.dtype != bool) for x, _ in self.numbers]
         number_adapts = np.concatenate([np.zeros(0, bool), *adapts]) & settings.normalise
@@ -155,7 +187,7 @@ class Preprocessor(nn.Module):
     def forward(self, observations: Tensor) -> Preprocessed:
         scaled = [scale(raw) for scale, raw in zip(self.scales, self._raw(observations), strict=True)]
         numbers = scaled.pop(0) if self.number_count else observations[:, :0]
-        return Preprocessed(numbers, _columns(observations, self.choices).long() + self.offsets, scaled)
+        return Preprocessed(observations, numbers, _columns(observations, self.choices).long(), scaled)
 
     def samples(self, observations: Tensor) -> list[Tensor]:
         """Returns each normaliser's input as [samples, features]. An image's features are its channels."""

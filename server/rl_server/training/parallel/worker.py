@@ -18,8 +18,8 @@ from rl_server.training.algo.learner import Learner
 from rl_server.training.algo.rollout_batch import RolloutBatch
 from rl_server.training.algo.update import update
 from rl_server.training.devices import limit_threads
-from rl_server.training.model.actor_critic import DivergedError
-from rl_server.training.model.bodies import Custom, Factory
+from rl_server.training.model.actor_critic import DivergedError, check_on_device
+from rl_server.training.model.custom import Factory
 from rl_shared.packing import Array
 from rl_shared.rollouts.fragment import Fragment
 from rl_shared.spaces.layout import Spaces
@@ -107,8 +107,7 @@ class LearnerWorker(TorchLearner):
             place = self._learner_index, self.config.num_learners
             learner = Learner(job.spaces, job.settings, job.factory, self._device, job.seed, *place)
             actor = learner.module.actor
-            if isinstance(actor.network.body, Custom):  # The server itself may have no GPU to check it on.
-                actor.network.body.check_on_device(actor.preprocessor)
+            check_on_device(actor, learner.module.critic)  # The server itself may have no GPU to check on.
             actor.network.register_forward_pre_hook(self._count_pass)
             self.learners[job.learner_id] = learner
         return self.learners[job.learner_id]

@@ -16,8 +16,8 @@ from ray.rllib.utils.schedules.scheduler import Scheduler
 from torch import Tensor
 
 from rl_server.config.settings import Settings
-from rl_server.training.model.actor_critic import Actor, Critic
-from rl_server.training.model.bodies import Factory
+from rl_server.training.model.actor_critic import make_networks
+from rl_server.training.model.custom import Factory
 from rl_server.training.rllib.module import ActorCriticModule
 from rl_shared.spaces.layout import Spaces
 
@@ -67,7 +67,7 @@ class RLlibLearner(TorchLearner):
 
     def configure_optimizers_for_module(self, module_id: str, config: Any = None) -> None:
         for name in NETWORKS:
-            parameters = list(getattr(self.actor_critic, name).parameters())
+            parameters = list(self.actor_critic.trained_by(name).values())
             self.register_optimizer(
                 module_id=module_id,
                 optimizer_name=name,
@@ -122,10 +122,7 @@ def build_rllib_learner(
         config.training(vtrace_clip_pg_rho_threshold=MAX_IMPORTANCE_WEIGHT, vf_loss_coeff=0.0)
     config.training(clip_param=train.clip, use_kl_loss=False)
     config.learners(num_learners=world_size if world_size > 1 else 0, learner_config_dict={"device": device})
-    makers = {
-        "make_actor": lambda: Actor(spaces, settings.model, factory),
-        "make_critic": lambda actor: Critic(actor, settings.model),
-    }
+    makers = {"make_networks": lambda: make_networks(spaces, settings.model, factory)}
     config.rl_module(rl_module_spec=RLModuleSpec(ActorCriticModule, model_config=makers))
     # By default RLlib replaces a NaN gradient by 0 and trains on. Despite its name, this setting lets the NaN
     # reach the weights, where the update notices it and is undone.

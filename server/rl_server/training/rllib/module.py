@@ -19,7 +19,7 @@ from torch import Tensor, nn
 from rl_server.training.model.actor_critic import Actor, Critic, Steps, padded
 from rl_server.training.model.distribution import DistributionFactory
 from rl_server.training.model.outliers import RecentObservations, RecentRewards
-from rl_server.training.model.preprocessor import Normaliser
+from rl_server.training.model.preprocessor import Normaliser, Preprocessor
 from rl_server.training.model.running_mean_std import RunningMeanStd
 
 PRESENT, MEMORY = "present", "memory"
@@ -37,11 +37,11 @@ class ActorCriticModule(TorchRLModule, ValueFunctionAPI, TargetNetworkAPI):
     """
 
     def setup(self) -> None:
-        self.actor: Actor = self.model_config["make_actor"]()
-        self.critic: Critic = self.model_config["make_critic"](self.actor)
-        sizes = [normaliser.mean.numel() for normaliser in self.actor.preprocessor.normalisers]
+        networks: tuple[Actor, Critic] = self.model_config["make_networks"]()
+        self.actor, self.critic = networks
+        sizes = [normaliser.mean.numel() for each in self._preprocessors() for normaliser in each.normalisers]
         self.observed = nn.ModuleList(RunningMeanStd((size,)) for size in sizes)
-        """The running statistics behind each of the actor's normalisers."""
+        """The running statistics behind each normaliser."""
         self.recent_observations = nn.ModuleList(RecentObservations(size) for size in sizes)
         self.recent_rewards = RecentRewards()
 
@@ -60,8 +60,25 @@ class ActorCriticModule(TorchRLModule, ValueFunctionAPI, TargetNetworkAPI):
                 statistics.variance.copy_(torch.exp(2 * normaliser.log_std.double()).flatten())
 
     def normalisers(self) -> list[tuple[Normaliser, Any]]:
-        """Lists each of the actor's normalisers with its `RunningMeanStd`."""
-        return list(zip(self.actor.preprocessor.normalisers, self.observed, strict=True))
+        """Lists the actor's normalisers and then the critic's, each with its `RunningMeanStd`."""
+        normalisers = [normaliser for each in self._preprocessors() for normaliser in each.normalisers]
+        return list(zip(normalisers, self.observed, strict=True))
+
+    def normaliser_samples(self, observations: Tensor) -> list[Tensor]:
+        """Returns each normaliser's input for `observations` [n, width], as [samples, features]."""
+        return [samples for each in self._preprocessors() for samples in each.samples(observations)]
+
+    def may_have_outliers(self) -> list[bool]:
+        """For each normaliser, whether it follows values that can be far from the others."""
+        return [may for each in self._preprocessors() for may in each.may_have_outliers]
+
+    def trained_by(self, network: str) -> dict[str, nn.Parameter]:
+        """Returns the parameters of the "actor" or "critic" optimiser. Shared ones are the actor's."""
+        shared = {*self.actor.parameters()} if network == "critic" else set()
+        return {name: each for name, each in getattr(self, network).named_parameters() if each not in shared}
+
+    def _preprocessors(self) -> tuple[Preprocessor, Preprocessor]:
+        return self.actor.preprocessor, self.critic.preprocessor
 
     def get_train_action_dist_cls(self) -> DistributionFactory:
         return self.actor.distributions

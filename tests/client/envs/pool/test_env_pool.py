@@ -6,7 +6,7 @@ import pytest
 
 from rl_client import Client, Error, InputError
 from rl_client.envs.loading import EnvSpec
-from rl_client.envs.play import FrameLimiter
+from rl_client.envs.play import paced
 from rl_client.envs.pool.env_pool import EnvPool
 from rl_client.envs.pool.targets import read_targets
 from tests.support.prerequisites import needs_windows
@@ -22,7 +22,7 @@ def start_pool(stack, tmp_path, monkeypatch):
 
     def start_pool(*targets, game=GAME, start_timeout_s=120, hang_timeout_s=120):
         specs = {str(target): EnvSpec(game, (target,)) for target in targets}
-        pool = EnvPool(specs, start_timeout_s=start_timeout_s, hang_timeout_s=hang_timeout_s)
+        pool = EnvPool(specs, 100, start_timeout_s=start_timeout_s, hang_timeout_s=hang_timeout_s)
         stack.callback(pool.close)
         return pool
 
@@ -37,10 +37,10 @@ def play_until(dead_link, stack, tmp_path):
         client = stack.enter_context(Client(dead_link, timeout=0, cache_dir=tmp_path, **spaces))
 
         def pace():
-            limiter = FrameLimiter(20)
+            limiter = paced(20)
             return lambda: limiter() and may_step()
 
-        steps, returns = pool.play(client.episode, pace, 100, episodes), []
+        steps, returns = pool.play(client.episode, pace, episodes), []
         stack.callback(steps.close)
         eventually(lambda: returns.append(next(steps)) or condition(), 120)
         return [total for total in returns if total is not None], client

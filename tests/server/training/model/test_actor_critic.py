@@ -65,7 +65,7 @@ def test_a_custom_model_gets_each_part_in_the_form_of_its_space():
             return observation[1].flatten(1)
 
     spy, (sent, picture) = Spy(), NESTED.observation.sample()
-    Actor(NESTED, ModelSettings(normalise=False), lambda *_: spy)(Steps(flat(NESTED, (sent, picture))))
+    Actor(NESTED, ModelSettings(normalise=False), spy)(Steps(flat(NESTED, (sent, picture))))
     got, pixels = spy.got
     assert pixels[0].numpy() == pytest.approx(picture / 255, abs=1e-6)
     assert (got["z"].dtype, got["z"].tolist()) == (torch.int64, [sent["z"] + 2])
@@ -130,7 +130,9 @@ def test_integers_are_looked_up_and_never_written_out_as_one_hot():
     one_hot = nn.functional.one_hot(torch.from_numpy(observation), 67).flatten().float()
     seen = actor.preprocessor(flat(spaces, observation))
     assert (spaces.observations.dtype.itemsize, len(one_hot), seen.choices.shape) == (283, 18_961, (1, 283))
-    torch.testing.assert_close(actor.network.body(seen)[0], (one_hot @ actor.network.body.table).tanh())
+    torch.testing.assert_close(
+        actor.network.body(seen).features[0], (one_hot @ actor.network.body.table).tanh()
+    )
 
 
 def test_the_distribution_agrees_with_torchs_own():

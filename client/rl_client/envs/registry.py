@@ -1,0 +1,105 @@
+"""Makes an environment from its id, and first imports the installed package that registers that id."""
+
+import importlib
+import importlib.metadata
+import importlib.util
+import inspect
+import re
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+import gymnasium
+
+from rl_shared.errors import InputError
+
+_KNOWN_PACKAGES = {
+    r"ALE/|\w+(NoFrameskip|Deterministic)-v[04]$": ("ale-py", "ale_py"),
+    r"MinAtar/": ("minatar", "minatar.gym"),
+    r"Vizdoom": ("vizdoom", "vizdoom.gymnasium_wrapper"),
+}
+"""For a pattern of ids, the package to install and the module that registers them."""
+
+
+def make(env_id: str, module_name: str) -> Any:
+    """Makes the environment with this id. `module_name` is the module that the user named, if any."""
+    if module_name == "gym":
+        return _make_with_gym(env_id)
+    loaders = _register_more(env_id, search=not module_name)
+    while not _is_in(gymnasium.registry, env_id):
+        if "gym" in sys.modules and _is_in(_gym_ids(), env_id):
+            return _make_with_gym(env_id)
+        if next(loaders, None) is None:
+            raise _not_found(env_id, module_name)
+    # Gymnasium's own checker would fail on values that `play` accepts, such as a last observation of None.
+    return gymnasium.make(env_id, disable_env_checker=True)
+
+
+def _register_more(env_id: str, *, search: bool) -> Iterator[str]:
+    """Imports, one at each step, the installed modules that may register this id. Yields their names."""
+    for pattern, (_, module) in _KNOWN_PACKAGES.items():
+        if re.match(pattern, env_id) and importlib.util.find_spec(module.partition(".")[0]):
+            yield importlib.import_module(module).__name__
+    # Gymnasium loaded these plugins by itself until 1.0, and packages still declare them.
+    for plugin in importlib.metadata.entry_points(group="gymnasium.envs"):
+        if _resembles(plugin.module, env_id):
+            if callable(register := plugin.load()):
+                register()
+            yield plugin.module
+    if not search:
+        return
+    for module, packages in importlib.metadata.packages_distributions().items():
+        if module.isidentifier() and _resembles(module, env_id) and any(map(_is_built_on_gym, packages)):
+            yield importlib.import_module(module).__name__
+    # Atari's older ids, such as Pong-v4, do not show their package.
+    for module in ["ale_py"] * env_id.endswith(("-v0", "-v4")) + ["gym"]:
+        if importlib.util.find_spec(module):
+            yield importlib.import_module(module).__name__
+
+
+def _resembles(module: str, env_id: str) -> bool:
+    """Whether an id begins with a module's name, as `MiniGrid-Empty-8x8-v0` and `highway-v0` do."""
+
+    def essence(name: str) -> str:
+        return re.sub(r"gymnasium|gym|envs?$|_", "", re.split(r"[-/.]", name.lower())[0])
+
+    return len(stem := essence(module)) > 2 and essence(env_id).startswith(stem)
+
+
+def _is_built_on_gym(package: str) -> bool:
+    return any(each.lower().startswith("gym") for each in importlib.metadata.requires(package) or ())
+
+
+def _is_in(ids: Any, env_id: str) -> bool:
+    """An id without a version stands for its newest one."""
+    return env_id in ids or any(each.startswith(f"{env_id}-v") for each in ids)
+
+
+def _gym_ids() -> Any:
+    registry = importlib.import_module("gym.envs").registry
+    return registry if isinstance(registry, dict) else registry.env_specs  # gym 0.24 made it a dict.
+
+
+def _make_with_gym(env_id: str) -> Any:
+    gym = importlib.import_module("gym")
+    # The checker of gym 0.24 and later uses a name that numpy 2 has removed.
+    has_checker = "disable_env_checker" in inspect.signature(gym.make).parameters
+    try:
+        return gym.make(env_id, **({"disable_env_checker": True} if has_checker else {}))
+    except gym.error.Error as error:
+        raise InputError(f"cannot make {env_id}: {error}") from error
+
+
+def _not_found(env_id: str, module_name: str) -> InputError:
+    for pattern, (package, module) in _KNOWN_PACKAGES.items():
+        if re.match(pattern, env_id) and not importlib.util.find_spec(module.partition(".")[0]):
+            return InputError(f"cannot make {env_id}: its package is missing. Run: pip install {package}")
+    cause = ""
+    try:
+        gymnasium.spec(env_id)
+    except gymnasium.error.Error as error:  # Its message suggests the nearest id.
+        cause = str(error).strip()
+    advice = f"If a module registers it, put that module's name first, as in my_module:{env_id}"
+    if module_name:
+        return InputError(f"cannot make {module_name}:{env_id}: {cause}")
+    return InputError(f"cannot make {env_id}: {cause} {advice}")
