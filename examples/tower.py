@@ -15,7 +15,7 @@ SHOOT, SHIELD = range(2)
 
 
 class Tower(gymnasium.Env):
-    """A raider who is shot gives 1, and a trader costs 1. One who reaches the wall costs 2, unless it is shielded."""
+    """Shooting a raider gives 1, and a trader costs 1. A raider who reaches an unshielded wall costs 2."""
 
     observation_space = Dict(
         units=Box(0, 1, (SLOTS, 3)),

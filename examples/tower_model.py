@@ -34,7 +34,7 @@ class Actor(nn.Module):
         self.trunk, self.score = trunk, nn.Linear(WIDTH, 1)
 
     def forward(self, observation):
-        """It scores each unit as a target. The server's own last layer chooses the stance from the features."""
+        """Scores each unit as a target. The server's last layer chooses the stance from the features."""
         tower, units = self.trunk(observation)
         return {"features": tower, "logits": {"target": self.score(units).squeeze(2)}}
 

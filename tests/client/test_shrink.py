@@ -47,3 +47,8 @@ def test_a_pixel_is_the_mean_of_its_block_and_the_rest_passes_through():
 def test_the_error_for_a_bad_argument_names_the_cause(attempt, message):
     with pytest.raises(InputError, match=message):
         attempt()
+
+
+def test_pixels_that_are_not_finite_are_repaired_if_asked():
+    depth = np.tile([np.nan, np.inf], (16, 8))
+    assert Shrink(Box(0, 9, (16, 16)), bits=1, invalid="repair")(depth).tolist() == [[0, 1] * 8] * 16

@@ -72,3 +72,44 @@ def partly_unused(*_):
 
 def branching(*_):
     return Doing(lambda _, x: x if x.sum() > 0 else -x)
+
+
+class Squad(nn.Module):
+    """Attends over the units that are there. With none there, it gives NaN."""
+
+    def __init__(self, observation_space, action_space):
+        super().__init__()
+        self.embed, self.attend = nn.Linear(4, 16), nn.MultiheadAttention(16, 2, batch_first=True)
+
+    def forward(self, seen):
+        units = self.embed(seen["units"])
+        return self.attend(units, units, units, key_padding_mask=seen["empty"].bool())[0][:, 0]
+
+
+class Lookup(nn.Module):
+    """Takes a card's number, 100 to 109, from an integer Box."""
+
+    raw_fields = ("card",)
+
+    def __init__(self, observation_space, action_space):
+        super().__init__()
+        self.cards = nn.Embedding(10, 16)
+
+    def forward(self, seen):
+        return self.cards(seen["card"][:, 0] - 100)
+
+
+def reader(observation_space, action_space):
+    words, slots = observation_space.nvec[0], len(observation_space.nvec)
+    return nn.Sequential(nn.Embedding(words, 8), nn.Flatten(), nn.Linear(slots * 8, 32), nn.Tanh())
+
+
+class Calling(nn.Module):
+    """Returns `function(layer(observation))`."""
+
+    def __init__(self, layer, function):
+        super().__init__()
+        self.layer, self.function = layer, function
+
+    def forward(self, observation):
+        return self.function(self.layer(observation))

@@ -2,6 +2,8 @@ import os
 import re
 from pathlib import Path
 
+from rl_client import ExportedPolicy
+from rl_server.storage.data_folder import DataFolder
 from rl_shared.protocol.link import Link
 from tests.support.programs import run, started
 from tests.support.server import TOKEN
@@ -44,3 +46,19 @@ def test_the_readmes_snippet_trains(serve):
     link = Link(server.url, TOKEN).with_secret()
     with started("python", "-c", snippet.replace("ws://TOKEN@127.0.0.1:8765", link)):
         eventually(lambda: server.get("/api/status")["policies"] and server.policy()["version"])
+
+
+@bounded_by_steps
+def test_the_tower_learns_to_point_at_raiders_and_ships_without_foresight(serve, monkeypatch, tmp_path):
+    monkeypatch.syspath_prepend(ROOT / "examples")
+    (command,) = re.findall(r"rl-server serve (.*)", (ROOT / "examples" / "tower.py").read_text())
+    server = serve(*command.split()[1::2], "stop.steps=20000", f"data_dir={tmp_path}", small=False)
+    game = "rl-client", "play", "tower:Tower", "--seed=0"
+    trained = run(*game, "--server", Link(server.url, TOKEN).with_secret(), cwd=ROOT / "examples")
+    assert (trained.returncode, trained.stderr) == (0, "")
+    server.stop()
+    file = DataFolder(tmp_path).policy("default").latest
+    assert set(ExportedPolicy(file).observation_space) == {"units", "present"}
+    shipped = run(*game, "--file", file, "--episodes=100", cwd=ROOT / "examples")
+    # Random play scores about -15, and the built-in model is still below 0 after as many steps.
+    assert float(re.findall(r"return (\S+) over 100", shipped.stdout)[-1]) > 15

@@ -4,12 +4,13 @@ import inspect
 import re
 from pathlib import Path
 
+import gym
 import numpy as np
 import pytest
 from gymnasium.spaces import Box, Dict, Discrete
 from ray.rllib.env.policy_client import PolicyClient as Original
 
-from rl_client import InputError, PolicyClient, RefusedError
+from rl_client import ExternalEnv, InputError, PolicyClient, RefusedError
 from rl_server import config
 from rl_shared.spaces.layout import Spaces
 from tests.support.games import CONTINUOUS, play
@@ -197,3 +198,69 @@ def test_the_spaces_in_the_settings_bind_the_default_policy_only(serve, join, co
         InputError, match=r"action_space\.n is 4 in the settings, but 3 in .*policies.default"
     ):
         serve("action_space=Discrete(4)", f"data_dir={tmp_path}")
+
+
+def test_a_bot_reaches_its_own_game_as_env_and_the_game_may_drive_itself(serve, connect):
+    class Board(ExternalEnv):
+        def __init__(self):
+            ExternalEnv.__init__(self, gym.spaces.Discrete(3), gym.spaces.Box(-10, 10, (4,)))
+
+        def run(self):
+            game = self.start_episode()
+            self.get_action(game, observation=seen(0))
+            self.log_returns(game, 4)
+            self.end_episode(game, seen(1))
+
+    server, board = serve(), Board()
+    with pytest.raises(InputError, match="has no client yet"):
+        board.run()
+    client = connect(server, env=board)
+    assert (client.env, client.local) == (board, True)
+    client.env.run()
+    eventually(lambda: server.policy()["return_mean"] == 4)
+
+    env = connect(server).env
+    assert env.get_action(env.start_episode(), env.observation_space.sample()) in env.action_space
+    with pytest.raises(AttributeError, match=r"has no 'window'.*PolicyClient\(address, env="):
+        _ = env.window
+
+
+def test_a_bots_numbers_and_time_limits_reach_the_server(serve, connect, trained_on):
+    server = serve(*SPACES, "train.batch_size=5", "train.fragment_s=60")
+    client, limit = connect(server), {"TimeLimit.truncated": True}
+    rubbish = {"board": np.zeros(3), "nan": np.nan, "huge": 10**400, 7: 1, "name": "x", "metrics": {"": 1}}
+    for value, info, last, ending in (
+        (1, {"gold": np.int8(3), "metrics": {"place": 2}}, None, {}),
+        (2, rubbish | limit, seen(9), {}),
+        (3, dict(limit), "not an observation", {}),
+        (4, {"gold": 100}, seen(9), {"truncated": True, "metrics": {"gold": 5}}),
+    ):
+        game = client.start_episode()
+        client.get_action(game, seen(value))
+        client.log_returns(game, 1, info)
+        info.clear()  # Games reuse the dict.
+        with pytest.raises(InputError, match="metrics"):
+            client.end_episode(game, last, metrics={"gold": "much"})
+        client.end_episode(game, last, **ending)
+    game = client.start_episode()
+    client.get_action(game, {"a": seen(5)})
+    client.log_returns(
+        game, {"a": 1}, {"a": {"kills": 6}, "__common__": {"x": 1}}, {"a": True, "__all__": True}
+    )
+    client.end_episode(game, {})
+    client.close()
+    eventually(lambda: server.policy()["version"] == 1)
+    assert [terminated for *_, terminated in told(trained_on)] == [True, False, True, False, True]
+    assert server.policy()["metrics"] == {"gold": 4, "place": 2, "kills": 6}
+
+
+def test_a_bot_with_gyms_spaces_has_its_misreadings_repaired_and_counted_once(serve, connect):
+    server = serve()
+    spaces = gym.spaces.Tuple([gym.spaces.Discrete(5)] * 2), gym.spaces.Discrete(3)
+    client = connect(server, policies={"default": spaces}, invalid="repair")
+    game = client.start_episode()
+    client.get_action(game, {"a": (-18, 1), "b": (0, -1)})
+    client.log_returns(game, {"a": np.nan, "b": 2})
+    client.end_episode(game, None)
+    assert client.status().values_repaired == 3
+    eventually(lambda: (server.policy()["episodes"], server.policy()["return_mean"]) == (2, 1))

@@ -1,4 +1,10 @@
+import ctypes
 import re
+from array import array
+from collections import deque
+from decimal import Decimal
+from fractions import Fraction
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -6,6 +12,7 @@ from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tu
 
 from rl_client import InputError
 from rl_client.acting import inputs
+from rl_client.acting.invalid import InvalidValues
 from rl_shared.spaces.layout import Spaces
 from tests.support.games import CONTINUOUS, DISCRETE
 
@@ -17,8 +24,35 @@ BOARD = Spaces(
 GOOD = {"board": [0] * 4, "more": ([0, 1], 1)}
 
 
+class Tensor:
+    """Like one of torch's with a gradient."""
+
+    def __array__(self, *_, **__):
+        raise RuntimeError("can't call numpy() on a tensor that requires grad")
+
+    def detach(self):
+        return SimpleNamespace(cpu=lambda: CLEAN)
+
+
+class Broken:
+    def __array__(self, *_, **__):
+        raise OSError("the frame has been released")
+
+
 @pytest.mark.parametrize(
-    "value", [CLEAN, [1, 2, 3, 4], (1.0, 2, 3, 4), CLEAN.astype(np.float64), CLEAN.astype(">f4")]
+    "value",
+    [
+        *(CLEAN, [1, 2, 3, 4], (1.0, 2, 3, 4), CLEAN.astype(np.float64), CLEAN.astype(">f4")),
+        *(
+            range(1, 5),
+            deque([1, 2, 3, 4]),
+            array("d", CLEAN),
+            memoryview(CLEAN),
+            (ctypes.c_int * 4)(1, 2, 3, 4),
+        ),
+        *([Decimal(1), Fraction(4, 2), 3, 4.0], CLEAN.astype(object), np.ma.masked_array(CLEAN), Tensor()),
+    ],
+    ids=type,
 )
 def test_an_observation_in_any_form_becomes_a_clean_copy(value):
     assert inputs.Inputs(DISCRETE).observation(value) == CLEAN.tobytes()
@@ -40,6 +74,10 @@ def test_a_scalar_fills_a_box_of_one():
         (DISCRETE, [0, 1e300, 0, 0], "observation[1] is 1e+300"),
         (DISCRETE, [0, 0, 0], "observation has shape (3,), but its space has (4,)"),
         (DISCRETE, None, "observation must hold numbers, but is None"),
+        (DISCRETE, Broken(), "observation is not an array of numbers: the frame has been released"),
+        (DISCRETE, [0, 10**400, 0, 0], "observation is not an array of numbers"),
+        (DISCRETE, iter(CLEAN), "observation must hold numbers"),
+        (DISCRETE, [0, None, 0, 0], "observation must hold numbers"),
         (DISCRETE, (CLEAN, {}), "observation is not an array of numbers"),
         (CONTINUOUS, [[0, 0, 0], [0, np.inf, 0]], "observation[1][1] is inf"),
         (BYTES, [0, 256], "observation[1] is 256, which does not fit its space's dtype, uint8"),
@@ -70,12 +108,40 @@ def test_the_error_for_a_bad_observation_names_the_element(spaces, value, messag
 @pytest.mark.parametrize(
     ("dtype", "number"),
     [(dtype, number) for dtype in ("f2", "f4", "f8") for number in (np.nan, np.inf, -np.inf)]
-    + [("f8", 1e39)],
+    + [("f8", 1e39), (">f8", 1e39)],
 )
 def test_a_box_without_bounds_still_needs_finite_numbers(dtype, number):
     checks = inputs.Inputs(Spaces(Box(-np.inf, np.inf, (2,), dtype), Discrete(2)))
     with pytest.raises(InputError, match=r"observation\[1\] is .*, but must be a finite float32"):
         checks.observation(np.array([0, number], dtype))
+
+
+@pytest.mark.parametrize(
+    ("space", "value", "repaired"),
+    [
+        (MultiDiscrete([5] * 6), [-18, 9, 2.6, np.nan, np.inf, None], [0, 4, 3, 0, 4, 0]),
+        (MultiDiscrete([3, 3], start=[10, -1]), [0, 2**70], [10, 1]),
+        (MultiBinary(2), [-1, 2], [0, 1]),
+        (Box(5, 9, (4,)), [np.nan, -np.inf, np.inf, 1e300], [5, 5, 9, 9]),
+        (Box(-np.inf, np.inf, (3,)), [np.nan, -np.inf, np.inf], [0, 0, 0]),
+        (Box(-3e38, 3e38, (1,)), [np.inf], [0]),
+        (Box(0, 200, (4,), np.uint8), [-1, 256, 0.75, np.nan], [0, 200, 1, 0]),
+        (Box(0, 2**63 - 1, (1,), np.int64), [1e30], [2**63 - 1]),
+        (Box(-np.inf, np.inf, (1,), np.float16), [1e6], [65504]),
+    ],
+    ids=str,
+)
+def test_a_repair_gives_the_nearest_choice_or_a_harmless_number(space, value, repaired):
+    spaces, invalid = Spaces(space, Discrete(2)), InvalidValues("repair")
+    assert inputs.Inputs(spaces, invalid).observation(value) == inputs.Inputs(spaces).observation(repaired)
+    assert invalid.count == len(value)
+
+
+def test_a_wrong_shape_or_key_is_not_repaired():
+    checks = inputs.Inputs(BOARD, InvalidValues("repair"))
+    for value in GOOD | {"board": [0] * 3}, {"board": [0] * 4}:
+        with pytest.raises(InputError):
+            checks.observation(value)
 
 
 @pytest.mark.parametrize("form", [list, np.float32])

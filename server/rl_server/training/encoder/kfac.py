@@ -5,10 +5,11 @@ backpropagated from the distribution's Fisher coordinates. The gradient D that r
 Fisher information as its covariance. This module returns samples whose second moments are the two Kronecker
 factors of that covariance.
 
-For a dense layer or an embedding table, D is a sum of one outer product for each state, and the two vectors
-of each product are the samples. For any other layer (a convolution, a norm, a user's own), the samples are
-random projections of D's rows and of its columns, taken over several groups of states. That needs no
-knowledge of the layer.
+For a dense layer or a table of one-hot inputs, D is a sum of one outer product for each state, and the two
+vectors of each product are the samples. An embedding looks up one row at a time, so its row factor is
+diagonal, and is returned as such: samples could not tell tens of thousands of rows apart. For any other layer
+(a convolution, a norm, a user's own), the samples are random projections of D's rows and of its columns,
+taken over several groups of states. That needs no knowledge of the layer.
 """
 
 from collections import defaultdict
@@ -28,7 +29,7 @@ from rl_server.training.model.actor_critic import Actor
 _PROJECTIONS = 32
 
 _Samples = tuple[Tensor, Tensor, Tensor]
-"""Row samples [n, rows], column samples [n, columns], and the mean Fisher diagonal, summed over states."""
+"""The fields of `FisherFactors` for some states, with the scale summed over them."""
 
 
 class Matrix(NamedTuple):
@@ -54,11 +55,11 @@ class Matrix(NamedTuple):
 class _LayerCall(NamedTuple):
     inputs: Tensor
     outputs: Tensor
-    is_embedding: bool
+    function: Callable[..., Tensor]
 
 
 class _LayerRecorder(TorchFunctionMode):
-    """Records the inputs and outputs of each call of a dense layer or an embedding bag, by its weight."""
+    """Records the inputs and outputs of each call of a dense layer or an embedding, by its weight."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -68,13 +69,20 @@ class _LayerRecorder(TorchFunctionMode):
         self, function: Callable[..., Any], types: Any, arguments: Any = (), keywords: Any = None
     ) -> Any:
         outputs = function(*arguments, **(keywords or {}))
-        is_embedding = function is functional.embedding_bag
-        if (is_embedding or function is functional.linear) and len(arguments) > 1:
+        if (
+            function in (functional.linear, functional.embedding, functional.embedding_bag)
+            and len(arguments) > 1
+        ):
             inputs, weight = arguments[:2]
-            if weight.requires_grad and outputs.requires_grad and inputs.dim() > 1:
-                self.by_weight[id(weight)].append(_LayerCall(inputs.detach().clone(), outputs, is_embedding))
+            if weight.requires_grad and outputs.requires_grad and outputs.dim() > 1:
+                self.by_weight[id(weight)].append(_LayerCall(inputs.detach().clone(), outputs, function))
                 return outputs.clone()  # The next layer may work in place.
         return outputs
+
+    def calls(self, weight: Tensor) -> list[_LayerCall]:
+        """Returns the calls that used a weight, or none if it is tied between layers of different kinds."""
+        calls = self.by_weight[id(weight)]
+        return calls if len({call.function for call in calls}) == 1 else []
 
 
 def estimate_factors(
@@ -88,7 +96,7 @@ def estimate_factors(
         with _LayerRecorder() as recorder:
             outputs.append(actor(steps).outputs)
         coordinates = actor.distribution(outputs[-1], masks).fisher_coordinates()
-        all_calls = [recorder.by_weight[id(weights[matrix.name])] for matrix in matrices]
+        all_calls = [recorder.calls(weights[matrix.name]) for matrix in matrices]
         # Gradients are taken at a recorded layer's outputs, and at the weights of any other layer.
         all_nodes = [
             [call.outputs for call in calls] or [weights[name] for name in matrix.names]
@@ -104,7 +112,11 @@ def estimate_factors(
                 samples.append(_from_projections(matrix.of(dict(zip(matrix.names, gradients, strict=True)))))
     unzipped = (tuple(zip(*samples, strict=True)) for samples in collected)
     factors = [
-        FisherFactors(torch.cat(g), torch.cat(a), float(sum(scales)) / sum(sizes))
+        FisherFactors(
+            torch.stack(g).sum(0) if g[0].dim() == 1 else torch.cat(g),
+            torch.cat(a),
+            float(sum(scales)) / sum(sizes),
+        )
         for g, a, scales in unzipped
     ]
     return factors, torch.cat(outputs).detach()
@@ -112,8 +124,13 @@ def estimate_factors(
 
 def _from_layer_call(matrix: Matrix, call: _LayerCall, gradient: Tensor) -> _Samples:
     """Takes the usual K-FAC samples: the gradients at a layer's outputs, and the layer's inputs."""
+    if call.function is functional.embedding:
+        columns = gradient.flatten(0, -2)
+        diagonal = columns.new_zeros(matrix.rows, dtype=torch.float64)
+        diagonal.index_add_(0, call.inputs.flatten(), columns.double().square().sum(1))
+        return diagonal, columns, diagonal.mean() / columns.shape[1]
     rows, columns = gradient.flatten(0, -2), call.inputs.flatten(0, -2)
-    if call.is_embedding:
+    if call.function is functional.embedding_bag:
         # A table has a row for each input, so it is the transpose of a dense layer on one-hot vectors.
         rows, columns = rows.new_zeros(len(rows), matrix.rows).scatter_(1, columns.long(), 1.0), rows
     elif matrix.bias is not None:

@@ -42,7 +42,10 @@ class FisherFactors(NamedTuple):
     """
 
     rows: Tensor
-    """[n, rows]: the samples of G. For a dense layer, they are the gradients at its outputs."""
+    """[n, rows]: the samples of G. For a dense layer, they are the gradients at its outputs.
+
+    If G is diagonal, this is that diagonal, [rows].
+    """
     columns: Tensor
     """[n, columns]: the samples of A. For a dense layer, they are its inputs."""
     scale: float
@@ -97,6 +100,21 @@ class _DampedFactor:
         return gram
 
 
+class _DampedDiagonal:
+    """A diagonal K-FAC factor, with the methods of `_DampedFactor`."""
+
+    def __init__(self, diagonal: Tensor, damping: float) -> None:
+        self._diagonal = (diagonal / (diagonal.mean() + _EPSILON**2) + damping).float()
+
+    def __call__(self, vectors: Tensor) -> Tensor:
+        return self._diagonal[:, None] * vectors
+
+    def restricted(self, correlations: Tensor) -> "_Side":
+        gains = correlations.square().sum(dim=1) / self._diagonal
+        kept = gains.topk(min(_MAX_GRAM_SIZE, len(gains))).indices.sort().values
+        return _Side(kept.cpu().numpy(), self._diagonal[kept].diag().cpu(), correlations[kept].cpu())
+
+
 class _Side(NamedTuple):
     """The rows, or the columns, of a matrix that an edit may change. Its tensors are on the CPU."""
 
@@ -124,7 +142,8 @@ class Factoriser:
     ) -> None:
         """`residual` is [rows, columns]. Damping gives weight to the directions that the samples lack."""
         self._fisher_scale = fisher.scale + _EPSILON
-        g, a = _DampedFactor(fisher.rows, row_damping), _DampedFactor(fisher.columns, column_damping)
+        g = (_DampedDiagonal if fisher.rows.dim() == 1 else _DampedFactor)(fisher.rows, row_damping)
+        a = _DampedFactor(fisher.columns, column_damping)
 
         # Subspace iteration converges on the top eigenvectors of R A R' G, which are the best left factors.
         probe_shape = residual.shape[1], min(_MAX_RANK + _OVERSAMPLING, *residual.shape)

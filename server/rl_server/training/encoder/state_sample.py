@@ -22,8 +22,8 @@ _SHORT_STEPS = 4
 """The length of a short segment."""
 _COLUMNS = ("steps", "observations", "masks", "memories")
 _GROUPS = 8
-"""The sample is split into this many groups if the model has convolutions, embeddings or a custom body.
-`kfac` gets only one gradient of such layers from each group."""
+"""The sample is split into this many groups if the model has convolutions or a custom body. `kfac` gets only
+one gradient of such layers from each group."""
 
 
 class Segment(NamedTuple):
@@ -65,9 +65,7 @@ class StatePool:
         """`row_steps` is the length of a long segment. Only a model with memory has long segments."""
         self._choices, self._has_memory = actor.distributions.choices, bool(actor.memory_size)
         body, self._device = actor.network.body, actor.device
-        self._groups = (
-            1 if isinstance(body, BuiltIn) and not (body.convolutions or body.embeddings) else _GROUPS
-        )
+        self._groups = 1 if isinstance(body, BuiltIn) and not body.convolutions else _GROUPS
         steps = max(_SHORT_STEPS, min(_MAX_SAMPLE_STEPS, _MAX_SAMPLE_FLOATS // actor.observation_width))
         # Short segments cover more kinds of state. Long ones show how an error in the memory accumulates.
         long = max(2, steps // (4 * row_steps)) if self._has_memory else 0

@@ -1,0 +1,148 @@
+"""Wide ids, raw inputs and fields for the critic alone, through a real server."""
+
+import numpy as np
+import onnxruntime
+import pytest
+from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tuple
+
+from rl_client import ExportedPolicy, InputError, RefusedError
+from rl_server.storage.data_folder import DataFolder
+from rl_shared.spaces.layout import Spaces
+from tests.support.games import play, trains_further
+from tests.support.waiting import bounded_by_steps, eventually
+
+MODELS = "model.custom=tests.support.models"
+WORDS = Spaces(MultiDiscrete([50_000] * 64), Discrete(2))
+
+
+def learn(client, draw):
+    """Plays one-step episodes until training has finished. `draw` gives an observation and its right action.
+
+    Returns the share of right actions afterwards.
+    """
+    rng = np.random.default_rng(0)
+    while client.wait_for_learner(60):
+        (observation, right), episode = draw(rng), client.episode()
+        episode.reward(episode.act(observation) == right)
+        episode.end()
+    tests = [draw(rng) for _ in range(200)]
+    return np.mean([client.episode(explore=False).act(seen) == right for seen, right in tests])
+
+
+@bounded_by_steps
+def test_the_built_in_model_learns_a_word_in_any_of_64_slots_of_50_000(serve, join):
+    def sentence(rng):
+        words, word = np.zeros(64, int), rng.integers(2)
+        words[rng.integers(64)] = 49_998 + word
+        return words, word
+
+    server = serve("stop.steps=2500", "train.lr=0.002")
+    client = join(server, WORDS, seed=0)
+    # The table is generated from a seed, and is not downloaded.
+    assert client.status().bytes_received < 20_000
+    assert learn(client, sentence) > 0.9
+    assert 50_000 * 32 < server.policy()["parameters"] < 50_000 * 33
+
+
+def test_a_custom_model_with_its_own_embedding_takes_as_many_words(serve, join):
+    server = serve(f"{MODELS}:reader")
+    trains_further(join(server, WORDS))
+    assert server.policy()["error"] is None
+
+
+def test_wide_choices_stay_one_hot_for_weights_that_were_stored_so(serve, join, tmp_path):
+    spaces, one_hot = Spaces(Discrete(2000), Discrete(2)), 2000 * 16 + 16 * 2 + 2
+    first = serve("model.embeddings=false", f"data_dir={tmp_path}")
+    join(first, spaces)
+    first.stop()
+    sizes = []
+    for server in serve(f"start_from={tmp_path}"), serve():
+        trains_further(join(server, spaces))
+        sizes.append(server.policy()["parameters"])
+    assert sizes == [one_hot, 2000 * 16 + 16 * 16 + 16 + 16 * 2 + 2]
+
+
+def test_an_attention_model_with_padding_flags_trains_though_games_end_with_no_units(serve, join):
+    server = serve(f"{MODELS}:Squad", "train.batch_size=32")
+    client = join(server, Spaces(Dict(units=Box(-1, 1, (2, 4)), empty=MultiBinary(2)), Discrete(2)))
+    rng = np.random.default_rng(0)
+    while client.status().version < 2:
+        client.wait_for_learner(60)
+        episode = client.episode()
+        episode.reward(episode.act({"units": rng.uniform(-1, 1, (2, 4)), "empty": [0, rng.integers(2)]}))
+        episode.end({"units": np.zeros((2, 4)), "empty": [1, 1]})
+    assert server.policy()["error"] is None
+
+
+@bounded_by_steps
+def test_a_model_gets_an_index_as_the_game_gave_it(serve, join):
+    def card(rng):
+        number = rng.integers(100, 110)
+        return {"card": [number]}, number % 2
+
+    server = serve(f"{MODELS}:Lookup", "stop.steps=1500", "train.lr=0.02")
+    assert (
+        learn(join(server, Spaces(Dict(card=Box(100, 109, (1,), np.int16)), Discrete(2)), seed=0), card) == 1
+    )
+
+
+POKER = Spaces(
+    Dict(deck=Box(0, 1000, (2,)), own=Discrete(2), table=Tuple([Discrete(2), Box(-1, 1, (2,))])), Discrete(2)
+)
+HIDDEN = "model.critic_only=table.0, deck"
+
+
+@bounded_by_steps
+def test_only_the_critic_sees_its_fields_and_the_export_does_not_ask_for_them(serve, join, tmp_path):
+    settings = f"data_dir={tmp_path}", "train.lr=0.01", "train.value_lr=0.01", "stop.steps=2500"
+    server, rng = serve(HIDDEN, *settings), np.random.default_rng(0)
+    client = join(server, POKER, seed=0, previous_actions=1)
+    while client.wait_for_learner(60):
+        own, theirs, deck, episode = (
+            rng.integers(2),
+            rng.integers(2),
+            rng.uniform(0, 1000, 2),
+            client.episode(),
+        )
+        action = episode.act({"deck": deck, "own": own, "table": (theirs, [0, 0])})
+        episode.reward((action == own) + 3 * theirs + deck[1] / 200)
+        episode.end()
+    # Nearly all of the variance is in the hidden fields.
+    assert server.policy()["last_update"]["explained_variance"] > 0.85
+    server.stop()
+
+    file = DataFolder(tmp_path).policy("default").latest
+    policy = ExportedPolicy(file)
+    assert policy.observation_space == Dict(own=Discrete(2), table=Tuple([Box(-1, 1, (2,))]))
+    runtime = onnxruntime.InferenceSession(file)
+    for own in range(2):
+        shipped, whole = {"own": own, "table": [[0, 0]]}, {"deck": None, "own": own, "table": (9, [0, 0])}
+        assert [policy.episode().act(each) for each in (shipped, whole)] == [own, own]
+        (logits,) = runtime.run(None, {"observation": np.float32([[own, 0, 0, 0]])})
+        for hidden in 0, 1:
+            seen = np.float32([[1000 * hidden, 7, own, 0, hidden, 0, 0]])
+            assert client._session.policy(seen, seen[0, :0])[0] == pytest.approx(logits[0])
+
+    with pytest.raises(InputError, match=r"model.critic_only is \['deck'\] now"):
+        serve("model.critic_only=deck", *settings)
+    assert serve("model.critic_only=['deck', 'table.0']", *settings).policy()["steps_trained"] >= 2500
+    # Another run starts from the export, though its critic has other fields.
+    other = Spaces(Dict(**POKER.observation.spaces | {"deck": Discrete(9)}), POKER.action)
+    heir = join(serve(HIDDEN, f"start_from={file}"), other, previous_actions=1)
+    assert heir.episode(explore=False).act({"deck": 0, "own": 1, "table": (0, [0, 0])}) == 1
+    play(heir, 10)
+
+
+@pytest.mark.parametrize(
+    ("names", "message"),
+    [
+        ("dek", "names 'dek', which is not in the observation. Its fields are action_mask, deck"),
+        ("action_mask", "which a shipped game needs"),
+        ("action_mask,deck", "leaves the actor nothing"),
+    ],
+)
+def test_a_wrong_field_for_the_critic_is_refused(names, message, serve, join):
+    server = serve(f"model.critic_only={names}")
+    with pytest.raises(RefusedError, match=message):
+        join(server, Spaces(Dict(action_mask=MultiBinary(2), deck=Discrete(2)), Discrete(2)))
+    eventually(lambda: server.get("/api/status")["policies"] == {})
