@@ -36,12 +36,12 @@ def test_the_built_in_model_learns_a_word_in_any_of_64_slots_of_50_000(serve, jo
         words[rng.integers(64)] = 49_998 + word
         return words, word
 
-    server = serve("stop.steps=2500", "train.lr=0.002")
+    server = serve("stop.steps=3000", "train.minibatch_size=32", "train.epochs=4", "model.hidden=64")
     client = join(server, WORDS, seed=0)
     # The table is generated from a seed, and is not downloaded.
     assert client.status().bytes_received < 20_000
     assert learn(client, sentence) > 0.9
-    assert 50_000 * 32 < server.policy()["parameters"] < 50_000 * 33
+    assert 50_000 * 32 < server.policy()["parameters"] < 50_000 * 35
 
 
 def test_a_custom_model_with_its_own_embedding_takes_as_many_words(serve, join):

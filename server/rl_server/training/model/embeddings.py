@@ -51,8 +51,14 @@ class Embedding(nn.Module):
         )
         self.register_buffer("slots", torch.from_numpy(slots), persistent=False)
         self.table = nn.Parameter(torch.randn(count, size) * (_INITIAL_STD / _GAIN))
-        self.width = len(slots) * size
+        self._pools = len(slots) > 1
+        self.width = (len(slots) + self._pools) * size
 
     def forward(self, choices: Tensor) -> Tensor:
-        """Maps all discrete elements [n, choices] to its own slots' vectors, side by side: [n, width]."""
-        return _GAIN * nn.functional.embedding(choices.index_select(1, self.slots), self.table).flatten(1)
+        """Maps all discrete elements [n, choices] to its own slots' vectors, side by side: [n, width].
+
+        Their sum comes last. Through it, what is learned of an id in one slot holds in every other.
+        """
+        vectors = _GAIN * nn.functional.embedding(choices.index_select(1, self.slots), self.table)
+        pooled = [vectors.sum(dim=1) / math.sqrt(len(self.slots))] if self._pools else []
+        return torch.cat([vectors.flatten(1), *pooled], dim=1)
