@@ -11,9 +11,11 @@ from pathlib import Path
 from typing import NamedTuple
 
 import pytest
+from gymnasium.spaces import Discrete
 
 from rl_client import Client
 from tests.compatibility import bot
+from tests.support.games import trains_further
 from tests.support.prerequisites import require
 from tests.support.programs import run, started
 from tests.support.waiting import bounded_by_steps, eventually
@@ -143,3 +145,18 @@ def test_todays_server_goes_on_from_a_run_that_the_released_one_left(stop, relea
     policy = new.policy()
     assert policy["error"] is None
     assert ("crash" in policy["steps_dropped"]) == (stop == signal.SIGKILL)
+
+
+def test_a_released_run_of_stacked_wide_choices_keeps_its_one_hot_inputs(released, start_server, stack):
+    old = start_server(released)
+    spaces = {"observation_space": Discrete(2000), "action_space": Discrete(2)}
+    client = stack.enter_context(Client(old.link, frame_stack=2, **spaces))
+    trains_further(client)
+    before = old.policy()
+    old.process.terminate()
+    old.process.wait()
+
+    new = start_server(TODAY, old.port)
+    assert new.policy()["version"] >= before["version"]
+    assert new.policy()["parameters"] == before["parameters"] > 2 * 2000 * 32
+    trains_further(client)

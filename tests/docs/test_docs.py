@@ -9,6 +9,7 @@ import pytest
 
 from rl_server import config
 from rl_shared.protocol import messages
+from rl_shared.spaces.real_time import RealTime
 from rl_shared.weights.replica import TensorSpec
 
 DOCS = Path(__file__).parents[2] / "docs"
@@ -48,6 +49,7 @@ def test_the_protocol_page_names_every_field():
         messages.Begun,
         messages.Acknowledged,
         messages.Outcome,
+        RealTime,
         TensorSpec,
     )
     for kind in (*get_args(messages.Message), *parts):

@@ -23,6 +23,10 @@ EVERYTHING = Dict(
 )
 """Every kind of space, with the corners that Gymnasium allows."""
 NESTED = Spaces(Tuple([EVERYTHING, Box(0, 255, (11, 13, 3), np.uint8)]), EVERYTHING)
+PRIVILEGED = Spaces(
+    Dict(secret=Box(0, 5, (2,)), units=MultiDiscrete([5000] * 3, start=[1] * 3)), MultiDiscrete([2, 3])
+)
+"""Wide ids, and a field for `model.critic_only=secret`."""
 
 
 def records(values, spaces=DISCRETE):

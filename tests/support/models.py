@@ -113,3 +113,25 @@ class Calling(nn.Module):
 
     def forward(self, observation):
         return self.function(self.layer(observation))
+
+
+def pointer_and_critic(observation_space, action_space, critic_space):
+    """For `games.PRIVILEGED`: raw fields, logits for part of the action, a shared trunk and a critic's field."""
+    trunk = nn.Embedding(5001, 4)
+
+    class Actor(nn.Module):
+        raw_fields = True
+
+        def __init__(self):
+            super().__init__()
+            self.trunk = trunk
+
+        def forward(self, seen):
+            units = self.trunk(seen["units"])
+            return {"features": units.flatten(1), "logits": [None, units[:, :, 0]]}
+
+    class Critic(Actor):
+        def forward(self, seen):
+            return torch.cat([self.trunk(seen["units"]).flatten(1), seen["secret"]], dim=1)
+
+    return Actor(), Critic()

@@ -1,5 +1,7 @@
 """`rl-client play` and `Client` on games that nobody wrote for them, through a real server."""
 
+import sys
+
 import gym.spaces as old
 import numpy as np
 import pytest
@@ -140,6 +142,7 @@ def test_an_id_is_found_in_the_installed_package_that_registers_it(
         (info / "top_level.txt").write_text(package)
         (info / "entry_points.txt").write_text(plugins)
     monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setitem(sys.modules, "vizdoom", None)
     server = serve()
     assert [play(server, each) for each in ("Doors-5x-v0", "MiniDoor/Hall-v1")] == [0, 0]
     eventually(lambda: server.policy()["episodes"] == 4)

@@ -20,7 +20,7 @@ from rl_server.training.trainer import Trainer
 from rl_shared.spaces.layout import Spaces
 from rl_shared.weights import delta, edits
 from tests.support import models
-from tests.support.games import CONTINUOUS, DISCRETE, NESTED, fragment, trains_further
+from tests.support.games import CONTINUOUS, DISCRETE, NESTED, PRIVILEGED, fragment, trains_further
 from tests.support.learners import CPU, Loop, settings
 from tests.support.server import Server
 from tests.support.simulated_gpu import SIMULATED
@@ -125,6 +125,13 @@ def test_updates_and_imitation_give_what_they_give_on_the_cpu(gpu, algo, spaces,
     for name in ("policy_loss", "vf_loss", "entropy", "imitation_loss", "update_kl"):
         assert metrics[1][name] == pytest.approx(metrics[0][name], rel=0.05, abs=1e-3)
     assert metrics[1]["fitted_kl"] < 0.5 * metrics[1]["update_kl"]
+
+
+@pytest.mark.parametrize("factory", [None, models.pointer_and_critic], ids=["built-in", "custom"])
+def test_embeddings_and_the_critics_own_fields_train_on_the_device(gpu, factory):
+    loop = Loop(PRIVILEGED, "model.critic_only=secret", "train.lr=0.01", device=gpu, factory=factory)
+    metrics = loop.train([fragment(64, PRIVILEGED)])
+    assert metrics["fitted_kl"] < 0.5 * metrics["update_kl"]
 
 
 def test_a_failed_update_is_undone(gpu):

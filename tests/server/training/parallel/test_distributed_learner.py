@@ -16,7 +16,7 @@ from rl_server.training.model.actor_critic import DivergedError
 from rl_server.training.parallel import distributed_learner
 from rl_server.training.parallel.worker import to_arrays
 from tests.support import models, puzzles
-from tests.support.games import DISCRETE, fragment
+from tests.support.games import DISCRETE, PRIVILEGED, fragment
 from tests.support.learners import Loop, settings
 from tests.support.waiting import bounded_by_steps, eventually
 
@@ -64,6 +64,12 @@ def test_it_learns_and_the_ranks_stay_identical(group, algo):
     loop = Loop(game.spaces, algo, *QUICK, "train.max_kl=0.02", distributed=group)
     loop.learn(game, 10)
     assert loop.score(game) > 0.9
+    assert_the_ranks_are_identical(group, loop)
+
+
+def test_ranks_stay_identical_with_a_shared_trunk_and_a_field_for_the_critic(group):
+    loop = Loop(PRIVILEGED, "model.critic_only=secret", factory=models.pointer_and_critic, distributed=group)
+    loop.train([fragment(40, PRIVILEGED, seed) for seed in range(3)])
     assert_the_ranks_are_identical(group, loop)
 
 
