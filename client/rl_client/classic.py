@@ -13,6 +13,7 @@ from typing import Any
 from rl_client.client import Client, Status
 from rl_client.external_env import ExternalEnv, SpacesOnlyEnv
 from rl_client.multi_agent import AgentClient, MultiAgentEpisode
+from rl_client.pace import Pace
 from rl_shared.errors import InputError
 
 _log = logging.getLogger(__name__)
@@ -197,6 +198,10 @@ class PolicyClient:
         if policy is not None and policy not in self._clients:
             raise InputError(f"{policy!r} is not one of the policies {list(self._clients)}")
         return self._clients[next(iter(self._clients)) if policy is None else policy].status()
+
+    def pace(self) -> Pace:
+        """Starts a steady beat, as `Client.pace` does. RLlib's client has no such method."""
+        return next(iter(self._clients.values())).pace()
 
     def close(self) -> None:
         """Closes every connection, as `Client.close` does. RLlib's client does not have this method.

@@ -175,7 +175,8 @@ class Client:
         assert spaces is not None
         if real_time and not real_time.is_met_by(spaces.real_time):
             self.close()
-            raise RefusedError("spaces", f"the server cannot add {real_time} to its spaces; pass them here")
+            problem = "the server is too old to stack frames or actions onto its own spaces"
+            raise RefusedError("spaces", f"{problem}; pass observation_space and action_space")
         self._fps = real_time.fps if real_time else None
         self._context = EpisodeContext(spaces, rng, invalid_values)
         # Every episode refers to the context, so the connection lasts for as long as any of them can play.

@@ -152,6 +152,22 @@ class Episode:
     def __del__(self) -> None:
         self.abandon()
 
+    def _end_with_any(
+        self, observation: object, truncated: bool, metrics: Mapping[str, object] | None
+    ) -> None:
+        """Does what `end` does, for a caller that has no better last observation to offer.
+
+        If a time limit's is unusable, the learner estimates what would have followed from the one before.
+        """
+        if truncated and self._pending is not None:
+            try:
+                last = self._validate(observation)[1]
+            except InputError as error:
+                last, problem = self._pending.observation, f"After a time limit, {error}."
+                self._context.invalid.warn_once("last observation", f"{problem} The one before it stands in.")
+            self._complete_step(last, terminated=False)
+        self.end(metrics=metrics)
+
     def _require_running(self) -> None:
         if self._closed_reason:
             raise ClosedError(self._closed_reason)

@@ -78,7 +78,7 @@ class _Info:
             for name, value in [*(own.items() if isinstance(own, Mapping) else ()), *info.items()]
             if isinstance(value, int | float | np.integer | np.floating | np.bool_)
             and inputs.is_metric_name(name)
-            if -inputs.MAX_NUMBER <= value <= inputs.MAX_NUMBER
+            if abs(value if isinstance(value, int) else float(value)) <= inputs.MAX_NUMBER
         }
         return cls(numbers, bool(numbers.pop("TimeLimit.truncated", False)))
 

@@ -63,4 +63,16 @@ def wrapped_21():
     return Wrapper(Gym21())
 
 
-gym.register("Registered-v0", entry_point=Gym26)
+class Unlimited21(Gym21):
+    """Its first episode would never end, but for the limit that it is registered with."""
+
+    def step(self, action):
+        observation, reward, over, info = super().step(action)
+        return observation, reward, over and not info, {}
+
+
+def made():
+    return gym.make("Registered-v0")
+
+
+gym.register("Registered-v0", entry_point=Unlimited21, max_episode_steps=3)

@@ -116,7 +116,7 @@ class Calling(nn.Module):
 
 
 def pointer_and_critic(observation_space, action_space, critic_space):
-    """For `games.PRIVILEGED`: raw fields, logits for part of the action, a shared trunk and a critic's field."""
+    """For `games.PRIVILEGED`: raw fields, logits for one branch, a shared trunk and a critic's field."""
     trunk = nn.Embedding(5001, 4)
 
     class Actor(nn.Module):

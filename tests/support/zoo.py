@@ -58,6 +58,31 @@ def mask_behind_wrappers(_target=None):
     return wrappers.RecordEpisodeStatistics(wrappers.TimeLimit(MaskByMethod(), 99))
 
 
+class WrappedByHand:
+    def __init__(self):
+        self.env = MaskByMethod()
+        self.observation_space, self.action_space = self.env.observation_space, self.env.action_space
+        self.step = self.env.step
+
+    def reset(self, seed=None):
+        return list(self.env.reset(seed=seed))
+
+
+class FewerDoors(gymnasium.ActionWrapper):
+    def __init__(self):
+        super().__init__(MaskByMethod())
+        self.action_space = Discrete(2)
+
+    def action(self, action):
+        return self.env.legal().argmax()
+
+
+def flattened():
+    game = MaskInObservation()
+    game.allows = lambda action: True
+    return gymnasium.wrappers.FlattenObservation(game)
+
+
 class MaskInObservation(Doors):
     observation_space = Dict(action_mask=MultiBinary(3), turn=Discrete(6))
 
@@ -90,6 +115,15 @@ class EndsOnRubbish(Doors):
         return next(self.endings) if self.turn == 5 else np.zeros((32, 32), np.float32)
 
 
+def cut_off_on_rubbish(_target=None):
+    class CutOff(EndsOnRubbish):
+        def step(self, action):
+            observation, reward, over, _, info = super().step(action)
+            return observation, reward, False, over, info
+
+    return CutOff()
+
+
 class Misreads(Doors):
     """Its second observation has two wrong values, and its second reward one."""
 
@@ -116,6 +150,25 @@ class ByAgent(Doors):
 
     def seen(self):
         return {"left": super().seen(), "right": super().seen()}
+
+
+class Foragers(Doors):
+    """Two agents, whose spaces look like one's."""
+
+    n_agents, action_space = 2, MultiDiscrete([3, 3])
+
+    def step(self, action):
+        return self.seen(), [0, 1], False, False, {}
+
+
+class Batched(Foragers):
+    num_envs = 2
+
+
+class Team(MaskInInfo):
+    """It has several agents, but is played as one."""
+
+    n_agents = 2
 
 
 def vector():

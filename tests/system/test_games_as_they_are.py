@@ -11,6 +11,7 @@ from rl_client import Client, InputError, Shrink
 from rl_client.cli import main
 from rl_shared.protocol.link import Link
 from rl_shared.spaces.layout import Spaces
+from tests.support import zoo
 from tests.support.games import play_until
 from tests.support.gym_zoo import SEED
 from tests.support.server import TOKEN
@@ -33,7 +34,7 @@ def play(monkeypatch):
     return play
 
 
-@pytest.mark.parametrize("game", ["Gym21", "wrapped_21", "Gym23", "Gym25", "Gym26", "Registered-v0"])
+@pytest.mark.parametrize("game", ["Gym21", "wrapped_21", "Gym23", "Gym25", "Gym26", "Registered-v0", "made"])
 def test_each_generation_of_gym_is_seeded_and_its_time_limit_is_a_truncation(game, serve, play, trained_on):
     server = serve("train.batch_size=6")
     assert play(server, f"{GYM_ZOO}:{game}") == 0
@@ -74,6 +75,8 @@ def test_gyms_spaces_are_the_same_as_gymnasiums(serve, join):
         ("MaskInTwoHalves",),
         ("MaskInObservation", "--frame-stack", "2"),
         ("MaskedButtons",),
+        ("WrappedByHand",),
+        ("Team",),
         ("mask_behind_wrappers",),
         ("mask_behind_wrappers", *IN_A_WORKER),
     ],
@@ -86,6 +89,14 @@ def test_a_mask_is_obeyed_wherever_the_game_puts_it_and_reaches_the_learner(game
     # Every branch has one legal choice or none, so nothing is left to chance or to learn.
     assert {each for fragment in trained_on for each in fragment.log_probs} == {0}
     assert (server.policy()["last_update"]["entropy"], server.policy()["last_update"]["grad_norm"]) == (0, 0)
+
+
+@pytest.mark.parametrize(
+    ("game", "cause"), [("FewerDoors", "changes the action space"), ("flattened", "removes 'action_mask'")]
+)
+def test_a_mask_that_a_wrapper_makes_unusable_is_reported_once(game, cause, serve, play, caplog):
+    assert play(serve(), f"{ZOO}:{game}") == 0
+    assert caplog.text.count(f"A wrapper {cause}") == 1
 
 
 def test_an_idle_branch_takes_its_first_value_and_the_others_learn(serve, join):
@@ -114,6 +125,8 @@ def test_an_idle_branch_takes_its_first_value_and_the_others_learn(serve, join):
     [
         (("vector",), "is a vector environment. Name a single one, and pass --copies"),
         (("pettingzoo",), "is a game of several agents"),
+        (("Foragers",), "gives a reward for each of several agents"),
+        (("Batched",), "is a vector environment"),
         (("ByAgent",), "first observation does not fit its spaces: observation must hold numbers"),
         (("DeclaresOtherSpaces",), "observation has shape (4,), but its space has (5,)"),
         (("DeclaresOtherSpaces", "--copies", "1"), "observation has shape (4,), but its space has (5,)"),
@@ -157,6 +170,27 @@ def test_a_finished_games_last_observation_may_hold_anything(flags, serve, play,
     assert play(server, f"{ZOO}:EndsOnRubbish", *flags, episodes=4) == 0
     eventually(lambda: (server.policy()["episodes"], server.policy()["steps_received"]) == (4, 20))
     assert [each for each in caplog.records if each.name.startswith("rl_client")] == []
+
+
+@pytest.mark.parametrize("flags", [(), ("--downscale", "2"), IN_A_WORKER], ids=" ".join)
+def test_after_a_time_limit_the_observation_before_stands_in(flags, serve, play, trained_on, caplog):
+    server = serve("train.batch_size=20")
+    assert play(server, f"{ZOO}:cut_off_on_rubbish", *flags, episodes=4) == 0
+    eventually(lambda: server.policy()["version"] == 1)
+    assert [(each.steps, each.terminated) for each in trained_on] == [(5, False)] * 4
+    assert caplog.text.count("The one before it stands in") == 1
+
+
+def test_a_game_in_real_time_is_reset_again_once_the_client_has_joined(serve, play, monkeypatch):
+    server, policies, reset = serve(), [], zoo.Doors.reset
+
+    def noting(game, **options):
+        policies.append(len(server.get("/api/status")["policies"]))
+        return reset(game, **options)
+
+    monkeypatch.setattr(zoo.Doors, "reset", noting)
+    assert (play(server, f"{ZOO}:MaskInInfo", "--fps=1000", episodes=1), policies) == (0, [0, 1])
+    assert (play(server, f"{ZOO}:MaskInInfo", episodes=1), policies) == (0, [0, 1, 1])
 
 
 def test_a_games_own_loop_may_end_on_anything_too(serve, join):

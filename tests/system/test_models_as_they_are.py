@@ -1,15 +1,18 @@
 """Wide ids, raw inputs and fields for the critic alone, through a real server."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import onnxruntime
 import pytest
 from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tuple
 
 from rl_client import ExportedPolicy, InputError, RefusedError
+from rl_server.storage import checkpoints
 from rl_server.storage.data_folder import DataFolder
 from rl_shared.spaces.layout import Spaces
 from tests.support.games import play, trains_further
-from tests.support.waiting import bounded_by_steps, eventually
+from tests.support.waiting import bounded_by_steps
 
 MODELS = "model.custom=tests.support.models"
 WORDS = Spaces(MultiDiscrete([50_000] * 64), Discrete(2))
@@ -60,6 +63,25 @@ def test_wide_choices_stay_one_hot_for_weights_that_were_stored_so(serve, join, 
         trains_further(join(server, spaces))
         sizes.append(server.policy()["parameters"])
     assert sizes == [one_hot, 2000 * 16 + 16 * 16 + 16 + 16 * 2 + 2]
+
+
+def test_a_new_critic_has_embeddings_though_the_exported_actor_needed_none(serve, join, tmp_path):
+    spaces = Spaces(Dict(own=Discrete(4), words=MultiDiscrete([5000] * 64)), Discrete(2))
+    first = serve("model.critic_only=words", f"data_dir={tmp_path}")
+    join(first, spaces)
+    first.stop()
+    server = serve("model.critic_only=words", f"start_from={tmp_path}")
+    join(server, spaces)
+    stored = checkpoints.newest(DataFolder(server.data_dir).policy("default").checkpoints)
+    assert stored.arrays["learner.module.critic.body.embeddings.0.table"].shape == (5000, 16)
+
+
+def test_a_critic_too_large_for_the_server_is_refused_before_it_is_built(serve, join, monkeypatch):
+    memory = SimpleNamespace(virtual_memory=lambda: SimpleNamespace(total=64 << 30))
+    monkeypatch.setattr("rl_server.training.model.bodies.psutil", memory)
+    spaces = Spaces(Dict(own=Discrete(4), words=MultiDiscrete(2**24 - np.arange(1000))), Discrete(2))
+    with pytest.raises(RefusedError, match="past the limit of 4,294,967,296 that the server's memory sets"):
+        join(serve("model.critic_only=words"), spaces)
 
 
 def test_an_attention_model_with_padding_flags_trains_though_games_end_with_no_units(serve, join):
@@ -145,4 +167,4 @@ def test_a_wrong_field_for_the_critic_is_refused(names, message, serve, join):
     server = serve(f"model.critic_only={names}")
     with pytest.raises(RefusedError, match=message):
         join(server, Spaces(Dict(action_mask=MultiBinary(2), deck=Discrete(2)), Discrete(2)))
-    eventually(lambda: server.get("/api/status")["policies"] == {})
+    assert server.get("/api/status")["policies"] == {}

@@ -228,7 +228,14 @@ def test_a_bot_reaches_its_own_game_as_env_and_the_game_may_drive_itself(serve, 
 def test_a_bots_numbers_and_time_limits_reach_the_server(serve, connect, trained_on):
     server = serve(*SPACES, "train.batch_size=5", "train.fragment_s=60")
     client, limit = connect(server), {"TimeLimit.truncated": True}
-    rubbish = {"board": np.zeros(3), "nan": np.nan, "huge": 10**400, 7: 1, "name": "x", "metrics": {"": 1}}
+    rubbish = {
+        "board": np.zeros(3),
+        "inf": np.float16("inf"),
+        "huge": 10**400,
+        7: 1,
+        "name": "x",
+        "metrics": {"": 1},
+    }
     for value, info, last, ending in (
         (1, {"gold": np.int8(3), "metrics": {"place": 2}}, None, {}),
         (2, rubbish | limit, seen(9), {}),

@@ -17,7 +17,7 @@ _ENTRY = f"observation[{MASK_KEY!r}]"
 _BIT_CHOICES = np.array([[True, False], [True, True]])
 """The legal values of a bit, by its one entry: 0 keeps it off, and 1 lets it be either."""
 _GYMNASIUM_BIT_CHOICES = np.array([[True, False], [False, True], [True, True]])
-"""The same in the form of `MultiBinary.sample`: 0 and 1 force that value, and 2 lets it be either."""
+"""The same for a mask that has a 2, as in `MultiBinary.sample`: 0 and 1 force that value, and 2 is free."""
 
 
 class Masks:
@@ -29,8 +29,6 @@ class Masks:
         # The repairs of the observation's entry are counted when the observation is checked.
         self._entry_invalid = InvalidValues("repair" if self._invalid.repairs else "raise", silent=True)
         self._part_layouts: dict[Path, ActionLayout] = {(): self._layout}
-        self._bit_choices = _BIT_CHOICES
-        """Only a 2 shows that a game uses Gymnasium's form, and not all of its masks need have one."""
 
     def legal(self, observation: Any, mask: object) -> Array | None:
         """Returns [choices], true where a choice may be sampled, or None if there is no mask."""
@@ -94,12 +92,11 @@ class Masks:
         is_bit = np.concatenate([np.full(leaf.counts.sum(), leaf.is_binary) for leaf in layout.leaves])
         is_bit_entry = np.delete(is_bit, np.flatnonzero(is_bit)[:: 1 + per_bit])
         entries = _whole_numbers(given, 1 + is_bit_entry.reshape(given.shape), name, invalid)
-        if (entries == 2).any():
-            self._bit_choices = _GYMNASIUM_BIT_CHOICES
+        bit_choices = _GYMNASIUM_BIT_CHOICES if (entries == 2).any() else _BIT_CHOICES
         allowed = np.ones(layout.choices, bool)
         allowed[~is_bit] = entries[~is_bit_entry]
         if per_bit:
-            allowed[is_bit] = self._bit_choices[entries[is_bit_entry].astype(int)].ravel()
+            allowed[is_bit] = bit_choices[entries[is_bit_entry].astype(int)].ravel()
         return allowed
 
 

@@ -60,7 +60,8 @@ def _doctor(options: argparse.Namespace) -> int:
 
 def _make_envs(options: argparse.Namespace) -> SingleEnv | EnvPool:
     RealTime.of(options.frame_stack, options.previous_actions)  # Raises before any game is started.
-    spec = EnvSpec(options.env, (), options.downscale, options.bits, options.invalid)
+    runs_on = bool(options.fps and options.server)
+    spec = EnvSpec(options.env, (), options.downscale, options.bits, options.invalid, runs_on)
     if options.targets is not None:
         specs = {f"target {t}": spec._replace(arguments=(t,)) for t in read_targets(options.targets)}
     elif options.copies is not None:

@@ -1,4 +1,4 @@
-"""Gives every generation of the Gym API the interface of today's Gymnasium, and collects a game's masks.
+"""Gives every generation of the Gym API the interface of today's Gymnasium.
 
     gym up to 0.21     seed(seed); reset() -> observation; step() -> four values
     gym 0.22 to 0.25   reset(seed=, return_info=); step() -> four or five values
@@ -9,9 +9,7 @@ is also why Shimmy is not used: it has one wrapper for 0.21 and one for 0.26, an
 """
 
 import inspect
-import logging
-from collections.abc import Iterator, Mapping
-from itertools import islice
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import gymnasium
@@ -19,17 +17,22 @@ from gymnasium.spaces import Dict, Tuple
 from gymnasium.utils.step_api_compatibility import convert_to_terminated_truncated_step_api
 
 from rl_client.acting import inputs
+from rl_client.acting.context import dry_run
+from rl_client.acting.distributions import Distribution
 from rl_client.acting.invalid import InvalidValues
 from rl_client.acting.masks import Masks
+from rl_client.envs import wrappers
+from rl_client.envs.mask_sources import MaskSources
 from rl_shared.errors import InputError
 from rl_shared.spaces.description import MASK_KEY
 from rl_shared.spaces.layout import Spaces
 from rl_shared.spaces.old_gym import to_gymnasium
 
-_log = logging.getLogger(__name__)
-
 Env = gymnasium.Env[Any, Any]
-_MAX_WRAPPERS = 100
+
+_SIGNS_OF_SEVERAL = "num_envs", "n_agents", "num_agents", "possible_agents", "agents"
+_FOR_A_VECTOR = "Name a single one, and pass --copies N for several"
+_FOR_AGENTS = "Play it in your own loop, with one episode of a Client for each agent"
 
 
 class EnvAdapter(Env):
@@ -43,19 +46,20 @@ class EnvAdapter(Env):
 
     def __init__(self, env: Any, name: str, invalid: InvalidValues) -> None:
         """Raises `InputError`, which calls the game `name`, if it is of a kind that cannot be played."""
+        env, self._max_steps = wrappers.without_standard_wrappers(env)
         _require_one_agent(env, name)
-        self._env, self._name = env, name
+        self._env, self._name, self._steps = env, name, 0
         spaces = Spaces(to_gymnasium(env.observation_space), to_gymnasium(env.action_space))
         self.observation_space, self.action_space = spaces.observation, spaces.action
-        self._masks = Masks(spaces, invalid) if spaces.actions.choices else None
-        layers = list(islice(_layers(env), _MAX_WRAPPERS))
-        self._mask_source = next((each for each in layers if hasattr(each, "action_masks")), None)
-        self._takes_seed = all(_reset_takes(each, "seed") for each in layers)
-        self._takes_return_info = all(_reset_takes(each, "return_info") for each in layers) and any(
-            "return_info" in _reset_parameters(each) for each in layers
+        self._mask_sources = MaskSources(env, spaces, invalid)
+        # A standard wrapper passes the arguments of `reset` on, so the layer below must take them too.
+        resetting = wrappers.layers(env, standard_only=True)
+        self._takes_seed = all(_reset_takes(each, "seed") for each in resetting)
+        self._takes_return_info = all(_reset_takes(each, "return_info") for each in resetting) and any(
+            "return_info" in _reset_parameters(each) for each in resetting
         )
-        hides_mask = any(map(_has_mask_entry, layers)) and not _has_mask_entry(env)
-        self._warns_of_hidden_mask = self._masks is not None and hides_mask
+        if any(hasattr(env, each) for each in _SIGNS_OF_SEVERAL):
+            self._require_one_reward(spaces)
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> Any:
         arguments: dict[str, Any] = {"return_info": True} if self._takes_return_info else {}
@@ -63,7 +67,7 @@ class EnvAdapter(Env):
             arguments["seed"] = seed
         elif seed is not None and callable(getattr(self._env, "seed", None)):
             self._env.seed(seed)
-        result = self._env.reset(**arguments)
+        result, self._steps = self._env.reset(**arguments), 0
         observation, info = result if self._includes_info(result) else (result, None)
         return observation, self._mask_info(info if isinstance(info, Mapping) else {})
 
@@ -74,11 +78,15 @@ class EnvAdapter(Env):
                 f"the step of {self._name} must return (observation, reward, terminated, truncated, info)"
             )
         observation, reward, *flags, info = result
-        done = [each is not None and bool(inputs.one_number("the step's end flag", each)) for each in flags]
+        names = ("terminated", "truncated") if flags[1:] else ("done",)
+        done = [
+            x is not None and bool(inputs.one_number(name, x)) for name, x in zip(names, flags, strict=True)
+        ]
         info = dict(info) if isinstance(info, Mapping) else {}
         step: Any = observation, reward, *done, info
         _, _, terminated, truncated, _ = convert_to_terminated_truncated_step_api(step)
-        if not (terminated or truncated):
+        self._steps += 1
+        if not (terminated or truncated or self._steps >= self._max_steps):
             return observation, reward, False, False, self._mask_info(info)
         metrics = {"metrics": info["metrics"]} if isinstance(info.get("metrics"), Mapping) else {}
         return None if terminated else observation, reward, bool(terminated), not terminated, metrics
@@ -88,29 +96,53 @@ class EnvAdapter(Env):
 
     def _includes_info(self, result: object) -> bool:
         """Whether `reset` returned (observation, info), and not an observation that looks the same."""
-        if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], Mapping | None)):
+        if not (
+            isinstance(result, tuple | list) and len(result) == 2 and isinstance(result[1], Mapping | None)
+        ):
             return False
         space = self.observation_space
         second = space[1] if isinstance(space, Tuple) and len(space) == 2 else None
         return not (isinstance(second, Dict) and result[1] and result[1].keys() == second.spaces.keys())
 
     def _mask_info(self, info: Mapping[str, object]) -> dict[str, object]:
-        if self._masks is None:
-            return {}
-        given = {f"info[{MASK_KEY!r}]": info.get(MASK_KEY)}
-        if self._mask_source is not None:
-            method = self._mask_source.action_masks
-            given["action_masks()"] = method() if callable(method) else method
-        mask = self._masks.combine({name: each for name, each in given.items() if each is not None})
-        if mask is None and self._warns_of_hidden_mask:
-            self._warns_of_hidden_mask = False
-            _log.warning(
-                "A wrapper removes %r from the observations of %s, so illegal actions may be chosen. "
-                "Take that wrapper off: nested observations need no flattening.",
-                MASK_KEY,
-                self._name,
-            )
+        mask = self._mask_sources.read(info)
         return {} if mask is None else {MASK_KEY: mask}
+
+    def _require_one_reward(self, spaces: Spaces) -> None:
+        """Takes one step, since the spaces of several games or agents can look like those of one."""
+        observation, info = self.reset()
+        distribution, repairing = Distribution(spaces), InvalidValues("repair", silent=True)
+        check_first_observation(self, observation, info, "repair")
+        legal = Masks(spaces, repairing).legal(observation, info.get(MASK_KEY))
+        sample, _ = distribution.choose(distribution.default_outputs, legal, None)
+        reward = self._env.step(distribution.to_action(sample))[1]
+        if isinstance(reward, Mapping) or inputs.numbers("reward", reward, repairing).size > 1:
+            if hasattr(self._env, "num_envs"):
+                raise InputError(f"{self._name} is a vector environment. {_FOR_A_VECTOR}")
+            raise InputError(f"{self._name} gives a reward for each of several agents. {_FOR_AGENTS}")
+
+
+def check_first_observation(env: Env, observation: object, info: Mapping[str, object], invalid: str) -> None:
+    """Raises `InputError` unless what a new environment shows fits its own spaces.
+
+    Call it before the client joins, because a new policy keeps the first spaces that it is given.
+    """
+    try:
+        dry_run(Spaces(env.observation_space, env.action_space), invalid).check(
+            observation, info.get(MASK_KEY)
+        )
+    except InputError as error:
+        raise InputError(f"the game's first observation does not fit its spaces: {error}") from None
+
+
+def convert(function: Callable[[object], object], observation: object, *, is_last: bool) -> object:
+    """Returns `function(observation)`, or None for an episode's last observation that it refuses."""
+    try:
+        return None if is_last and observation is None else function(observation)
+    except InputError:
+        if is_last:
+            return None
+        raise
 
 
 def close(env: object) -> None:
@@ -122,28 +154,11 @@ def close(env: object) -> None:
 def _require_one_agent(env: Any, name: str) -> None:
     bases = {each.__name__ for each in type(env).__mro__}
     if bases & {"VectorEnv", "VecEnv"} or getattr(env, "is_vector_env", False):
-        raise InputError(
-            f"{name} is a vector environment. Name a single one, and pass --copies N for several"
-        )
+        raise InputError(f"{name} is a vector environment. {_FOR_A_VECTOR}")
     if bases & {"AECEnv", "ParallelEnv", "MultiAgentEnv"} or callable(getattr(env, "action_space", None)):
-        raise InputError(
-            f"{name} is a game of several agents, as in PettingZoo. Play it in your own loop, with one "
-            "episode of a Client for each agent"
-        )
+        raise InputError(f"{name} is a game of several agents, as in PettingZoo. {_FOR_AGENTS}")
     if not all(hasattr(env, part) for part in ("observation_space", "action_space", "reset", "step")):
         raise InputError(f"{name} returned a {type(env).__name__}, not a Gymnasium environment")
-
-
-def _layers(env: Any) -> Iterator[Any]:
-    """Yields the outermost wrapper first, and the game itself last."""
-    yield env
-    while getattr(env, "unwrapped", env) is not env and hasattr(env, "env"):
-        yield (env := env.env)
-
-
-def _has_mask_entry(env: object) -> bool:
-    parts = getattr(getattr(env, "observation_space", None), "spaces", None)
-    return isinstance(parts, Mapping) and MASK_KEY in parts
 
 
 def _reset_parameters(env: Any) -> Mapping[str, inspect.Parameter]:

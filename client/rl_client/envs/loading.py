@@ -28,6 +28,8 @@ class EnvSpec(NamedTuple):
     downscale: int = 1
     bits: int = 8
     invalid: Mode = "raise"
+    runs_on: bool = False
+    """Whether the game goes on in real time while the client joins its server."""
 
     def make(self) -> Env:
         """Makes the environment, or raises `InputError`. Only the calling thread may use the result."""
@@ -94,8 +96,9 @@ class _ShrunkEnv(Env):
         return self._shrink(observation), info
 
     def step(self, action: Any) -> Any:
-        observation, reward, terminated, *rest = self._env.step(action)
-        return None if terminated else self._shrink(observation), reward, terminated, *rest
+        observation, reward, terminated, truncated, info = self._env.step(action)
+        shrunk = adapter.convert(self._shrink, observation, is_last=terminated or truncated)
+        return shrunk, reward, terminated, truncated, info
 
     def close(self) -> None:
         self._env.close()

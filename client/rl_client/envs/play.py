@@ -3,14 +3,11 @@
 from collections.abc import Callable, Generator
 from typing import Any
 
-from rl_client.acting.context import dry_run
-from rl_client.envs.adapter import Env
+from rl_client.envs.adapter import Env, check_first_observation
 from rl_client.envs.loading import EnvSpec
 from rl_client.episode import Episode
 from rl_client.pace import Pace
-from rl_shared.errors import InputError
 from rl_shared.spaces.description import MASK_KEY
-from rl_shared.spaces.layout import Spaces
 
 Steps = Generator[float | None, None, None]
 """A generator that plays as it is iterated. It yields the return when an episode ends, and otherwise None."""
@@ -20,19 +17,11 @@ Reset = tuple[Any, dict[str, Any]]
 """The first observation of an episode, and its info."""
 
 
-def checked_reset(env: Env, seed: int | None, invalid: str) -> Reset:
-    """Resets a new environment, and raises `InputError` unless what it shows fits its own spaces.
-
-    This comes before the client joins, because a new policy keeps the first spaces that it is given.
-    """
+def checked_reset(env: Env, spec: EnvSpec, seed: int | None) -> Reset | None:
+    """Resets a new environment and checks it. Returns the result, unless it will be too old to play from."""
     observation, info = env.reset(seed=seed)
-    try:
-        dry_run(Spaces(env.observation_space, env.action_space), invalid).check(
-            observation, info.get(MASK_KEY)
-        )
-    except InputError as error:
-        raise InputError(f"the game's first observation does not fit its spaces: {error}") from None
-    return observation, info
+    check_first_observation(env, observation, info, spec.invalid)
+    return None if spec.runs_on else (observation, info)
 
 
 def play(
@@ -58,7 +47,7 @@ def play(
             observation, reward, terminated, truncated, info = env.step(action)
             episode.reward(reward)
             if terminated or truncated:
-                episode.end(observation, not terminated, info.get("metrics"))
+                episode._end_with_any(observation, not terminated, info.get("metrics"))
                 yield episode.total_reward
                 observation, info = env.reset()
                 episode = start()
@@ -83,17 +72,17 @@ class SingleEnv:
     """One environment in this process, with the same interface as `EnvPool`. The creating thread owns it."""
 
     def __init__(self, spec: EnvSpec, seed: int | None) -> None:
-        self._env = spec.make()
+        self._env, self._seed = spec.make(), seed
         self.observation_space, self.action_space = self._env.observation_space, self._env.action_space
         try:
-            self._first = checked_reset(self._env, seed, spec.invalid)
+            self._first = checked_reset(self._env, spec, seed)
         except BaseException:
             self.close()
             raise
 
     def play(self, start: Callable[[], Episode], make_ready: ReadyFactory, episodes: int | None) -> Steps:
         """Plays without end. Episodes here never overlap, so the caller can simply stop after `episodes`."""
-        return play(self._env, start, make_ready(), None, self._first)
+        return play(self._env, start, make_ready(), self._seed, self._first)
 
     def close(self) -> None:
         self._env.close()

@@ -3,7 +3,6 @@
 import importlib
 import importlib.metadata
 import importlib.util
-import inspect
 import re
 import sys
 from collections.abc import Iterator
@@ -31,8 +30,7 @@ def make(env_id: str, module_name: str) -> Any:
             return _make_with_gym(env_id)
         if next(loaders, None) is None:
             raise _not_found(env_id, module_name)
-    # Gymnasium's own checker would fail on values that `play` accepts, such as a last observation of None.
-    return gymnasium.make(env_id, disable_env_checker=True)
+    return gymnasium.make(env_id)
 
 
 def _register_more(env_id: str, *, search: bool) -> Iterator[str]:
@@ -82,10 +80,8 @@ def _gym_ids() -> Any:
 
 def _make_with_gym(env_id: str) -> Any:
     gym = importlib.import_module("gym")
-    # The checker of gym 0.24 and later uses a name that numpy 2 has removed.
-    has_checker = "disable_env_checker" in inspect.signature(gym.make).parameters
     try:
-        return gym.make(env_id, **({"disable_env_checker": True} if has_checker else {}))
+        return gym.make(env_id)
     except gym.error.Error as error:
         raise InputError(f"cannot make {env_id}: {error}") from error
 
@@ -99,7 +95,7 @@ def _not_found(env_id: str, module_name: str) -> InputError:
         gymnasium.spec(env_id)
     except gymnasium.error.Error as error:  # Its message suggests the nearest id.
         cause = str(error).strip()
+    if module_name or any(re.match(pattern, env_id) for pattern in _KNOWN_PACKAGES):
+        return InputError(f"cannot make {env_id}: {cause}")
     advice = f"If a module registers it, put that module's name first, as in my_module:{env_id}"
-    if module_name:
-        return InputError(f"cannot make {module_name}:{env_id}: {cause}")
     return InputError(f"cannot make {env_id}: {cause} {advice}")

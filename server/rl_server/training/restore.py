@@ -16,24 +16,29 @@ from rl_server.storage.policy_file import SavedPolicy
 from rl_server.storage.recovery import StoredRun
 from rl_server.training.algo.learner import Learner, require_same_shapes
 from rl_server.training.model.bodies import ModelError
+from rl_server.training.model.embeddings import embedded_counts
 from rl_server.training.model.onnx_export import check_graph
+from rl_server.training.model.preprocessor import InputLayout
 from rl_shared.spaces.layout import Spaces
 
 _log = logging.getLogger(__name__)
 
 
 def with_stored_inputs(settings: Settings, source: StoredRun | SavedPolicy | None) -> Settings:
-    """Turns `model.embeddings` off for stored weights that have none, so that they keep their inputs."""
-    if source is None:
-        return settings
+    """Turns `model.embeddings` off if stored weights read wide choices as one-hot, so that they fit."""
     if isinstance(source, StoredRun):
-        names = [name.removeprefix("learner.module.") for name in source.checkpoint.arrays]
+        names = {name.removeprefix("learner.module.") for name in source.checkpoint.arrays}
+        spaces, bodies = source.spaces, ["actor.network.body", "critic.body"]
+    elif source is not None:
+        names, bodies = {*source.manifest.tensors}, ["network.body"]
+        spaces = Spaces.described(source.manifest.observation_space, source.manifest.action_space)
     else:
-        names = [f"actor.{name}" for name in source.manifest.tensors]
-    has_table = bool({"actor.network.body.table", "critic.body.table"} & {*names})
-    if not has_table or any(
-        name.startswith(("actor.network.body.embeddings.", "critic.body.embeddings.")) for name in names
-    ):
+        return settings
+    counts = InputLayout.of(spaces.observations.starts(), settings.model.images).counts
+    has_table, has_embeddings = (
+        any(f"{body}.{tensor}" in names for body in bodies) for tensor in ("table", "embeddings.0.table")
+    )
+    if has_embeddings or not (has_table and embedded_counts(counts)):
         return settings
     return settings.model_copy(update={"model": settings.model.model_copy(update={"embeddings": False})})
 

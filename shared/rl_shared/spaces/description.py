@@ -96,6 +96,12 @@ def difference(name: str, one: Space[Any], other: Space[Any]) -> tuple[str, obje
     return None
 
 
+def listed_values(description: Description) -> int:
+    """Counts the bounds that a description lists element by element."""
+    own = (len(description.get(field, ())) for field in ("low", "high", "nvec"))
+    return sum(count for count in own if count > 1) + sum(map(listed_values, description.get("spaces", ())))
+
+
 def subscript(index: tuple[int, ...]) -> str:
     """Formats an array index for an error message, such as `[2][0]`."""
     return "".join(f"[{i}]" for i in index)

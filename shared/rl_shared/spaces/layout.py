@@ -16,7 +16,16 @@ from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, Space, Tuple
 
 from rl_shared.errors import InputError, ProtocolError
 from rl_shared.packing import Array
-from rl_shared.spaces.description import MASK_KEY, Description, Path, build, children, describe, difference
+from rl_shared.spaces.description import (
+    MASK_KEY,
+    Description,
+    Path,
+    build,
+    children,
+    describe,
+    difference,
+    listed_values,
+)
 from rl_shared.spaces.real_time import RealTime
 
 MAX_OBSERVATION_BYTES = 8_000_000
@@ -189,7 +198,12 @@ class Spaces:
         if not real_time.stacks:
             return replace(self, real_time=real_time)
         size = real_time.frame_stack * self.observations.dtype.itemsize
+        size += real_time.previous_actions * sum(x.size * x.dtype.itemsize for x in self.actions.leaves)
         _require_size("the stacked observation's bytes", size, 1, MAX_OBSERVATION_BYTES)
+        # The stack's description is checked later too, but building one that is far too long takes seconds.
+        listed = real_time.frame_stack * listed_values(self.descriptions[0])
+        listed += real_time.previous_actions * listed_values(self.descriptions[1])
+        _require_size("the stacked bounds that differ by element", listed, 0, MAX_DESCRIPTION_BYTES // 4)
         real_time = replace(real_time, observation_space=self.descriptions[0])
         stacked = Spaces(real_time.stacked_space(self.observation, self.action), self.action, real_time, self)
         for leaf in stacked.observations.leaves:
@@ -214,7 +228,7 @@ class Spaces:
         """Whether each observation has an `action_mask` entry that marks the legal choices."""
         if (entries := self.mask_entries) is None or not self.actions.choices:
             return False
-        # An action of bits alone may go with an entry of that name that is no mask of them.
+        # If the only choices are a MultiBinary's, an entry of the wrong size is an ordinary field.
         return 0 not in self.actions.mask_sizes or (entries > 0 and entries in self.actions.mask_sizes)
 
     @property

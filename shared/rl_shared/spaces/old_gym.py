@@ -4,6 +4,8 @@ from typing import Any
 
 from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tuple
 
+from rl_shared.errors import InputError
+
 
 def to_gymnasium(space: Any) -> Any:
     """Returns the Gymnasium space that equals one of `gym`'s. Anything else is returned as it is."""
@@ -13,6 +15,8 @@ def to_gymnasium(space: Any) -> Any:
     if "Tuple" in kinds:
         return Tuple(map(to_gymnasium, space.spaces))
     if "Box" in kinds:
+        if not (space.low <= space.high).all():  # gym allows it, and Gymnasium does not.
+            raise InputError(f"{space!s:.200} has a low bound above its high one")
         return Box(space.low, space.high, space.shape, space.dtype)
     if "Discrete" in kinds:
         return Discrete(int(space.n), start=int(getattr(space, "start", 0)))  # gym 0.22 added `start`.

@@ -47,10 +47,10 @@ def test_a_mask_may_be_flat_or_nested_like_the_action(action, mask, expected):
     assert legal(action, mask) == expected
 
 
-def test_a_game_that_has_shown_gymnasiums_form_for_bits_is_read_in_it_from_then_on():
+def test_a_mask_means_the_same_whatever_came_before_it():
     masks = Masks(Spaces(Box(0, 1), MultiBinary(2)))
     masks.legal(0, np.int8([2, 0]))
-    assert masks.legal(0, np.int8([1, 0])).tolist() == [False, True, True, False]
+    assert masks.legal(0, np.int8([1, 0])).tolist() == [True, True, True, False]
 
 
 def test_an_entry_that_fits_no_mask_of_bits_is_reported_and_stays_an_observation(caplog):

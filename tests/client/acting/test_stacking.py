@@ -1,6 +1,6 @@
 import numpy as np
 import pytest
-from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, Tuple
+from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tuple
 
 from rl_client import InputError
 from rl_client.acting.inputs import Inputs, split
@@ -62,6 +62,7 @@ def test_stacking_neither_makes_an_image_nor_moves_its_channels(shape, is_last):
         (Box(0, 1), RealTime(0), "frame_stack is 0"),
         (Box(0, 1), RealTime(1, 65), "previous_actions is 65, but must be a whole number from 0 to 64"),
         (Box(0, 1, (1000, 1000)), RealTime(3), "stacked observation's bytes come to 12,000,000"),
+        (MultiDiscrete(np.arange(9000) + 2), RealTime(64), "bounds that differ by element come to 576,000"),
         (Dict(previous_actions=Box(0, 1)), RealTime(1, 1), "has a field 'previous_actions' already"),
     ],
 )

@@ -128,10 +128,13 @@ def test_updates_and_imitation_give_what_they_give_on_the_cpu(gpu, algo, spaces,
 
 
 @pytest.mark.parametrize("factory", [None, models.pointer_and_critic], ids=["built-in", "custom"])
-def test_embeddings_and_the_critics_own_fields_train_on_the_device(gpu, factory):
-    loop = Loop(PRIVILEGED, "model.critic_only=secret", "train.lr=0.01", device=gpu, factory=factory)
-    metrics = loop.train([fragment(64, PRIVILEGED)])
-    assert metrics["fitted_kl"] < 0.5 * metrics["update_kl"]
+def test_embeddings_and_the_critics_own_fields_train_as_on_the_cpu(gpu, factory):
+    loops = [
+        Loop(PRIVILEGED, "model.critic_only=secret", device=each, factory=factory) for each in (CPU, gpu)
+    ]
+    on_cpu, on_gpu = (loop.train([fragment(64, PRIVILEGED)]) for loop in loops)
+    for name in ("policy_loss", "vf_loss", "entropy", "update_kl"):
+        assert on_gpu[name] == pytest.approx(on_cpu[name], rel=0.05, abs=1e-4)
 
 
 def test_a_failed_update_is_undone(gpu):

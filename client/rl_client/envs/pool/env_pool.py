@@ -57,6 +57,8 @@ class EnvPool:
         self._play_requested, self._stopping = threading.Event(), threading.Event()
         self._results: queue.SimpleQueue[float | BaseException | None] = queue.SimpleQueue()
         """The return of each episode, and any error that restarting a worker cannot fix."""
+        self._misfits: set[str] = set()
+        """The workers that have shown values which do not fit their own spaces."""
         self._problem = "none has answered"
         self._threads = [
             threading.Thread(target=self._supervise, args=(*named, index, len(specs)), daemon=True)
@@ -123,8 +125,10 @@ class EnvPool:
             except (WorkerError, InputError, OSError) as error:
                 if self._stopping.is_set():
                     return
-                is_input_error = isinstance(error, InputError) or getattr(error, "is_input_error", False)
-                if self._spaces is None and is_input_error:
+                if isinstance(error, InputError):
+                    self._misfits.add(name)
+                is_hopeless = len(self._misfits) == count or getattr(error, "is_input_error", False)
+                if self._spaces is None and is_hopeless:
                     self._results.put(error)
                     return
                 if env is not None and env.last_reply_at - started > _MAX_RETRY_S:
@@ -140,7 +144,7 @@ class EnvPool:
 
     def _run_worker(self, env: RemoteEnv, spec: EnvSpec, seed: int | None) -> None:
         spaces = env.make()
-        first = checked_reset(env, seed, spec.invalid) if self._spaces is None else None
+        first = checked_reset(env, spec, seed) if self._spaces is None else None
         self._check_spaces(spaces)
         self._play_requested.wait()
         if (request := self._request) is None:

@@ -6,6 +6,7 @@ Only plain data is sent to the parent. No object of the game's own classes is co
 import signal
 import traceback
 from contextlib import suppress
+from functools import partial
 from typing import Any, NamedTuple
 
 from gymnasium.spaces import Dict, Space, Tuple
@@ -13,7 +14,7 @@ from gymnasium.spaces import Dict, Space, Tuple
 from rl_client.acting import inputs
 from rl_client.acting.invalid import InvalidValues
 from rl_client.envs import com, console
-from rl_client.envs.adapter import Env
+from rl_client.envs.adapter import Env, convert
 from rl_client.envs.loading import EnvSpec
 from rl_client.envs.pool import kill_with_parent
 from rl_shared.errors import InputError
@@ -82,8 +83,9 @@ def _reset(env: Env, seed: int | None, invalid: InvalidValues) -> tuple[object, 
 
 def _step(env: Env, action: object, invalid: InvalidValues) -> tuple[object, ...]:
     observation, reward, terminated, truncated, info = env.step(action)
+    to_plain = partial(_plain_observation, env.observation_space, invalid=invalid)
     return (
-        None if terminated else _plain_observation(env.observation_space, observation, invalid),
+        convert(to_plain, observation, is_last=terminated or truncated),
         inputs.one_number("reward", reward, invalid),
         terminated,
         truncated,

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from rl_server.config.critic_only import actor_space, critic_only_fields
 from rl_server.config.settings import ModelSettings
-from rl_server.training.model.bodies import BuiltIn, ModelError, dense
+from rl_server.training.model.bodies import BuiltIn, ModelError, bounded_built_in, dense
 from rl_server.training.model.custom import CustomActor, CustomCritic, Factory, make_modules
 from rl_server.training.model.distribution import Distribution, DistributionFactory
 from rl_server.training.model.examples import example_observations
@@ -130,7 +130,7 @@ class Actor(nn.Module):
             (x for x in self.observations.starts() if x[0].path not in hidden), settings
         )
         if module is None:
-            body: BuiltIn | CustomActor = BuiltIn(self.senses.layout, settings)
+            body: BuiltIn | CustomActor = bounded_built_in(self.senses.layout, settings)
         else:
             examples = self.senses(example_observations(self.observations.leaves, 2))
             body = CustomActor(module, actor_space(spaces, settings), self.senses.layout, spaces, examples)
@@ -198,7 +198,7 @@ class Critic(nn.Module):
         layout = actor.preprocessor.layout.joined(self.preprocessor.layout)
         self.body: BuiltIn | CustomCritic
         if module is None:
-            self.body = BuiltIn(layout, settings, extra=remembered)
+            self.body = bounded_built_in(layout, settings, extra=remembered)
             self.last = dense(self.body.width, 1, gain=0.01)
         else:
             self.body = CustomCritic(

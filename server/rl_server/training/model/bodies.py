@@ -5,6 +5,7 @@ from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
+import psutil
 import torch
 from torch import Tensor, nn
 
@@ -15,6 +16,9 @@ from rl_shared.errors import Error
 
 _LARGE_IMAGE_SIDE = 48
 """If both sides of an image have at least this many pixels, the first convolution has a stride of 4."""
+_MAX_VOCABULARIES = 1024
+_BYTES_PER_TRAINED_WEIGHT = 16
+"""A float32 weight, its gradient, and Adam's two moments."""
 _MAX_CELLS = 100
 """Feature maps are halved down to this many cells, so the model's size hardly depends on the image's."""
 
@@ -60,6 +64,10 @@ class BuiltIn(nn.Module):
         stacks = [_convolutions(*image.shape) for image in layout.images]
         self.convolutions = nn.ModuleList(stack for stack, _ in stacks)
         vocabularies = embedded_counts(counts) if settings.embeddings else []
+        if len(vocabularies) > _MAX_VOCABULARIES:
+            raise ModelError(
+                f"{len(vocabularies):,} vocabularies are past the limit of {_MAX_VOCABULARIES:,}"
+            )
         embeddings = [Embedding(counts, count) for count in vocabularies]
         self.embeddings = nn.ModuleList(embeddings)
         one_hot = np.flatnonzero(~np.isin(counts, vocabularies))
@@ -93,6 +101,18 @@ class BuiltIn(nn.Module):
         for layer in self.rest:
             features = self.activation(layer(features))
         return BodyOutput(features)
+
+
+def bounded_built_in(layout: InputLayout, settings: ModelSettings, extra: int = 0) -> BuiltIn:
+    """Makes the built-in body, or raises `ModelError` before allocating one too large to train here."""
+    with torch.device("meta"):
+        weights = sum(each.numel() for each in BuiltIn(layout, settings, extra).parameters())
+    if weights > (limit := psutil.virtual_memory().total // _BYTES_PER_TRAINED_WEIGHT):
+        reason = (
+            f"a network needs {weights:,} weights, past the limit of {limit:,} that the server's memory sets"
+        )
+        raise ModelError(f"{reason}: shrink the observation, or the model on the server")
+    return BuiltIn(layout, settings, extra)
 
 
 def _sum_of_rows(table: Tensor, rows: Tensor) -> Tensor:

@@ -211,7 +211,9 @@ class CustomCritic(Custom):
 
 def _raw_paths(module: nn.Module, space: Space[Any]) -> frozenset[Path]:
     """Returns the fields that the module's `raw_fields` attribute names. True names all of them."""
-    names = getattr(module, "raw_fields", None) or ()
+    names = getattr(module, "raw_fields", None)
+    if names is None or names is False:
+        return frozenset()
     if names is True:
         return frozenset(leaf.path for leaf in leaves(space, ""))
     names = [names] if isinstance(names, str | int) else names

@@ -62,7 +62,7 @@ def test_raw_fields_arrive_as_the_game_gave_them(names):
 
 
 def test_the_actor_gets_neither_the_critics_fields_nor_their_spaces():
-    space, actor, critic, given = Tuple([Discrete(5), Box(0, 9, (1,)), Discrete(7)]), Spy("1"), Spy(), []
+    space, actor, critic, given = Tuple([Discrete(5), Box(0, 9, (1,)), Discrete(7)]), Spy(0), Spy(), []
 
     def factory(observation_space, action_space, critic_space):
         given.extend((observation_space, critic_space))
@@ -70,11 +70,12 @@ def test_the_actor_gets_neither_the_critics_fields_nor_their_spaces():
 
     spaces = Spaces(space, Discrete(2))
     networks = make_networks(spaces, ModelSettings(critic_only="0"), factory)
+    networks[0].preprocessor.normalisers[0].mean.fill_(2)
     inputs = networks[0].preprocessor(flat(spaces, (4, [2.5], 6)).expand(2, -1))
     networks[0].network.body(inputs)
     networks[1](inputs, [])
     assert given == [Tuple(space.spaces[1:]), space]
-    assert [[each[0].item() for each in spy.got] for spy in (actor, critic)] == [[2.5, 6], [4, 2.5, 6]]
+    assert [[each[0].item() for each in spy.got] for spy in (actor, critic)] == [[2.5, 6], [4, 0.5, 6]]
 
 
 @pytest.mark.parametrize(
@@ -209,12 +210,12 @@ def test_choices_are_embedded_if_they_are_wide_or_many(counts, embedded):
 
 
 def test_slots_of_one_vocabulary_share_a_table_in_the_actor_and_in_the_critic():
-    space = Dict(hand=MultiDiscrete([5000, 3, 5000]), last=Discrete(5000), story=MultiDiscrete([2**24] * 2))
+    space = Dict(hand=MultiDiscrete([5000, 3, 5000]), last=Discrete(5000), story=MultiDiscrete([2**22] * 2))
     with torch.device("meta"):
         networks = make_networks(Spaces(space, Discrete(2)), ModelSettings(), None)
     for body in networks[0].network.body, networks[1].body:
         assert [(each.slots.tolist(), each.table.shape) for each in body.embeddings] == [
             ([0, 2, 3], (5000, 16)),
-            ([4, 5], (2**24, 1)),
+            ([4, 5], (2**22, 2)),
         ]
         assert body.table.shape == (3, 256)
