@@ -15,7 +15,7 @@ _MAX_ONE_HOT_WIDTH = 1 << 15
 """Narrower ones are embedded too, the costliest first, until the one-hot inputs of the rest are this few."""
 _MIN_SIZE, _MAX_SIZE = 4, 32
 _MAX_TABLE_WEIGHTS = 1 << 23
-_GAIN = 64.0
+_GAIN = 24.0
 """A table's entries are stored this many times smaller than they are used. Adam moves every weight at about
 one speed, and a row is updated only when its id occurs, so without this gain a row would hardly move."""
 _INITIAL_STD = 0.1
