@@ -78,7 +78,7 @@ class Episode:
         self._begin_step(PendingStep(run, version, encoded, memory, legal, sample, log_prob))
         action = self._context.distribution.to_action(sample)
         if self._context.stacker is not None:
-            self._stacked = encoded, _as_record(self._context.inputs.action(action))
+            self._stacked = encoded, inputs.as_record(self._context.inputs.action(action))
         return action
 
     def record(self, observation: object, action: object, mask: object = None) -> None:
@@ -96,7 +96,7 @@ class Episode:
         self._kind = DEMONSTRATION
         self._begin_step(PendingStep(None, 0, encoded, _NO_MEMORY, legal, sample, 0.0, demonstrated=True))
         if self._context.stacker is not None:
-            self._stacked = encoded, _as_record(leaves)
+            self._stacked = encoded, inputs.as_record(leaves)
 
     def reward(self, value: object) -> None:
         """Adds `value` to the reward for the last action. Call it any number of times between actions.
@@ -210,7 +210,3 @@ class Episode:
         pending, self._pending = self._pending, None
         if pending is not None and self._outbox is not None:
             self._outbox.put(Step(self._number, self._steps - 1, pending, observation, terminated))
-
-
-def _as_record(leaves: list[Array]) -> bytes:
-    return b"".join(leaf.tobytes() for leaf in leaves)

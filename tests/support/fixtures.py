@@ -3,6 +3,7 @@
 import pytest
 
 from rl_client import Client
+from rl_client.cli import main
 from rl_server.training.trainer import Trainer
 from tests.support.games import DISCRETE
 from tests.support.proxy import Proxy
@@ -38,3 +39,11 @@ def trained_on(monkeypatch):
         Trainer, "train", lambda self, batch, *a: fragments.extend(batch) or train(self, batch, *a)
     )
     return fragments
+
+
+@pytest.fixture
+def client_command(monkeypatch):
+    """`rl-client` as a function, kept from changing this process's signal handlers and logging."""
+    monkeypatch.setattr("signal.signal", lambda *_: None)
+    monkeypatch.setattr("logging.basicConfig", lambda **_: None)
+    return main

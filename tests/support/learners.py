@@ -4,6 +4,7 @@ import numpy as np
 import torch
 
 from rl_client.acting.context import EpisodeContext
+from rl_client.acting.inputs import Inputs
 from rl_client.buffer.outbox import Outbox
 from rl_client.buffer.steps import to_fragments
 from rl_client.episode import Episode
@@ -27,6 +28,11 @@ limit_threads(1)
 
 def settings(*assignments):
     return config.load(assignments=["model.hidden=16,16", "train.epochs=2", "seed=0", *assignments])
+
+
+def flat(spaces, observation):
+    record = np.frombuffer(Inputs(spaces).observation(observation), spaces.observations.dtype)
+    return torch.from_numpy(spaces.observations.flatten(record))
 
 
 def learner(*assignments, spaces=DISCRETE, device=CPU):

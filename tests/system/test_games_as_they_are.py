@@ -8,7 +8,6 @@ import pytest
 from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tuple
 
 from rl_client import Client, InputError, Shrink
-from rl_client.cli import main
 from rl_shared.protocol.link import Link
 from rl_shared.spaces.layout import Spaces
 from tests.support import zoo
@@ -22,14 +21,14 @@ IN_A_WORKER = "--targets", "one"
 
 
 @pytest.fixture
-def play(monkeypatch):
+def play(client_command):
     """Runs the command in this process, and returns its exit status."""
-    monkeypatch.setattr("signal.signal", lambda *_: None)
-    monkeypatch.setattr("logging.basicConfig", lambda **_: None)
 
     def play(server, game, *flags, episodes=2):
         link = Link(server.url, TOKEN).with_secret()
-        return main(["play", game, "--server", link, "--episodes", str(episodes), f"--seed={SEED}", *flags])
+        return client_command(
+            ["play", game, "--server", link, "--episodes", str(episodes), f"--seed={SEED}", *flags]
+        )
 
     return play
 

@@ -7,7 +7,6 @@ import pytest
 from gymnasium.spaces import Box, Discrete
 
 from rl_client import ExportedPolicy, InputError, RefusedError
-from rl_client.cli import main
 from rl_server.storage.data_folder import DataFolder
 from rl_shared.spaces.layout import Spaces
 from tests.support.games import DISCRETE, play
@@ -84,16 +83,16 @@ def test_a_client_that_stacks_otherwise_is_told_what_the_policy_does(serve, join
     eventually(lambda: server.policy()["steps_received"] == 30)
 
 
-def test_play_takes_the_stack_and_the_pace_from_an_export(serve, tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr("signal.signal", lambda *_: None)
-    monkeypatch.setattr("logging.basicConfig", lambda **_: None)
+def test_play_takes_the_stack_and_the_pace_from_an_export(
+    serve, client_command, tmp_path, monkeypatch, capsys
+):
     server, game = serve(f"data_dir={tmp_path}"), ["play", "tests.support.zoo:MaskInInfo", "--episodes=1"]
     flags = "--frame-stack=2", "--previous-actions=1", "--fps=50", "--token", TOKEN
-    assert main([*game, "--server", server.url, *flags]) == 0
+    assert client_command([*game, "--server", server.url, *flags]) == 0
     server.stop()
 
     rates, file = [], str(DataFolder(tmp_path).policy("default").latest)
     monkeypatch.setattr("rl_client.pace.Pace.wait", lambda pace: rates.append(pace.fps))
-    assert (main([*game, "--file", file]), rates) == (0, [50] * 5)
-    assert main([*game, "--file", file, "--frame-stack=3"]) == 1
+    assert (client_command([*game, "--file", file]), rates) == (0, [50] * 5)
+    assert client_command([*game, "--file", file, "--frame-stack=3"]) == 1
     assert "was trained with frame_stack=2 and previous_actions=1" in capsys.readouterr().err

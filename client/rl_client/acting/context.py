@@ -39,9 +39,9 @@ class EpisodeContext:
     def check(self, observation: object, mask: object = None, *action: object) -> None:
         """Raises `InputError` if an episode would refuse these values, or this optional recorded action."""
         self.inputs.observation(observation)
-        self.masks.legal(observation, mask)
+        allowed = self.masks.allowed(observation, mask)
         for each in action:
-            self.distribution.to_sample(self.inputs.action(each), self.masks.allowed(observation, mask))
+            self.distribution.to_sample(self.inputs.action(each), allowed)
 
 
 def make_rng(seed: int | None) -> np.random.Generator:

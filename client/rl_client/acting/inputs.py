@@ -1,7 +1,7 @@
 """Validates a game's observations, actions, rewards and metrics, and copies them into the wire's form."""
 
 import reprlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from numbers import Number
 from typing import Any
 
@@ -65,7 +65,7 @@ class Inputs:
         if self._fast_path is not None and (record := self._fast_path.record(value)) is not None:
             return record
         values = split(self._spaces.observation, value, "observation")
-        return b"".join(each.tobytes() for each in self._checked(self._spaces.observations.leaves, values))
+        return as_record(self._checked(self._spaces.observations.leaves, values))
 
     def action(self, value: object) -> list[Array]:
         """Returns one flat array for each leaf of the action: a Box's values, or else indices from 0."""
@@ -104,6 +104,11 @@ class Inputs:
             nearest = np.nan_to_num(np.rint(given.astype(np.float64) - start)).clip(0, counts - 1)
             index = np.where(valid, index, nearest)
         return np.asarray(index, leaf.dtype)
+
+
+def as_record(leaves: Iterable[Array]) -> bytes:
+    """Joins the checked values of a space's leaves into the bytes of one record."""
+    return b"".join(leaf.tobytes() for leaf in leaves)
 
 
 def finite(leaf: Leaf, given: Array, invalid: InvalidValues) -> Array:

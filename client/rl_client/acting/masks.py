@@ -89,7 +89,7 @@ class Masks:
         self, layout: ActionLayout, given: Array, per_bit: int, name: str, invalid: InvalidValues
     ) -> Array:
         """Expands a flat mask that has one entry, or none, for each bit of a MultiBinary."""
-        is_bit = np.concatenate([np.full(leaf.counts.sum(), leaf.is_binary) for leaf in layout.leaves])
+        is_bit = layout.is_bit
         is_bit_entry = np.delete(is_bit, np.flatnonzero(is_bit)[:: 1 + per_bit])
         entries = _whole_numbers(given, 1 + is_bit_entry.reshape(given.shape), name, invalid)
         bit_choices = _GYMNASIUM_BIT_CHOICES if (entries == 2).any() else _BIT_CHOICES

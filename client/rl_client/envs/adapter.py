@@ -18,9 +18,7 @@ from gymnasium.utils.step_api_compatibility import convert_to_terminated_truncat
 
 from rl_client.acting import inputs
 from rl_client.acting.context import dry_run
-from rl_client.acting.distributions import Distribution
 from rl_client.acting.invalid import InvalidValues
-from rl_client.acting.masks import Masks
 from rl_client.envs import wrappers
 from rl_client.envs.mask_sources import MaskSources
 from rl_shared.errors import InputError
@@ -111,12 +109,12 @@ class EnvAdapter(Env):
     def _require_one_reward(self, spaces: Spaces) -> None:
         """Takes one step, since the spaces of several games or agents can look like those of one."""
         observation, info = self.reset()
-        distribution, repairing = Distribution(spaces), InvalidValues("repair", silent=True)
         check_first_observation(self, observation, info, "repair")
-        legal = Masks(spaces, repairing).legal(observation, info.get(MASK_KEY))
+        context = dry_run(spaces, "repair")
+        distribution, legal = context.distribution, context.masks.legal(observation, info.get(MASK_KEY))
         sample, _ = distribution.choose(distribution.default_outputs, legal, None)
         reward = self._env.step(distribution.to_action(sample))[1]
-        if isinstance(reward, Mapping) or inputs.numbers("reward", reward, repairing).size > 1:
+        if isinstance(reward, Mapping) or inputs.numbers("reward", reward, context.invalid).size > 1:
             if hasattr(self._env, "num_envs"):
                 raise InputError(f"{self._name} is a vector environment. {_FOR_A_VECTOR}")
             raise InputError(f"{self._name} gives a reward for each of several agents. {_FOR_AGENTS}")

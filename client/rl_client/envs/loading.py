@@ -38,12 +38,10 @@ class EnvSpec(NamedTuple):
             env = EnvAdapter(game, self.name, InvalidValues(self.invalid))
             if (self.downscale, self.bits) == (1, 8):
                 return env
-            options: dict[str, Any] = {
-                "downscale": self.downscale,
-                "bits": self.bits,
-                "invalid": self.invalid,
-            }
-            return _ShrunkEnv(env, Shrink(env.observation_space, **options))
+            space = env.observation_space
+            return _ShrunkEnv(
+                env, Shrink(space, downscale=self.downscale, bits=self.bits, invalid=self.invalid)
+            )
         except InputError:
             adapter.close(game)
             raise

@@ -1,6 +1,7 @@
 """A policy as one standalone ONNX file: the clients' graph, with a replica's weights inside it."""
 
 from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import groupby
 from pathlib import Path
 
@@ -32,6 +33,11 @@ class SavedPolicy:
     weights: dict[str, Floats]
     data: bytes
     """The contents of the whole file."""
+
+    @cached_property
+    def actor_spaces(self) -> Spaces:
+        """The spaces of what the actor sees, without any fields of the critic alone."""
+        return Spaces.described(self.manifest.observation_space, self.manifest.action_space)
 
 
 def write(path: Path, model: Model, replica: Replica, manifest: Manifest) -> None:

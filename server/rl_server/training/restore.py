@@ -19,7 +19,6 @@ from rl_server.training.model.bodies import ModelError
 from rl_server.training.model.embeddings import embedded_counts
 from rl_server.training.model.onnx_export import check_graph
 from rl_server.training.model.preprocessor import InputLayout
-from rl_shared.spaces.layout import Spaces
 
 _log = logging.getLogger(__name__)
 
@@ -30,8 +29,8 @@ def with_stored_inputs(settings: Settings, source: StoredRun | SavedPolicy | Non
         names = {name.removeprefix("learner.module.") for name in source.checkpoint.arrays}
         spaces, bodies = source.spaces, ["actor.network.body", "critic.body"]
     elif source is not None:
-        names, bodies = {*source.manifest.tensors}, ["network.body"]
-        spaces = Spaces.described(source.manifest.observation_space, source.manifest.action_space)
+        names = {*source.manifest.tensors}
+        spaces, bodies = source.actor_spaces, ["network.body"]
     else:
         return settings
     counts = InputLayout.of(spaces.observations.starts(), settings.model.images).counts
@@ -46,10 +45,8 @@ def with_stored_inputs(settings: Settings, source: StoredRun | SavedPolicy | Non
 def load_actor(learner: Learner, saved: SavedPolicy) -> None:
     """Loads an exported actor. The critic and the optimisers stay new."""
     # Only what the actor sees must match, so the critic's own fields may come and go.
-    exported = Spaces.described(saved.manifest.observation_space, saved.manifest.action_space)
-    if found := exported.difference(
-        actor_space(learner.spaces, learner.settings.model), learner.spaces.action
-    ):
+    seen = actor_space(learner.spaces, learner.settings.model)
+    if found := saved.actor_spaces.difference(seen, learner.spaces.action):
         raise ModelError("{} is {!s} in this game, but {!s} in {}".format(*found, saved.path))
     weights = {
         name: torch.tensor(saved.weights[name]) for name in saved.manifest.tensors if name in saved.weights

@@ -137,6 +137,11 @@ class ActionLayout:
         self.mask_sizes = {self.choices - skipped * bits: 2 - skipped for skipped in (2, 1, 0)}
         """The lengths that a flat mask may have, each with its entries for one bit of a MultiBinary."""
 
+    @cached_property
+    def is_bit(self) -> Array:
+        """[choices]: true for the two choices of each bit of a MultiBinary."""
+        return np.concatenate([np.full(leaf.counts.sum(), leaf.is_binary) for leaf in self.leaves])
+
     @property
     def mask_needs(self) -> str:
         """Says how long a flat mask must be, for an error message."""

@@ -66,7 +66,7 @@ class StatePool:
         self._choices, self._has_memory = actor.distributions.choices, bool(actor.memory_size)
         body, self._device = actor.network.body, actor.device
         self._groups = 1 if isinstance(body, BuiltIn) and not body.convolutions else _GROUPS
-        steps = max(_SHORT_STEPS, min(_MAX_SAMPLE_STEPS, _MAX_SAMPLE_FLOATS // actor.observation_width))
+        steps = max(_SHORT_STEPS, min(_MAX_SAMPLE_STEPS, _MAX_SAMPLE_FLOATS // actor.observations.width))
         # Short segments cover more kinds of state. Long ones show how an error in the memory accumulates.
         long = max(2, steps // (4 * row_steps)) if self._has_memory else 0
         # Both dicts are keyed by the segments' nominal length.

@@ -99,11 +99,8 @@ class Network(nn.Module):
             memory_outputs = [rows[steps.present]]
         # A skip connection bypasses the memory, so behaviour that needs no memory is learned just as fast.
         features = torch.cat([features, *memory_outputs], dim=1)
-        outputs = logits if self.last is None else self.last(features)
-        if logits is not None:
-            outputs = (logits if self.last is None else torch.cat([outputs, logits], 1)).index_select(
-                1, self.order
-            )
+        parts = [] if self.last is None else [self.last(features)]
+        outputs = parts[0] if logits is None else torch.cat([*parts, logits], 1).index_select(1, self.order)
         if self.log_std is not None:
             outputs = torch.cat([outputs, self.log_std.expand(len(outputs), -1)], dim=1)
         return ActorOutput(outputs, features, memory_outputs, memory)
@@ -136,7 +133,6 @@ class Actor(nn.Module):
             body = CustomActor(module, actor_space(spaces, settings), self.senses.layout, spaces, examples)
         self.network = Network(spaces, body, settings)
         self.distributions = DistributionFactory(spaces.actions)
-        self.observation_width = spaces.observations.width
         self.memory_size = 0 if self.network.memory is None else self.network.memory.state_size
 
     @property

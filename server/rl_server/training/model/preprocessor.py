@@ -168,7 +168,7 @@ class Preprocessor(nn.Module):
         # Binary features are not standardised, because a rare one would become a very large value.
         adapts = [np.full(x.size, x.is_box and x.dtype != bool) for x, _ in self.numbers]
         number_adapts = np.concatenate([np.zeros(0, bool), *adapts]) & settings.normalise
-        self.number_count = len(number_adapts)
+        self.number_count = self.layout.number_count
         self.scales = nn.ModuleList([Normaliser(number_adapts)] if self.number_count else [])
         for image in self.images:
             per_channel = np.full((image.shape[0], 1, 1), settings.normalise and image.leaf.dtype != bool)

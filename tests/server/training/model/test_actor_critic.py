@@ -4,7 +4,6 @@ import torch
 from gymnasium.spaces import Box, Discrete, MultiBinary, MultiDiscrete
 from torch import distributions, nn
 
-from rl_client.acting.inputs import Inputs
 from rl_server.config.settings import ModelSettings
 from rl_server.training.encoder.first_version import as_tensors
 from rl_server.training.model.actor_critic import Actor, Steps
@@ -14,13 +13,8 @@ from rl_server.training.model.onnx_export import check_graph, export_graph
 from rl_server.training.trainer import Trainer
 from rl_shared.spaces.layout import Spaces
 from tests.support.games import DISCRETE, NESTED, fragment
-from tests.support.learners import CPU, Loop, settings
+from tests.support.learners import CPU, Loop, flat, settings
 from tests.support.models import Doing, Habits, branching
-
-
-def flat(spaces, observation):
-    record = np.frombuffer(Inputs(spaces).observation(observation), spaces.observations.dtype)
-    return torch.from_numpy(spaces.observations.flatten(record))
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,6 @@ import torch
 from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tuple
 from torch import nn
 
-from rl_client.acting.inputs import Inputs
 from rl_server.config.settings import ModelSettings
 from rl_server.training.algo.learner import Learner
 from rl_server.training.model.actor_critic import Actor, Steps, make_networks
@@ -19,15 +18,10 @@ from rl_server.training.model.onnx_export import export_graph
 from rl_shared.errors import Error
 from rl_shared.spaces.layout import Spaces
 from tests.support.games import DISCRETE, EVERYTHING, fragment, records
-from tests.support.learners import CPU, Loop, settings, update
+from tests.support.learners import CPU, Loop, flat, settings, update
 from tests.support.models import Calling
 
 MIXED = Spaces(Box(-10, 10, (4,)), Dict(aim=Box(-1, 1, (1,)), fire=Discrete(2), move=MultiDiscrete([2, 3])))
-
-
-def flat(spaces, observation):
-    record = np.frombuffer(Inputs(spaces).observation(observation), spaces.observations.dtype)
-    return torch.from_numpy(spaces.observations.flatten(record))
 
 
 def giving(function):
