@@ -50,6 +50,49 @@ class Board(gymnasium.Env):
         return (*parts, *singles.tolist(), *self._floats.reshape(7, 12).copy())
 
 
+class Couriers(gymnasium.Env):
+    """Two couriers collect parcels on a small grid, and a collected parcel appears again somewhere else.
+
+    The action has a branch for each courier's move. A move off the grid, or to where the other one stands, is
+    masked.
+    """
+
+    SIZE, PARCELS, STEPS = 6, 2, 50
+    _MOVES = np.array([(0, 0), (1, 0), (-1, 0), (0, 1), (0, -1)])
+
+    observation_space = Box(0, SIZE - 1, (2 * (2 + PARCELS),))
+    action_space = MultiDiscrete([len(_MOVES)] * 2)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self._places, self._steps = self.np_random.integers(self.SIZE, size=(2 + self.PARCELS, 2)), 0
+        return self._observe()
+
+    def step(self, action):
+        couriers, parcels = np.split(self._places, [2])
+        couriers += self._MOVES[action]
+        collected = (parcels[:, None] == couriers).all(2).any(1)
+        parcels[collected] = self.np_random.integers(self.SIZE, size=(collected.sum(), 2))
+        self._steps += 1
+        observation, info = self._observe()
+        return observation, float(collected.sum()), False, self._steps == self.STEPS, info
+
+    def _observe(self):
+        targets = self._places[:2, None] + self._MOVES
+        legal = ((targets >= 0) & (targets < self.SIZE)).all(2) & (targets != self._places[1::-1, None]).any(
+            2
+        )
+        legal[:, 0] = True
+        return self._places.ravel().astype(np.float32), {"action_mask": legal.ravel()}
+
+
+def cart_pole_without_speeds():
+    """It shows only the cart's position and the pole's angle, so balancing needs memory."""
+    env = gymnasium.make("CartPole-v1")
+    space = Box(env.observation_space.low[::2], env.observation_space.high[::2])
+    return gymnasium.wrappers.TransformObservation(env, lambda observation: observation[::2], space)
+
+
 def minatar():
     from minatar.gym import BaseEnv
 

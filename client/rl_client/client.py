@@ -24,6 +24,7 @@ from rl_client.errors import FORKED, ClosedError, UnreachableError
 from rl_client.pace import Pace
 from rl_client.sync.cache import Cache
 from rl_client.sync.network_thread import FLUSH_S, NetworkThread
+from rl_client.sync.saved_steps import SavedSteps
 from rl_client.sync.session import Session
 from rl_shared.errors import InputError, RefusedError
 from rl_shared.protocol.link import Link
@@ -54,11 +55,11 @@ class Status:
     bytes_sent: int
     bytes_received: int
     steps_sent: int
-    """Steps that have been uploaded."""
+    """Steps that have been uploaded, with any that an earlier start of the game had left."""
     steps_queued: int
-    """Steps that are waiting to be uploaded."""
+    """Steps that are waiting to be uploaded. After `close()`, those left on disk for the next start."""
     steps_dropped: int
-    """Steps that will never be uploaded. This is normal when a game is faster than the learner."""
+    """Steps that will never be uploaded."""
     drop_reasons: dict[str, int]
     """`steps_dropped` by reason, such as "stale" or "outbox_full". docs/client.md lists the reasons."""
     demonstrations_stored: int
@@ -115,8 +116,8 @@ class Client:
         - `policy`: the name of the policy to train. Each name is a separate model.
         - `name`: how the server lists this client. The default is the host name and process id.
         - `max_upload`, `max_download`: bandwidth caps, such as "256kbit". The default is no cap.
-        - `cache_dir`: where weights are kept, so that a restart downloads only what it missed and can start
-          while the server is down. The default is the user's cache folder.
+        - `cache_dir`: where weights and unsent steps are kept, so that a restart loses no play, downloads
+          only what it missed and can start while the server is down. The default is the user's cache folder.
         - `seed`: seeds the sampling of actions.
         - `timeout`: seconds to wait for the first policy, or None for no limit. With 0 there is no wait: pass
           both spaces, and the game acts at random until the policy arrives.
@@ -168,7 +169,8 @@ class Client:
         self._session = session = Session(hello, self._outbox, upload_bps)
         self._get_policy: Callable[[], Policy | None] = lambda: session.policy
         cache = Cache(Path(folder).expanduser(), server.url, hello.policy)
-        self._network = NetworkThread(server, session, self._outbox, cache, cache_fallback_s)
+        self._saved = SavedSteps(cache.path.with_suffix(".unsent"), hello.client, self._outbox)
+        self._network = NetworkThread(server, session, self._outbox, cache, self._saved, cache_fallback_s)
         if timeout != 0:
             self._wait_for_policy(server.url, timeout, on_progress or (lambda *_: None))
         spaces = declared or self._session.spaces
@@ -256,7 +258,7 @@ class Client:
             bytes_sent=self._network.bytes_sent,
             bytes_received=self._network.bytes_received,
             steps_sent=uploader.steps_sent,
-            steps_queued=len(self._outbox) + uploader.steps_unsent,
+            steps_queued=uploader.steps_queued + self._saved.own_steps,
             steps_dropped=sum(dropped.values()),
             drop_reasons=dropped,
             demonstrations_stored=uploader.demonstrations_stored,
@@ -271,7 +273,8 @@ class Client:
     def close(self, timeout: float = FLUSH_S) -> None:
         """Abandons open episodes, waits up to `timeout` seconds for queued steps to upload, and disconnects.
 
-        Calling it again, or in a forked child, does nothing.
+        Steps that are still unsent stay in the cache folder, for the game's next start. Calling it again, or
+        in a forked child, does nothing.
         """
         if self._closed or self._outbox.is_inherited:
             return

@@ -51,6 +51,10 @@ class Policy(Schema):
     """The mean return of the last 100 training episodes."""
     metrics: dict[str, float]
     """The game's own numbers, as means over the same episodes."""
+    recent_return_mean: float | None = None
+    """The mean return of the last 10 training episodes."""
+    play_hours: float = 0.0
+    """For how long games have played training episodes, summed over the games."""
     evaluation_episodes: int
     evaluation_return_mean: float | None
     """The mean over at most 100 episodes of the last evaluated version. If that version has fewer than 10,
@@ -78,6 +82,16 @@ class Policy(Schema):
     """Steps that wait for the learner, or are in the batch that it is training on."""
     steps_dropped: dict[str, int]
     """Steps that were received and will never be trained on, by reason."""
+    steps_replayed: int = 0
+    """Stored steps that have been learned from again, counting each use."""
+    reuse: float | None = None
+    """Replayed steps for each trained one."""
+    replaying: bool = False
+    """Whether the latest update learned from stored play, and not from a fresh batch."""
+    steps_stored: int = 0
+    """Steps of play on disk."""
+    stored_bytes: int = 0
+    """The disk space that they take."""
     batch_size: int
     steps_wanted: int
     """Steps that the next batch still lacks."""
@@ -100,6 +114,8 @@ class Policy(Schema):
         means = {"return": self.return_mean, "evaluation": self.evaluation_return_mean, "lag": self.lag_mean}
         parts = [f"version {self.version}", f"{self.steps_trained:,} steps"]
         parts += [f"{label} {value:.1f}" for label, value in means.items() if value is not None]
+        if self.reuse:
+            parts.append(f"reuse {self.reuse:.0f}x")
         if size := self.update_bytes:
             parts.append(f"update {size:,} B of {self.weights_bytes:,} B ({self.weights_bytes / size:.0f}x)")
         return ", ".join(parts)

@@ -77,15 +77,21 @@ class Loop:
         )
 
     def take(self, demonstrations=False):
+        return join_consecutive(self.upload(demonstrations))
+
+    def upload(self, demonstrations=False):
         sent = to_fragments(self.outbox.take(10**6, demonstrations=demonstrations), self.spaces)
         memory = 0 if demonstrations else self.policy.memory_size
         uploads = (fragment.encode([each], self.spaces) for each in sent)
         received = [each for data in uploads for each in fragment.decode(data, self.spaces, memory)]
         assert [fragment.invalid_reason(each, self.spaces) for each in received] == [None] * len(sent)
-        return join_consecutive([(b"", each) for each in received])
+        return [(b"", each) for each in received]
 
     def train(self, fragments=None, imitation=None):
         made = self.trainer.train(self.take() if fragments is None else fragments, imitation)
+        return self.apply(made)
+
+    def apply(self, made):
         self.last = Delta(self.receiver.version + 1, made.encoded.replica.checksum, made.encoded.data)
         self.receiver.apply(self.last)
         self.history.append(made.encoded)

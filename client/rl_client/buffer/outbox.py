@@ -1,8 +1,9 @@
 """The queue of steps that the game has played and the network thread has not uploaded yet.
 
-The steps of a version are uploaded in the order they were played, and are dropped only for their age or
+The steps of a version are uploaded in the order they were played, and are passed over only for their age or
 version. So the learner gets continuous stretches of play, which favour neither short episodes nor long ones.
-Demonstrations have their own queue, because they never go stale.
+Steps that are passed over are late. They move to a second queue if the server takes such steps, and are
+otherwise dropped. Demonstrations have their own queue, because they never go stale.
 """
 
 import bisect
@@ -19,7 +20,7 @@ MAX_DEMONSTRATION_BYTES = 256 << 20
 _STEP_OBJECT_BYTES = 500
 """An estimate of the memory that one step takes besides its observation."""
 
-_REASONS = ("stale", "outbox_full", "no_policy", "unfinished", "closed", "unconfirmed")
+_REASONS = ("stale", "outbox_full", "no_policy", "unfinished", "closed", "unconfirmed", "cache_full")
 
 
 class Outbox:
@@ -34,18 +35,28 @@ class Outbox:
         # counts the episode's last step here.
         self._lock = threading.RLock()
         self._steps: deque[Step] = deque()
+        self._late: deque[Step] = deque()
         self._demonstrations: deque[Step] = deque()
         self._outcomes: deque[tuple[bytes | None, Outcome]] = deque()
         self._dropped = Counter(dict.fromkeys(_REASONS, 0))
         self._run: bytes | None = None
         self._min_version = 0
         self.capacity = MAX_STEPS
+        """The most fresh steps, and the most late ones."""
+        self.keeps_late = False
+        self.steps_put = 0
+        """How many steps have entered the queue of fresh ones."""
         self.demonstrations_dropped = self.outcomes_dropped = 0
         self.is_inherited = False
         """Whether this is a forked child's copy, which no thread uploads from."""
 
     def __len__(self) -> int:
         return len(self._steps)
+
+    @property
+    def late(self) -> int:
+        """The number of late steps in memory."""
+        return len(self._late)
 
     @property
     def demonstrations(self) -> int:
@@ -59,7 +70,7 @@ class Outbox:
     def put(self, step: Step) -> None:
         """Queues a step, or counts it as dropped if the learner cannot use it.
 
-        A full queue of steps drops its oldest one. A full queue of demonstrations drops the new one.
+        In a full queue of steps the oldest one is late. A full queue of demonstrations drops the new one.
         """
         with self._lock:
             if step.decision.demonstrated:
@@ -69,12 +80,12 @@ class Outbox:
                 else:
                     self.demonstrations_dropped += 1
             elif not self._usable(step):
-                self._dropped["stale" if step.decision.run else "no_policy"] += 1
+                self._pass_over(step, "stale" if step.decision.run else "no_policy")
             else:
                 self._steps.append(step)
+                self.steps_put += 1
                 if len(self._steps) > self.capacity:
-                    self._steps.popleft()
-                    self._dropped["outbox_full"] += 1
+                    self._pass_over(self._steps.popleft(), "outbox_full")
 
     def put_outcome(self, run: bytes | None, outcome: Outcome) -> None:
         """Queues an episode's outcome. `run` is None for a demonstration, which belongs to no run."""
@@ -93,13 +104,31 @@ class Outbox:
         self.capacity = min(MAX_STEPS, MAX_BYTES // step_bytes)
 
     def set_filter(self, run: bytes, min_version: int) -> None:
-        """Drops all queued and future steps, except those of `run` with `min_version` or newer."""
+        """Passes over all queued and future steps, except those of `run` with `min_version` or newer."""
         with self._lock:
             if (run, min_version) != (self._run, self._min_version):
+                if run != self._run:
+                    self.drop_late()
                 self._run, self._min_version = run, min_version
-                usable = deque(filter(self._usable, self._steps))
-                self._dropped["stale"] += len(self._steps) - len(usable)
-                self._steps = usable
+                stale = [step for step in self._steps if not self._usable(step)]
+                if stale:
+                    self._steps = deque(filter(self._usable, self._steps))
+                    self._pass_over_all(stale)
+
+    def keep_fresh(self, count: int) -> None:
+        """Makes all but the newest `count` steps late, if late steps are kept."""
+        with self._lock:
+            if self.keeps_late:
+                self._pass_over_all([self._steps.popleft() for _ in range(len(self._steps) - count)])
+
+    def take_late(self, count: int) -> list[Step]:
+        with self._lock:
+            return [self._late.popleft() for _ in range(min(count, len(self._late)))]
+
+    def drop_late(self) -> None:
+        with self._lock:
+            self._dropped["stale"] += len(self._late)
+            self._late.clear()
 
     def take(self, count: int, *, demonstrations: bool = False, newest_first: bool = False) -> list[Step]:
         """Removes and returns up to `count` of the oldest steps, or of the oldest demonstrations.
@@ -128,7 +157,8 @@ class Outbox:
     def close(self, unacknowledged_demonstrations: int = 0) -> None:
         """Counts everything that is queued as dropped, and discards it."""
         with self._lock:
-            self._dropped["closed"] += len(self._steps)
+            self._dropped["closed"] += len(self._steps) + len(self._late)
+            self._late.clear()
             self.demonstrations_dropped += len(self._demonstrations) + unacknowledged_demonstrations
             self.outcomes_dropped += len(self._outcomes)
             self._outcomes.clear()
@@ -143,6 +173,21 @@ class Outbox:
         """Returns the number of dropped steps for each reason that has occurred."""
         with self._lock:
             return dict(+self._dropped)
+
+    def _pass_over(self, step: Step, reason: str) -> None:
+        if not (self.keeps_late and self._run is not None and step.decision.run == self._run):
+            self._dropped[reason] += 1
+        elif len(self._late) < self.capacity:
+            self._late.append(step)
+        else:
+            self._dropped["outbox_full"] += 1
+
+    def _pass_over_all(self, steps: list[Step]) -> None:
+        """For steps from the fresh queue. They are all of one run, and moving them takes no more memory."""
+        if self.keeps_late and steps and steps[0].decision.run == self._run:
+            self._late.extend(steps)
+        else:
+            self._dropped["stale"] += len(steps)
 
     def _usable(self, step: Step) -> bool:
         run = step.decision.run

@@ -3,6 +3,7 @@
 import argparse
 import asyncio
 import contextlib
+import itertools
 import logging
 import math
 import signal
@@ -21,6 +22,7 @@ from rl_client.envs.loading import EnvSpec
 from rl_client.envs.play import SingleEnv, paced
 from rl_client.envs.pool.env_pool import EnvPool
 from rl_client.envs.pool.targets import check_count, read_targets
+from rl_client.episode import Episode
 from rl_client.errors import UnreachableError
 from rl_client.exported import ExportedPolicy
 from rl_shared.errors import Error, InputError
@@ -101,7 +103,11 @@ def _play_online(envs: SingleEnv | EnvPool, options: argparse.Namespace, progres
             paced_by_learner = not (options.fps or options.evaluate)
             return partial(client.wait_for_learner, _WAIT_SLICE_S) if paced_by_learner else paced(options.fps)
 
-        start = partial(client.episode, explore=not options.evaluate)
+        numbers, every = itertools.count(1), 1 if options.evaluate else options.evaluate_every
+
+        def start() -> Episode:
+            return client.episode(explore=not every or next(numbers) % every > 0)
+
         with contextlib.closing(envs.play(start, make_ready, options.episodes)) as steps:
             for last, returns in _track_returns(steps, options.episodes):
                 status = client.status()
@@ -171,6 +177,11 @@ def _parser() -> argparse.ArgumentParser:
             raise ValueError
         return int(text)
 
+    def above_one(text: str) -> int:
+        if int(text) < 2:
+            raise argparse.ArgumentTypeError("must be 2 or more; --evaluate evaluates in every episode")
+        return int(text)
+
     parser = argparse.ArgumentParser(prog="rl-client", description="Play games for a remote learner.")
     commands = parser.add_subparsers(dest="command", required=True)
     command = commands.add_parser("doctor", help="check a join link, measure it, and suggest caps")
@@ -181,7 +192,9 @@ def _parser() -> argparse.ArgumentParser:
     add("env", metavar="ENV_ID", help="an id such as CartPole-v1, module:id, or module:factory")
     source("--server", metavar="LINK", help="the link that the server printed")
     source("--file", metavar="FILE", help="play without a server, from what rl-server export wrote")
-    add("--evaluate", action="store_true", help="take the likeliest actions, and report only returns")
+    scoring = command.add_mutually_exclusive_group().add_argument
+    scoring("--evaluate", action="store_true", help="take the likeliest actions, and report only returns")
+    scoring("--evaluate-every", metavar="N", type=above_one, help="do that in every Nth episode, from 2 up")
     add("--token", help="needed if the link has none (default: RL_TOKEN)")
     add("--max-upload", metavar="RATE", help="cap on what this client sends, such as 256kbit")
     add("--max-download", metavar="RATE", help="cap on what the server sends to this client")

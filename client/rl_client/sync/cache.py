@@ -5,40 +5,23 @@ since, and the chunks of a keyframe that is still downloading. It is only an opt
 or unwritable cache costs a download and nothing else.
 """
 
-import contextlib
 import hashlib
-import logging
-import os
 import sqlite3
-import sys
-import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
+from rl_client.sync.database import Database
 from rl_client.sync.weight_receiver import WeightReceiver, Weights
 from rl_shared.protocol import wire
 from rl_shared.protocol.messages import PROTOCOL, Delta, Keyframe, Message, Welcome
 
-_log = logging.getLogger(__name__)
-
 _MAX_DELTAS = 256
 """One keyframe replaces the stored stream past this many deltas, or past twice the size of the weights."""
 _SCHEMA = """
-    PRAGMA auto_vacuum = FULL;
-    PRAGMA synchronous = OFF;
     CREATE TABLE IF NOT EXISTS model (run BLOB, message BLOB);
     CREATE TABLE IF NOT EXISTS stream (version INTEGER, message BLOB);
     CREATE TABLE IF NOT EXISTS begun (version INTEGER, reach INTEGER, message BLOB);
 """
-
-_transaction_lock = threading.RLock()
-"""A fork waits for this, because a child forked during a transaction would find the file locked for ever."""
-if sys.platform != "win32":
-    os.register_at_fork(
-        before=_transaction_lock.acquire,
-        after_in_parent=_transaction_lock.release,
-        after_in_child=_transaction_lock.release,
-    )
 
 
 class Cache:
@@ -50,16 +33,16 @@ class Cache:
     def __init__(self, folder: Path, url: str, policy: str) -> None:
         key = hashlib.sha256(f"{url} {policy}".encode()).hexdigest()[:24]
         self.path = folder / f"{key}.v1.sqlite"
+        self._database = Database(self.path, _SCHEMA, "Doing without the cache")
         self._seen_run: bytes | None = None
-        self._last_error: str | None = None
 
     def load(self, current: WeightReceiver | None = None) -> WeightReceiver | None:
         """Returns a receiver with the stored weights if they are ahead of `current`, and otherwise `current`.
 
         Weights of another run count as ahead if that run was stored since this object last used the file.
         """
-        with self._ignoring_errors():
-            with self._transaction() as db:
+        with self._database.ignoring_errors():
+            with self._database.transaction() as db:
                 run = _stored_run(db)
                 is_new_run, self._seen_run = run != self._seen_run, run
                 if current and not (
@@ -74,7 +57,7 @@ class Cache:
 
     def store(self, receiver: WeightReceiver, messages: Sequence[Weights]) -> None:
         """Stores messages that `receiver` has just applied, unless another game has stored them already."""
-        with self._ignoring_errors(), self._transaction() as db:
+        with self._database.ignoring_errors(), self._database.transaction() as db:
             if _stored_run(db) != receiver.run:
                 _clear(db, "model", "stream", "begun")
                 welcome = Welcome(PROTOCOL, receiver.run, 0, 0, 0, receiver.model)
@@ -86,33 +69,8 @@ class Cache:
                 _store_version(db, receiver, [each for each in messages if isinstance(each, Delta)])
 
     def clear(self) -> None:
-        with self._ignoring_errors(), self._transaction() as db:
+        with self._database.ignoring_errors(), self._database.transaction() as db:
             _clear(db, "model", "stream", "begun")
-
-    @contextlib.contextmanager
-    def _transaction(self) -> Iterator[sqlite3.Connection]:
-        self.path.parent.mkdir(parents=True, exist_ok=True)
-        with (
-            _transaction_lock,
-            contextlib.closing(sqlite3.connect(self.path, isolation_level=None)) as db,
-            db,
-        ):
-            db.executescript(_SCHEMA + "BEGIN IMMEDIATE;")
-            yield db
-
-    @contextlib.contextmanager
-    def _ignoring_errors(self) -> Iterator[None]:
-        """Logs and suppresses storage errors, and deletes the file if it is damaged."""
-        try:
-            yield
-        except Exception as error:
-            if self._last_error != str(error):
-                _log.warning("Doing without the cache in %s: %s", self.path, str(error) or repr(error))
-            self._last_error = str(error)
-            only_busy_or_full = isinstance(error, OSError | MemoryError | sqlite3.OperationalError)
-            if not only_busy_or_full:
-                with contextlib.suppress(OSError):
-                    self.path.unlink()
 
 
 def _stored_run(db: sqlite3.Connection) -> bytes | None:

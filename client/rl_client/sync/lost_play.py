@@ -10,6 +10,7 @@ SAMPLE_EVERY_S = 0.25
 _MIN_SAMPLES, _MIN_LOST_STEPS = 120, 100
 """A stretch of play is judged once it has this many samples, so that a short outage does not count."""
 _MIN_LOST_STEPS_AT_CLOSE = 2000
+_LOSSES = "stale", "outbox_full", "cache_full", "no_policy"
 _CAUSE_SHARE = 0.25
 """A cause other than the learner's speed is named if it held in this share of the samples."""
 
@@ -44,7 +45,7 @@ class LostPlay:
         """Returns the warning, if it is due now."""
         self._causes[self._cause_now()] += 1
         dropped = Counter(self._outbox.dropped())
-        lost = dropped["stale"] + dropped["outbox_full"] + dropped["no_policy"] - self._lost_before
+        lost = sum(dropped[reason] for reason in _LOSSES) - self._lost_before
         sent = self._session.uploader.steps_sent - self._sent_before
         samples = self._causes.total()
         if samples < _MIN_SAMPLES and not (closing and lost >= _MIN_LOST_STEPS_AT_CLOSE):

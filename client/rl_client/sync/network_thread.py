@@ -29,7 +29,9 @@ from rl_client.sync.connect import (
     open_websocket,
 )
 from rl_client.sync.download_lock import DownloadLock
+from rl_client.sync.late_steps import TICK_S, LateSteps
 from rl_client.sync.lost_play import SAMPLE_EVERY_S, LostPlay
+from rl_client.sync.saved_steps import SavedSteps
 from rl_client.sync.session import Session
 from rl_client.sync.upload_window import UploadWindow
 from rl_shared.errors import Error, ProtocolError, RefusedError
@@ -64,7 +66,13 @@ class NetworkThread:
     """
 
     def __init__(
-        self, link: Link, session: Session, outbox: Outbox, cache: Cache, cache_fallback_s: float
+        self,
+        link: Link,
+        session: Session,
+        outbox: Outbox,
+        cache: Cache,
+        saved: SavedSteps,
+        cache_fallback_s: float,
     ) -> None:
         """Starts the thread.
 
@@ -81,6 +89,7 @@ class NetworkThread:
         self._has_joined = False
         self._session, self._outbox = session, outbox
         self._cache, self._lost_play = cache, LostPlay(session, outbox)
+        self._saved, self._late_steps = saved, LateSteps(session.uploader, outbox, saved)
         self._cache_fallback_s = cache_fallback_s
         self._flush_s: float | None = None
         """How long queued uploads get to leave. It is None until `stop` is called."""
@@ -169,7 +178,9 @@ class NetworkThread:
     def _run(self) -> None:
         try:
             self._session.receiver = self._cache.load()
+            self._late_steps.start()
             self._loop.run_until_complete(self._run_until_closed())
+            self._late_steps.close()
             if self._failure is None:
                 self._count_unsent()
         except BaseException as error:
@@ -192,7 +203,11 @@ class NetworkThread:
 
     async def _run_until_closed(self) -> None:
         await _first_of(
-            self._stay_connected(), self._close_when_told(), self._fall_back_on_cache(), self._watch_play()
+            self._stay_connected(),
+            self._close_when_told(),
+            self._fall_back_on_cache(),
+            self._watch_play(),
+            self._save_late_steps(),
         )
 
     async def _close_when_told(self) -> None:
@@ -216,6 +231,11 @@ class NetworkThread:
         while True:
             await asyncio.sleep(SAMPLE_EVERY_S)
             self._warn_of_lost_play(closing=False)
+
+    async def _save_late_steps(self) -> None:
+        while True:
+            await asyncio.sleep(TICK_S)
+            self._late_steps.tick(time.monotonic())
 
     def _warn_of_lost_play(self, *, closing: bool) -> None:
         if warning := self._lost_play.sample(closing=closing):
@@ -301,6 +321,8 @@ class NetworkThread:
             if session.receiver is None:
                 self._cache.clear()
             raise
+        if isinstance(message, Welcome):
+            self._late_steps.welcome(message)
         if isinstance(message, Welcome) and message.model and before and before.run == message.run:
             # The server sent the model of the same run again, so it rejects the cached weights.
             self._cache.clear()
@@ -318,6 +340,7 @@ class NetworkThread:
         while True:
             self._wake_sender.clear()
             flush, started = self._closing.is_set(), time.perf_counter()
+            self._late_steps.offer()
             if message := self._session.next_message(started, flush=flush):
                 self._notify_waiters()
                 await self._transmit(socket, message)
@@ -325,7 +348,7 @@ class NetworkThread:
                     self._session.uploader.transmitted(message)
                     if window.sent(started, len(message.data) + len(message.demonstrations)):
                         await self._ping(socket, window)
-            elif flush and self._session.uploader.drained:
+            elif flush and self._session.uploader.drained and not self._saved.own_steps:
                 return await socket.close()
             else:
                 poll = self._loop.call_later(_POLL_S, self._wake_sender.set)

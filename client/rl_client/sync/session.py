@@ -61,7 +61,7 @@ class Session:
         self._hello = dataclasses.replace(self._hello, max_download_bps=self.max_download_bps)
         holding = self.receiver.holding if self.receiver else None
         with_features = dataclasses.replace(
-            self._hello, receipts=True, detours=True, pulses=True, confirmations=True
+            self._hello, receipts=True, detours=True, pulses=True, confirmations=True, late_steps=True
         )
         return dataclasses.replace(with_features, holding=holding, acknowledged=self.uploader.acknowledged)
 

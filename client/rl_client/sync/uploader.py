@@ -1,15 +1,16 @@
 """Decides what to upload and when, with no socket and no clock.
 
 Every upload is kept until the server acknowledges it, and is sent again after a reconnect if it never
-arrived.
+arrived. Late steps are sent one upload at a time, as the server asks, and only when no fresh ones are due.
 """
 
 import dataclasses
 import math
 from collections import deque
+from typing import NamedTuple
 
 from rl_client.buffer.outbox import Outbox
-from rl_client.buffer.steps import to_fragments
+from rl_client.buffer.steps import Step, to_fragments
 from rl_client.sync.unstored import UnstoredDemonstrations
 from rl_client.sync.upload_window import UploadWindow
 from rl_shared.protocol.messages import Acknowledged, Confirmation, Grant, Upload, Welcome
@@ -22,9 +23,18 @@ _MAX_UPLOAD_BYTES = 8 << 20
 _UPLOAD_S = 0.25
 """An upload is sized to take about this long on the link. Steps would go stale during a longer one."""
 _MIN_UPLOAD_BYTES = 256
+_MAX_LATE_STEPS, _MAX_LATE_BYTES = 1024, 32 << 10
+"""The size of an upload of late steps. It may be saved first, and then sent on a link of unknown speed."""
 
 
-@dataclasses.dataclass
+class EncodedSteps(NamedTuple):
+    """The data of one upload. Any thread may read it."""
+
+    steps: int
+    data: bytes
+
+
+@dataclasses.dataclass(eq=False)
 class _PendingUpload:
     """An upload that the server has not acknowledged yet."""
 
@@ -50,6 +60,10 @@ class Uploader:
         self.demonstrations_unacknowledged = 0
         """Demonstration steps that were taken from the outbox, and are not yet known to be stored."""
         self.acknowledged: Acknowledged | None = None
+        self.run: bytes | None = None
+        self.saved_upload: EncodedSteps | None = None
+        """Late steps that have been read from the disk, to be sent next."""
+        self._memory_grid = 0.0
         self._outbox = outbox
         self.max_bps = max_bps
         """The upload cap, or None. Any thread may change it."""
@@ -66,7 +80,7 @@ class Uploader:
         """Forgets the grant, so that nothing is uploaded until the next connection brings one."""
         self.grant: Grant | None = None
         self._resend: deque[Upload] = deque()
-        self._credit = 0
+        self._credit, self._may_send_late = 0, False
         self.window = UploadWindow()
         self.is_backlogged = False
         """Whether the cap or the link, and not the grant, is what keeps steps waiting."""
@@ -78,6 +92,16 @@ class Uploader:
         return len(self._outbox) < min(self._credit, self._outbox.capacity)
 
     @property
+    def wants_saved_steps(self) -> bool:
+        return self._may_send_late and self.saved_upload is None and not self._outbox.late
+
+    @property
+    def steps_queued(self) -> int:
+        """The steps in memory that are not yet completely written to a socket."""
+        saved = self.saved_upload
+        return len(self._outbox) + self._outbox.late + self.steps_unsent + (saved.steps if saved else 0)
+
+    @property
     def is_capped(self) -> bool:
         """Whether steps are waiting for the cap. Through a cap, the link is measured as about that fast."""
         return self.is_backlogged and (self.max_bps or math.inf) / 8 < 1.5 * self.window.rate
@@ -85,10 +109,7 @@ class Uploader:
     @property
     def drained(self) -> bool:
         """Whether all steps and outcomes have been sent, and all demonstrations stored."""
-        outbox = self._outbox
-        return not (
-            self.steps_unsent or len(outbox) or outbox.has_outcomes or self.has_pending_demonstrations
-        )
+        return not (self.steps_queued or self._outbox.has_outcomes or self.has_pending_demonstrations)
 
     @property
     def has_pending_demonstrations(self) -> bool:
@@ -96,8 +117,8 @@ class Uploader:
 
     def begin(self, run: bytes, spaces: Spaces, memory_size: int) -> None:
         """Switches to a new run. Its versions are unrelated, so only demonstration uploads are kept."""
-        self._outbox.count_dropped("stale", self.steps_unsent)
-        self.steps_unsent, self.acknowledged = 0, None
+        self._outbox.count_dropped("stale", sum(each.steps for each in self.take_back_unsent()))
+        self.run, self.acknowledged = run, None
         self._unacknowledged = deque(pending for pending in self._unacknowledged if pending.demonstrations)
         self._outbox.set_filter(run, 0)
         self._spaces = spaces
@@ -115,18 +136,34 @@ class Uploader:
         for pending in self._unacknowledged:
             pending.arrived = pending.transmitted and pending.upload.sequence not in to_resend
 
+    def take_back_unsent(self) -> list[EncodedSteps]:
+        """Removes and returns the encoded steps that no socket has taken."""
+        unsent = [each for each in self._unacknowledged if each.steps and not each.transmitted]
+        for each in unsent:
+            self._unacknowledged.remove(each)
+        saved, self.saved_upload, self.steps_unsent = self.saved_upload, None, 0
+        return [EncodedSteps(each.steps, each.upload.data) for each in unsent] + ([saved] if saved else [])
+
+    def encode_late(self) -> list[EncodedSteps]:
+        """Removes the late steps from the outbox, and returns them as uploads."""
+        uploads, left = [], self._outbox.late
+        while left > 0:
+            uploads.append(self._take_late())
+            left -= uploads[-1].steps
+        return uploads
+
     def close(self) -> None:
         """Counts as dropped all steps and demonstrations that are not known to have reached the server."""
         unconfirmed = sum(
             each.steps for each in self._unacknowledged if each.transmitted and not each.arrived
         )
+        self._outbox.count_dropped("closed", sum(each.steps for each in self.take_back_unsent()))
         self._unacknowledged.clear()
         self.unstored.uploads.clear()
         self.steps_sent -= unconfirmed
         self._outbox.count_dropped("unconfirmed", unconfirmed)
-        self._outbox.count_dropped("closed", self.steps_unsent)
         self._outbox.close(self.demonstrations_unacknowledged)
-        self.steps_unsent = self.demonstrations_unacknowledged = 0
+        self.demonstrations_unacknowledged = 0
 
     def accept(self, grant: Grant, welcome: Welcome) -> None:
         """Applies a grant: releases the acknowledged uploads, drops stale steps and updates the credit.
@@ -145,7 +182,9 @@ class Uploader:
         if self.grant is None:
             self._resend.extend(pending.upload for pending in self._unacknowledged)
         self._outbox.set_filter(welcome.run, grant.min_version)
-        self._credit = max(0, grant.steps - sum(pending.steps for pending in self._unacknowledged))
+        on_the_way = sum(pending.steps for pending in self._unacknowledged if not pending.upload.late)
+        self._credit, self._memory_grid = max(0, grant.steps - on_the_way), welcome.memory_grid
+        self._may_send_late |= grant.late
         self.grant = grant
 
     def confirm(self, answer: Confirmation, now: float) -> None:
@@ -177,6 +216,21 @@ class Uploader:
             return None
         if welcome.confirmations and (retry := self.unstored.next(now)):
             return retry
+        return self._next_fresh(welcome, version, now, flush=flush) or self._next_late(version, flush=flush)
+
+    def _next_late(self, version: int, *, flush: bool) -> Upload | None:
+        if flush:  # What the grant has no room for would otherwise stay behind.
+            self._outbox.keep_fresh(0)
+        if not (self._may_send_late and (self.saved_upload or self._outbox.late)):
+            return None
+        (steps, data), self.saved_upload = self.saved_upload or self._take_late(), None
+        self._sequence, self._may_send_late = self._sequence + 1, False
+        self.steps_unsent += steps
+        upload = Upload(self._sequence, version, data, capped=self.is_capped, late=True)
+        self._unacknowledged.append(_PendingUpload(upload, steps, 0))
+        return upload
+
+    def _next_fresh(self, welcome: Welcome, version: int, now: float, *, flush: bool) -> Upload | None:
         is_store_full = welcome.confirmations and self.unstored.uploads
         budget_bytes = min(
             max(_UPLOAD_S * (self.max_bps or math.inf) / 8, _MIN_UPLOAD_BYTES),
@@ -198,9 +252,9 @@ class Uploader:
             welcome.fragment_steps, self._credit, len(outbox) - full_steps
         )
         if demonstration_steps == full_steps or (demonstration_steps and due):
-            return self._upload(welcome, version, demonstration_steps, demonstrations=True)
+            return self._upload(version, demonstration_steps, demonstrations=True)
         if due or 0 < steps == min(full_steps, self._credit):
-            return self._upload(welcome, version, steps, demonstrations=False)
+            return self._upload(version, steps, demonstrations=False)
         return None
 
     def transmitted(self, upload: Upload) -> None:
@@ -219,17 +273,14 @@ class Uploader:
             self.steps_unsent -= pending.steps
             self.steps_sent += pending.steps
 
-    def _upload(self, welcome: Welcome, version: int, count: int, *, demonstrations: bool) -> Upload:
-        assert self._spaces is not None
+    def _upload(self, version: int, count: int, *, demonstrations: bool) -> Upload:
         taken = self._outbox.take(count, demonstrations=demonstrations, newest_first=self.is_backlogged)
         steps, demonstration_steps = (0, len(taken)) if demonstrations else (len(taken), 0)
         self.steps_unsent += steps
         self.demonstrations_unacknowledged += demonstration_steps
         self._credit -= steps
         self._sequence += 1
-        data = fragment.encode(to_fragments(taken, self._spaces, welcome.memory_grid), self._spaces)
-        if taken:
-            self._bytes_per_step = len(data) / len(taken)
+        data = self._encode(taken)
         if demonstrations:
             upload = Upload(self._sequence, version, demonstrations=data)
         else:
@@ -240,3 +291,17 @@ class Uploader:
             self._waiting_since = None
         self._unacknowledged.append(_PendingUpload(upload, steps, demonstration_steps))
         return upload
+
+    def _take_late(self) -> EncodedSteps:
+        count = min(
+            _MAX_LATE_STEPS, self._max_upload_steps, math.ceil(_MAX_LATE_BYTES / self._bytes_per_step)
+        )
+        taken = self._outbox.take_late(count)
+        return EncodedSteps(len(taken), self._encode(taken))
+
+    def _encode(self, steps: list[Step]) -> bytes:
+        assert self._spaces is not None
+        data = fragment.encode(to_fragments(steps, self._spaces, self._memory_grid), self._spaces)
+        if steps:
+            self._bytes_per_step = len(data) / len(steps)
+        return data

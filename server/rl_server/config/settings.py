@@ -72,6 +72,10 @@ def _on_or_off(value: object) -> object:
     return {"true": "on", "false": "off"}.get(word := str(value).strip().lower(), word)
 
 
+def _auto_or_off(value: object) -> object:
+    return "auto" if (word := _on_or_off(value)) == "on" else word
+
+
 def _parse_exponent(value: object) -> object:
     """Converts text such as `1e6` to a number, which pydantic then accepts as an integer if it is whole."""
     return float(value) if isinstance(value, str) and re.fullmatch(r"[\d.]+[eE]\+?\d+", value) else value
@@ -135,11 +139,24 @@ class TrainSettings(Section):
     grad_clip: float = Field(default=0.5, gt=0)
     """The largest gradient norm, for actor and critic each."""
     max_lag: int = Field(default=1, ge=0, le=16)
-    """How many versions old a step may be when it is trained on. At 0, play during an update is skipped."""
+    """How many versions old a fresh step may be. At 0, play during an update is late."""
+    replay: Annotated[Literal["auto", "off"], BeforeValidator(_auto_or_off)] = "auto"
+    """`auto` keeps all play, and learns from it in idle time. `off` uses a fresh step once, and no other."""
     fragment_steps: int = Field(default=256, ge=1, le=4096)
     """A client uploads when it has this many steps..."""
     fragment_s: float | None = Field(default=None, gt=0, le=3600)
     """...or when the oldest has waited this many seconds. Left out, 1, or 5 for a model with memory."""
+
+
+class ReplaySettings(Section):
+    """The `replay.*` settings: how much play is stored, and how much is learned from it."""
+
+    max_size: ByteSize = Field(default=ByteSize(2 * 10**9), ge=0)
+    """The disk space for each policy's stored play, such as 500MB or 20GB. Past it, the oldest goes."""
+    max_reuse: int = Field(default=128, ge=1, le=4096)
+    """How many stored steps the learner may replay for each new one, if it has the time."""
+    critic_lr: float = Field(default=1e-3, gt=0, le=1)
+    """Adam's learning rate for the critic that learns from stored play."""
 
 
 class ModelSettings(Section):
@@ -268,6 +285,7 @@ class Settings(Section):
     """What policies may do, such as `Discrete(2)`. Left out, a policy's first client says."""
     tls: TlsSettings = TlsSettings()
     train: TrainSettings = TrainSettings()
+    replay: ReplaySettings = ReplaySettings()
     model: ModelSettings = ModelSettings()
     stream: StreamSettings = StreamSettings()
     imitation: ImitationSettings = ImitationSettings()

@@ -29,11 +29,13 @@ class ActiveRun:
             supervise("exporting", self._exporter.loop),
             supervise("recording the curves", self.metrics_logger.loop),
         )
-        self.tasks = [asyncio.create_task(each) for each in loops]
+        writer = self.run.intake.replay_writer
+        storing = [supervise("storing play", writer.loop)] if writer else []
+        self.tasks = [asyncio.create_task(each) for each in (*loops, *storing)]
         """They end after `training_loop.close()`, with everything on disk."""
 
     def notify_upload(self) -> None:
-        self.training_loop.wake()
+        self.training_loop.note_upload()
         self._exporter.wake()
 
     def _notify_change(self) -> None:
@@ -48,3 +50,5 @@ class ActiveRun:
             self._training_ended.set()
             self._exporter.close()
             self.metrics_logger.close()
+            if writer := self.run.intake.replay_writer:
+                writer.close()

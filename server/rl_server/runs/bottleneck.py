@@ -36,8 +36,10 @@ class BottleneckDetector:
         """Each connection adds its client when it joins, and removes it when it leaves."""
         self._troubles: dict[MonitoredClient, Trouble] = {}
         self._samples: deque[LimitedBy] = deque(maxlen=_SAMPLES)
+        self._replaying = False
 
-    def sample(self, *, learner_busy: bool, paused: bool) -> None:
+    def sample(self, *, learner_busy: bool, paused: bool, replaying: bool = False) -> None:
+        self._replaying = replaying
         self._troubles = {each: trouble for each in self.clients if (trouble := each.trouble())}
         if paused:
             return
@@ -60,14 +62,18 @@ class BottleneckDetector:
         counts = Counter(self._samples)
         # Games play while the learner trains, so it is the limit only when it hardly ever waits.
         if (busy := counts["learner"] / len(self._samples)) >= 0.8:
-            return Bottleneck("learner", f"The learner is the limit: it is busy {busy:.0%} of the time.")
+            advice = "More compute would help" + (", and so would more play." if self._replaying else ".")
+            return Bottleneck(
+                "learner", f"The learner is the limit: it is busy {busy:.0%} of the time. {advice}"
+            )
         idle = f"the learner is idle {1 - busy:.0%} of the time"
         if counts["link"] > counts["steps"]:
             cause = self._example("upload_cap", "slow_download")
             return Bottleneck(
                 "link", f"The link is the limit: {idle}, while weights or steps are on their way.{cause}"
             )
-        return Bottleneck("steps", f"Waiting for steps: {idle}, so more or faster games would help.")
+        advice = "so more or faster games would help, and more compute would not"
+        return Bottleneck("steps", f"Waiting for steps: {idle}, {advice}.")
 
     def _working(self) -> set[MonitoredClient]:
         return self.clients - {

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from rl_server.config.settings import Settings
+from rl_server.replay.store import ReplayStore
 from rl_server.runs.checkpointer import Checkpointer
 from rl_server.runs.run import Run
 from rl_server.storage import policy_file
@@ -56,6 +57,9 @@ class RunFactory:
         _log.info("Policy %r is new. Building its model takes some seconds.", name)
         source = self._start_from.get(name) or self._start_from.get(None)
         built = self._build(name, spaces, source, Counters())
+        if replay := built.run.replay:  # A deleted policy of this name may have left another game's play.
+            replay.store.clear()
+            replay.forget()
         built.files.save_starter(player)
         return built._replace(started_by=player)
 
@@ -86,7 +90,10 @@ class RunFactory:
             journal, backlog = source.journal, source.backlog()
         max_bytes = self._settings.imitation.max_size
         demonstrations = Demonstrations(files.demonstrations, spaces, counters.trained, max_bytes)
-        run = Run(name, policy, self._settings, demonstrations, journal or counters, backlog)
+        store = None
+        if self._settings.train.replay != "off":
+            store = ReplayStore(files.replay, self._settings.replay.max_size, policy.step_bytes)
+        run = Run(name, policy, self._settings, demonstrations, journal or counters, backlog, store)
         best = policy_file.read(files.best) if files.best.exists() else None
         checkpointer = Checkpointer(run, files, trainer.state)
         if journal is None:

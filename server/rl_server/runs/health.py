@@ -29,6 +29,7 @@ class Health(enum.IntEnum):
     # Training goes on with these.
     CURVES_FAILED = enum.auto()
     CALLBACK_FAILED = enum.auto()
+    PLAY_NOT_STORED = enum.auto()
     DEMONSTRATIONS_SKIPPED = enum.auto()
     DEMONSTRATIONS_NOT_STORED = enum.auto()
     EXPORT_FAILED = enum.auto()
@@ -53,6 +54,7 @@ class Health(enum.IntEnum):
 _MESSAGES = {
     Health.CURVES_FAILED: "the curves are not being kept",
     Health.CALLBACK_FAILED: "on_update failed",
+    Health.PLAY_NOT_STORED: "new play is learned from, but is not being stored",
     Health.DEMONSTRATIONS_SKIPPED: "training goes on without some demonstrations",
     Health.DEMONSTRATIONS_NOT_STORED: "new demonstrations are not being stored",
     Health.EXPORT_FAILED: "the exported policy is out of date, and is written again later",

@@ -3,11 +3,15 @@
 At every moment, received = trained + queued + dropped.
 
 While the learner trains on one batch, the inbox collects the next one and no more. Grants tell the clients
-how many steps it still wants and how old they may be, so steps that it cannot use are never uploaded.
+how many steps it still wants and how old they may be.
+
+Steps that are older, or too many, are late. With `train.replay` off they are dropped, and clients do not even
+upload them. Otherwise they wait in a second queue, and some join each update.
 """
 
 import math
-from collections import Counter
+from collections import Counter, deque
+from collections.abc import Sequence
 
 from rl_server.storage.backlog import Backlog
 from rl_server.storage.counters import Counters
@@ -17,16 +21,19 @@ from rl_shared.rollouts.joining import join_consecutive
 
 _MIN_GRANT_SHARE = 0.25
 """Grants together ask for at least this share of a batch. Ever smaller grants would each cost a message."""
+_LATE_BATCHES = 3
+"""An update takes up to this many batches' worth of late steps."""
+_LATE_OVERSHOOT = 4
+"""Late steps that were on their way when the queue filled may take it to this multiple of its capacity."""
 
 
 class Inbox:
     """One policy's queue of fragments. The event loop owns it.
 
-    Connections call `put`. The training loop calls `take` or `take_for_warm_start`, and after that `finish`
-    or `give_back`.
+    Connections call `put`. The training loop calls one of the `take` methods, then `finish` or `give_back`.
     """
 
-    def __init__(self, batch_steps: int, max_lag: int, history: History) -> None:
+    def __init__(self, batch_steps: int, max_lag: int, history: History, late_capacity: int = 0) -> None:
         """The inbox only reads `history`, for the newest version, by which it tells how stale a step is."""
         self.received = 0
         self.trained = 0
@@ -41,7 +48,15 @@ class Inbox:
         self._batch_steps, self._max_lag, self._history = batch_steps, max_lag, history
         self._waiting: list[tuple[bytes, Fragment]] = []
         self._waiting_steps = 0
-        self._in_training: list[tuple[bytes, Fragment]] = []
+        self._late: deque[tuple[bytes, Fragment]] = deque()
+        self._late_capacity = late_capacity
+        self.late_steps = 0
+        """How many late steps wait."""
+        self.is_replaying = False
+        """Whether the latest update was one of replay, for which no step is too old."""
+        self.in_training: list[tuple[bytes, Fragment]] = []
+        self._late_in_training = 0
+        """How many of the first fragments in training are late ones."""
         self._given_back = 0
         """How many of the first waiting fragments form a batch whose update was interrupted."""
         self._suppliers: set[bytes] = set()
@@ -50,24 +65,32 @@ class Inbox:
     def restore(self, counters: Counters, backlog: Backlog) -> None:
         """Goes on from stored counts. Queued steps that the backlog lacks were lost in a crash."""
         self.received, self.trained = counters.received, counters.trained
-        if (steps := sum(each.steps for _, each in backlog.fragments)) <= counters.queued:
-            self._waiting, self._waiting_steps, self._given_back = (
-                list(backlog.fragments),
-                steps,
-                backlog.batch,
-            )
-        self.dropped = Counter(counters.dropped) + Counter(crash=counters.queued - self._waiting_steps)
+        self.dropped = Counter(counters.dropped)
+        if _steps(backlog.fragments) <= counters.queued:
+            self._waiting, self._given_back = list(backlog.fragments[backlog.late :]), backlog.batch
+            self._waiting_steps = _steps(self._waiting)
+            self._make_late(backlog.fragments[: backlog.late])
+        self.dropped += Counter(crash=self.received - self.trained - self.dropped.total() - self.queued)
 
     def backlog(self) -> Backlog:
-        return Backlog(tuple(self._waiting), self._given_back)
+        return Backlog((*self._late, *self._waiting), self._given_back, len(self._late))
+
+    @property
+    def fresh_steps(self) -> int:
+        """How many fresh steps wait."""
+        return self._waiting_steps
 
     @property
     def training_steps(self) -> int:
-        return sum(each.steps for _, each in self._in_training)
+        return _steps(self.in_training)
+
+    @property
+    def late_training_steps(self) -> int:
+        return _steps(self.in_training[: self._late_in_training])
 
     @property
     def queued(self) -> int:
-        return self._waiting_steps + self.training_steps
+        return self._waiting_steps + self.late_steps + self.training_steps
 
     @property
     def room(self) -> int:
@@ -75,9 +98,15 @@ class Inbox:
         return 0 if self.closed else max(0, self._batch_steps - self._waiting_steps)
 
     @property
+    def has_late_room(self) -> bool:
+        return not self.closed and self.late_steps < self._late_capacity
+
+    @property
     def min_version(self) -> int:
         """The oldest version that will be within the allowed lag when the next batch starts."""
         newest = self._history.version
+        if self.is_replaying and not self.closed:
+            return 0
         return newest + 1 if self.closed else max(0, newest + self.training - self._max_lag)
 
     def share(self) -> int:
@@ -98,11 +127,11 @@ class Inbox:
         self._suppliers.discard(client)
         self._previous_suppliers.discard(client)
 
-    def put(self, client: bytes, fragment: Fragment) -> str | None:
+    def put(self, client: bytes, fragment: Fragment, *, late: bool = False) -> str | None:
         """Queues the fragment, or drops it and returns the reason."""
         if self.closed:
             reason = "finished"
-        elif fragment.version < self.min_version:
+        elif late or fragment.version < self.min_version:
             reason = "stale"
         elif self._waiting_steps + fragment.steps > 2 * self._batch_steps:
             reason = "inbox_full"
@@ -112,6 +141,12 @@ class Inbox:
             self._waiting.append((client, fragment))
             self.add_supplier(client)
             return None
+        if self._late_capacity and not self.closed:
+            if self.late_steps < _LATE_OVERSHOOT * self._late_capacity:
+                self.received += fragment.steps
+                self._make_late([(client, fragment)])
+                return None
+            reason = "inbox_full"
         self.reject(fragment.steps, reason)
         return reason
 
@@ -120,28 +155,29 @@ class Inbox:
         self.received += steps
         self.dropped += Counter({reason: steps})
 
+    @property
+    def has_batch(self) -> bool:
+        return bool(self._given_back) or not (self.room or self.closed)
+
     def take(self) -> list[Fragment] | None:
-        """Starts an update and returns its batch, if a batch is full and no update is under way."""
-        if self.training or self.closed or (self.room and not self._given_back):
+        """Starts a fresh update and returns its batch, if a batch is full and no update is under way."""
+        if self.training or not self.has_batch:
             return None
-        count, self._given_back = self._given_back or len(self._waiting), 0
-        self._in_training, self._waiting = self._waiting[:count], self._waiting[count:]
-        self._waiting_steps -= self.training_steps
-        self.training = True
-        self._previous_suppliers, self._suppliers = self._suppliers, set()
-        self.batches_taken += 1
-        self.lags = Counter()
-        for _, fragment in self._in_training:
-            self.lags[self._history.version - fragment.version] += fragment.steps
-        return join_consecutive(self._in_training)
+        self.is_replaying = False
+        return self._take(self._given_back or len(self._waiting))
+
+    def take_for_replay(self) -> list[Fragment]:
+        """Starts a replay update, and returns the waiting steps, however few they are."""
+        self.is_replaying = True
+        return self._take(len(self._waiting))
 
     def take_for_warm_start(self) -> list[Fragment]:
-        """Starts an update on demonstrations alone, so the batch is empty. Drops what it will make stale."""
+        """Starts an update on demonstrations alone, so the batch is empty. It makes older steps late."""
         self.training, self._given_back = True, 0
-        stale = sum(each.steps for _, each in self._waiting if each.version < self.min_version)
+        stale = [entry for entry in self._waiting if entry[1].version < self.min_version]
         self._waiting = [entry for entry in self._waiting if entry[1].version >= self.min_version]
-        self._waiting_steps -= stale
-        self.dropped += Counter(stale=stale)
+        self._waiting_steps -= _steps(stale)
+        self._make_late(stale)
         return []
 
     def finish(self, *, succeeded: bool) -> None:
@@ -150,15 +186,49 @@ class Inbox:
             self.trained += self.training_steps
         else:
             self.dropped += Counter(update_failed=self.training_steps)
-        self.training, self._in_training = False, []
+        self.training, self.in_training, self._late_in_training = False, [], 0
 
     def give_back(self) -> None:
-        """Ends an interrupted update. Exactly the same fragments will make the next batch."""
-        self._waiting, self._given_back = self._in_training + self._waiting, len(self._in_training)
-        self._waiting_steps += self.training_steps
-        self.training, self._in_training = False, []
+        """Ends an interrupted update. The same fresh fragments will make the next batch."""
+        late, fresh = self.in_training[: self._late_in_training], self.in_training[self._late_in_training :]
+        self._make_late(late)
+        self._waiting, self._given_back = fresh + self._waiting, 0 if self.is_replaying else len(fresh)
+        self._waiting_steps += _steps(fresh)
+        self.training, self.in_training, self._late_in_training = False, [], 0
 
     def close(self) -> None:
         """Drops the waiting steps, and all that come later."""
-        self.dropped += Counter(finished=self._waiting_steps)
+        self.dropped += Counter(finished=self._waiting_steps + self.late_steps)
         self.closed, self._waiting, self._waiting_steps, self._given_back = True, [], 0, 0
+        self._late, self.late_steps = deque(), 0
+
+    def _take(self, fresh_count: int) -> list[Fragment]:
+        fresh, self._waiting, self._given_back = self._waiting[:fresh_count], self._waiting[fresh_count:], 0
+        self._waiting_steps -= _steps(fresh)
+        # The newest late steps go first, so that a learner that cannot keep up still trains on recent play.
+        late, steps_left = (
+            [],
+            max(self.late_steps - min(_LATE_BATCHES * self._batch_steps, self._late_capacity), 0),
+        )
+        while self.late_steps > steps_left:
+            late.append(self._late.pop())
+            self.late_steps -= late[-1][1].steps
+        self.training, self.in_training, self._late_in_training = True, late[::-1] + fresh, len(late)
+        if fresh:
+            self._previous_suppliers, self._suppliers = self._suppliers, set()
+            self.batches_taken += 1
+            self.lags = Counter()
+            for _, fragment in fresh:
+                self.lags[self._history.version - fragment.version] += fragment.steps
+        return join_consecutive(self.in_training)
+
+    def _make_late(self, entries: Sequence[tuple[bytes, Fragment]]) -> None:
+        if self._late_capacity:
+            self._late.extend(entries)
+            self.late_steps += _steps(entries)
+        else:
+            self.dropped += Counter(stale=_steps(entries))
+
+
+def _steps(entries: Sequence[tuple[bytes, Fragment]]) -> int:
+    return sum(fragment.steps for _, fragment in entries)

@@ -6,6 +6,7 @@ from itertools import takewhile
 from typing import NamedTuple
 
 from rl_server.runs.inbox import Inbox
+from rl_server.runs.replay_writer import ReplayWriter
 from rl_server.storage.counters import MAX_CURSORS, UploadCursor
 from rl_server.storage.demonstrations import Demonstrations
 
@@ -44,3 +45,5 @@ class Intake(NamedTuple):
     inbox: Inbox
     cursors: UploadCursors
     demonstrations: Demonstrations
+    replay_writer: ReplayWriter | None
+    """None if `train.replay` is off."""

@@ -19,6 +19,9 @@ _EVENT_GAP_SHARE, _MAX_EVENT_GAP_S = 0.01, 60.0
 _NUMBERS = (
     "version",
     "return_mean",
+    "recent_return_mean",
+    "play_hours",
+    "reuse",
     "evaluation_return_mean",
     "lag_mean",
     "update_bytes",

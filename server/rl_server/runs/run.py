@@ -3,6 +3,7 @@
 part       what it holds                             who writes it
 stream     the published versions                    the training loop
 intake     waiting steps, cursors, demonstrations    connections put steps in, the training loop takes them
+replay     stored play, and when to learn from it    the training loop, its thread and the replay writer
 stats      scores, losses, the bottleneck            connections, the training loop and the exporter
 progress   paused, finished, the warm start          the training loop
 health     the present faults                        each background task, for its own work
@@ -14,12 +15,15 @@ from dataclasses import replace
 
 from rl_server import status
 from rl_server.config.settings import Settings
+from rl_server.replay.replay import Replay
+from rl_server.replay.store import ReplayStore
 from rl_server.runs import outliers
 from rl_server.runs.bottleneck import Bottleneck
 from rl_server.runs.health import HealthMonitor
 from rl_server.runs.inbox import Inbox
 from rl_server.runs.intake import Intake, UploadCursors
 from rl_server.runs.progress import Progress
+from rl_server.runs.replay_writer import ReplayWriter
 from rl_server.runs.scores import VersionSteps
 from rl_server.runs.stats import Statistics
 from rl_server.storage.backlog import Backlog
@@ -29,6 +33,9 @@ from rl_server.storage.journal import JournalState
 from rl_server.stream.history import History
 from rl_server.stream.weight_stream import WeightStream
 from rl_server.training.interface import PolicyInfo, UpdateResult
+
+_MAX_LATE_STEPS, _MAX_LATE_BYTES = 1 << 16, 128 << 20
+"""The late steps that the inbox holds. Clients keep any more on their own disks."""
 
 
 class Run:
@@ -42,24 +49,33 @@ class Run:
         demonstrations: Demonstrations,
         earlier: JournalState | Counters | None = None,
         backlog: Backlog | None = None,
+        store: ReplayStore | None = None,
     ) -> None:
-        """Given a journal, that run goes on. Given only counters, a new run counts its steps on from them."""
+        """Given a journal, that run goes on. Given only counters, a new run counts its steps on from them.
+
+        Without a `store` there is no replay.
+        """
         if not isinstance(earlier, JournalState):
             history = History(policy.replica, policy.model.seed, policy.keyframe)
             counters = replace(earlier or Counters(), steps_by_version={})  # Versions count from 0 again.
             earlier = JournalState(secrets.token_bytes(8), policy.model, history, counters, [])
         self.name, self.id, self.policy, self.settings = name, earlier.run, policy, settings
 
-        inbox = Inbox(settings.train.batch_size, settings.train.max_lag, earlier.history)
+        self.health = HealthMonitor(name)
+        self.replay, replay_writer, late_capacity = None, None, 0
+        if store is not None:
+            self.replay = Replay(store, settings, policy.spaces, policy.model.memory)
+            replay_writer = ReplayWriter(store, self.health)
+            late_capacity = min(_MAX_LATE_STEPS, _MAX_LATE_BYTES // policy.step_bytes)
+        inbox = Inbox(settings.train.batch_size, settings.train.max_lag, earlier.history, late_capacity)
         inbox.restore(earlier.counters, backlog or Backlog())
         self.stream = WeightStream(earlier.history)
-        self.intake = Intake(inbox, UploadCursors(earlier.cursors), demonstrations)
+        self.intake = Intake(inbox, UploadCursors(earlier.cursors), demonstrations, replay_writer)
         self.stats = Statistics(name, earlier.counters, settings.evaluation.episodes)
         self.version_steps = VersionSteps(
             earlier.counters.steps_by_version, self.stream.version, inbox.trained
         )
         self.progress = Progress(settings.stop, earlier.counters)
-        self.health = HealthMonitor(name)
         self._undone_steps = earlier.counters.undone
         self._check_stop()
         self.journalled = self.counters()
@@ -72,12 +88,16 @@ class Run:
         self.version_steps.add(self.stream.version, self.intake.inbox.trained, self.stream.history.oldest)
         # JSON has no NaN, which is what a figure such as the explained variance is when it is undefined.
         self.stats.last_update = {key: value for key, value in update.metrics.items() if math.isfinite(value)}
+        self.stats.replayed += update.replayed
         self.stats.outliers.add(update.metrics, now)
         self._check_stop()
 
     def sample_bottleneck(self) -> None:
         inbox = self.intake.inbox
-        self.stats.detector.sample(learner_busy=inbox.training or not inbox.room, paused=self.progress.paused)
+        busy = inbox.training or not inbox.room
+        self.stats.detector.sample(
+            learner_busy=busy, paused=self.progress.paused, replaying=inbox.is_replaying
+        )
 
     def counters(self) -> Counters:
         """Returns what the journal and a checkpoint store about this moment."""
@@ -92,6 +112,8 @@ class Run:
             reached=self.progress.reached_return,
             outliers=dict(self.stats.outliers.totals),
             steps_by_version=self.version_steps.counters(),
+            replayed=self.stats.replayed,
+            play_s=self.stats.play_s,
         )
 
     def counters_after(self, update: UpdateResult) -> Counters:
@@ -101,6 +123,7 @@ class Run:
         return replace(
             counters,
             trained=trained,
+            replayed=counters.replayed + update.replayed,
             outliers=dict(self.stats.outliers.totals_with(update.metrics)),
             steps_by_version=counters.steps_by_version | {str(self.stream.version + 1): trained},
         )
@@ -120,6 +143,8 @@ class Run:
             weights_bytes=4 * self.policy.parameters,
             episodes=stats.training.episodes,
             return_mean=stats.training.return_mean,
+            recent_return_mean=stats.training.recent_mean,
+            play_hours=stats.play_s / 3600,
             metrics=stats.training.metric_means,
             evaluation_episodes=stats.evaluation.episodes,
             evaluation_return_mean=stats.evaluation.return_mean,
@@ -136,6 +161,11 @@ class Run:
             steps_trained=inbox.trained,
             steps_queued=inbox.queued,
             steps_dropped=dict(inbox.dropped),
+            steps_replayed=stats.replayed,
+            reuse=stats.replayed / inbox.trained if inbox.trained else None,
+            replaying=inbox.is_replaying,
+            steps_stored=self.replay.store.steps if self.replay else 0,
+            stored_bytes=self.replay.store.size if self.replay else 0,
             batch_size=self.settings.train.batch_size,
             steps_wanted=inbox.room,
             lag_mean=sum(lag * steps for lag, steps in lags.items()) / lags.total() if lags else None,
@@ -153,7 +183,8 @@ class Run:
             return f"finished: {finished}", Bottleneck(None, f"Finished: {finished}.")
         if self.progress.paused:
             return "paused", Bottleneck(None, "Training is paused.")
-        state = "training" if inbox.training else f"waiting for {inbox.room} more steps"
+        wanted = "more steps" if inbox.is_replaying else f"{inbox.room} more steps"
+        state = "training" if inbox.training else f"waiting for {wanted}"
         if not self.health.state.can_train:
             return state, Bottleneck(None, "Training cannot go on; the error has the cause.")
         return state, self.stats.detector.bottleneck()

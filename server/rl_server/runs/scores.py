@@ -35,6 +35,11 @@ class Scores:
         return fmean(outcome.total for outcome in self._recent()) if self._latest else None
 
     @property
+    def recent_mean(self) -> float | None:
+        """The mean of the last few returns, which follows a fast learner more closely than `return_mean`."""
+        return fmean(each.total for each in list(self._latest)[-_MIN_WINDOW:]) if self._latest else None
+
+    @property
     def winsorised_mean(self) -> float | None:
         """The mean of a full window, with the highest return counted as the second highest."""
         if len(self._latest) < WINDOW:

@@ -17,6 +17,7 @@ class Statistics:
         self.ranking = Ranking(min_evaluation_episodes)
         self.best: VersionScore | None = None
         """The version that is in best.onnx. The exporter writes it."""
+        self.replayed, self.play_s = stored.replayed, stored.play_s
         self.last_update: dict[str, float] = {}
         self.outliers = Outliers(policy_name, stored.outliers)
         self.detector = BottleneckDetector()

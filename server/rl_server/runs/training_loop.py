@@ -3,28 +3,26 @@
 import asyncio
 import logging
 import math
-import random
 import time
 from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 from rl_server import logs
+from rl_server.replay.schedule import Update
 from rl_server.runs.checkpointer import Checkpointer
 from rl_server.runs.health import Health
 from rl_server.runs.run import Run
 from rl_server.runs.training_thread import TrainingThread
+from rl_server.runs.update_job import update_job
 from rl_server.runs.waiting import wait_at_most
-from rl_server.training.interface import ImitationBatch, TrainerInterface, UpdateResult
+from rl_server.training.interface import TrainerInterface, UpdateResult
 from rl_shared.errors import Error
-from rl_shared.rollouts.fragment import Fragment
 
 _log, _progress_log = logging.getLogger(__name__), logging.getLogger(logs.PROGRESS)
 
 _LOG_EVERY_S = 10.0
 _JOURNAL_RETRY_S = 1.0
-_MAX_IMITATION_BYTES = 512 << 20
-_WARM_START_STEPS, _MIN_IMITATION_STEPS = 65_536, 256
 
 UpdateCallback = Callable[[str, dict[str, Any]], object]
 """The user's `on_update`. It gets the policy's name, and its status as a dict."""
@@ -49,6 +47,7 @@ class TrainingLoop:
         self._checkpoint_wanted, self._checkpoint_done = False, asyncio.Event()
         self._checkpointed_version = 0
         self._logged_at = -math.inf
+        self._must_forget = False
 
     @property
     def last_progress_at(self) -> float:
@@ -73,8 +72,13 @@ class TrainingLoop:
         finally:
             self._trainer.interrupt()  # The task may have been cancelled without `close`.
 
+    def note_upload(self) -> None:
+        if replay := self._run.replay:
+            replay.schedule.note_waiting(self._run.intake.inbox.fresh_steps, time.monotonic())
+        self.wake()
+
     def wake(self) -> None:
-        """Makes the loop look for work, as after an upload."""
+        """Makes the loop look for work."""
         self._wakeup.set()
 
     def close(self) -> None:
@@ -101,19 +105,28 @@ class TrainingLoop:
             raise Error(faults[Health.CHECKPOINT_FAILED])
         return self._checkpointed_version
 
+    async def clear_stored_play(self) -> None:
+        """Deletes it from the disk at once, and from memory before the next update."""
+        if writer := self._run.intake.replay_writer:
+            await writer.clear()
+            self._must_forget = True
+
     async def _step(self) -> None:
         self._wakeup.clear()
+        if self._must_forget and self._run.replay:
+            self._run.replay.forget()
+            self._must_forget = False
         if self._checkpoint_wanted or time.monotonic() >= self._checkpointer.due_at:
             await self._checkpoint()
             if self._closing.is_set():
                 return
         # Read once, because a disk thread may store more demonstrations at any moment.
         demonstration_steps = self._check_demonstrations()
-        if (batch := self._take_batch(demonstration_steps)) is None:
-            await wait_at_most(self._wakeup, self._checkpointer.due_at - time.monotonic())
+        kind, due_at = self._next_update(demonstration_steps, now := time.monotonic())
+        if due_at > now:
+            await wait_at_most(self._wakeup, min(due_at, self._checkpointer.due_at) - now)
             return
-        self._on_change()
-        published = await self._update(batch, demonstration_steps)
+        published = await self._update(kind, demonstration_steps)
         self._on_change()
         if published:
             await self._report()
@@ -130,20 +143,18 @@ class TrainingLoop:
             run.progress.cloned_steps = steps  # Otherwise the warm start would miss as many new ones.
         return steps
 
-    def _take_batch(self, demonstration_steps: int) -> list[Fragment] | None:
-        """Returns None if there is nothing to train on, and an empty batch for a warm start alone."""
-        inbox = self._run.intake.inbox
-        if self._run.progress.paused:
-            return None
+    def _next_update(self, demonstration_steps: int, now: float) -> tuple[Update | None, float]:
+        """Returns the kind of the next update, which is None for a warm start alone, and when it is due."""
+        run, inbox = self._run, self._run.intake.inbox
+        if run.progress.paused or inbox.closed:
+            return None, math.inf
         # A warm start's versions make the waiting steps stale, so it goes first only if it has more steps.
-        warm_start_first = self._warm_start_steps(demonstration_steps) > inbox.queued
-        try:
-            return inbox.take_for_warm_start() if warm_start_first else inbox.take()
-        except MemoryError as error:  # Joining the fragments copies them.
-            self._run.health.report(Health.UPDATE_FAILED, error)
-            inbox.finish(succeeded=False)
-            self._on_change()
-            return None
+        if (warm_start_steps := self._warm_start_steps(demonstration_steps)) > inbox.queued:
+            return None, now
+        if run.replay is None:
+            return Update.FRESH, now if inbox.has_batch else math.inf
+        kind, due_at = run.replay.schedule.next_update(inbox.fresh_steps, inbox.late_steps, now)
+        return None if warm_start_steps and kind is Update.REPLAY else kind, due_at
 
     def _warm_start_steps(self, demonstration_steps: int) -> int:
         """Returns the recorded steps that the warm start has not seen, or 0 once play is trained on."""
@@ -151,45 +162,32 @@ class TrainingLoop:
         wanted = run.settings.imitation.epochs and not run.intake.inbox.trained and not run.progress.finished
         return max(0, demonstration_steps - run.progress.cloned_steps) if wanted else 0
 
-    async def _update(self, batch: list[Fragment], demonstration_steps: int) -> bool:
+    async def _update(self, kind: Update | None, demonstration_steps: int) -> bool:
         """Returns whether a new version was published."""
-        run, update = self._run, None
-        with run.health.attempt(Health.UPDATE_FAILED):
-            update = await self._thread.run(self._training_job(batch, demonstration_steps))
+        run, inbox, update = self._run, self._run.intake.inbox, None
+        with run.health.attempt(Health.UPDATE_FAILED):  # Even taking the batch can run out of memory.
+            job = update_job(
+                run, self._trainer, kind, self._warm_start_steps(demonstration_steps), self._must_yield
+            )
+            self._on_change()
+            update = await self._thread.run(job, urgent=kind is not Update.REPLAY)
+        if run.replay and kind is not None:
+            run.replay.end(update, time.monotonic())
         if update is None and self._closing.is_set():
-            run.intake.inbox.give_back()
+            inbox.give_back()
             return False
         run.progress.cloned_steps = demonstration_steps
         if update is None:
-            run.intake.inbox.finish(succeeded=False)
+            inbox.finish(succeeded=False)
             return False
         if journalled := await self._write_journal(update):
             run.publish(update, time.monotonic())
         return journalled
 
-    def _training_job(
-        self, batch: list[Fragment], demonstration_steps: int
-    ) -> Callable[[], UpdateResult | None]:
-        """Reads what the update needs from the run, and returns the work for the training thread.
-
-        That work returns None for a warm start whose demonstrations cannot be read.
-        """
-        run, settings, store = self._run, self._run.settings.imitation, self._run.intake.demonstrations
-        new_steps = self._warm_start_steps(demonstration_steps)
-        faded = min(
-            max((run.intake.inbox.trained - store.trained_steps_at_newest) / settings.fade_steps, 0), 1
-        )
-        weight = settings.weight * (1 - faded) if demonstration_steps else 0.0
-        wanted = _WARM_START_STEPS if new_steps else max(run.settings.train.batch_size, _MIN_IMITATION_STEPS)
-        wanted = min(wanted, _MAX_IMITATION_BYTES // run.policy.spaces.observations.dtype.itemsize)
-        budget_bytes, rng = run.stream.budget.budget_bytes(), random.Random(run.stream.version)
-
-        def train() -> UpdateResult | None:
-            drawn = store.sample(wanted, rng) if new_steps or weight else []
-            imitation = ImitationBatch(drawn, new_steps, weight) if drawn else None
-            return self._trainer.train(batch, imitation, budget_bytes) if batch or drawn else None
-
-        return train
+    def _must_yield(self) -> bool:
+        """Whether replay should end early. The training thread calls it."""
+        waits_here = self._checkpoint_wanted or self._must_forget or self._run.progress.paused
+        return waits_here or self._thread.urgent_jobs > 0
 
     async def _write_journal(self, update: UpdateResult) -> bool:
         """Retries until the journal has the update. Returns False if the server stops first."""
@@ -197,6 +195,8 @@ class TrainingLoop:
             with self._run.health.attempt(Health.JOURNAL_FAILED):
                 await asyncio.to_thread(self._checkpointer.journal_job(update))
                 return True
+            if replay := self._run.replay:  # If the disk is full, old play gives way.
+                await asyncio.to_thread(replay.store.make_room)
             if await wait_at_most(self._closing, _JOURNAL_RETRY_S):
                 return False
 

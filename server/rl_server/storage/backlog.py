@@ -19,7 +19,9 @@ class Backlog(NamedTuple):
     fragments: tuple[tuple[bytes, Fragment], ...] = ()
     """Each fragment with the id of the client that sent it."""
     batch: int = 0
-    """How many of the first fragments belong to an update that a shutdown interrupted."""
+    """How many of the first fresh fragments belong to an update that a shutdown interrupted."""
+    late: int = 0
+    """How many late fragments come before the fresh ones."""
 
 
 def to_arrays(backlog: Backlog, spaces: Spaces) -> dict[str, Array]:
@@ -30,6 +32,7 @@ def to_arrays(backlog: Backlog, spaces: Spaces) -> dict[str, Array]:
         "queue.data": np.frombuffer(b"".join(chunks), np.uint8),
         "queue.sizes": np.array([len(chunk) for chunk in chunks], np.int64),
         "queue.batch": np.array(backlog.batch),
+        "queue.late": np.array(backlog.late),
     }
 
 
@@ -38,7 +41,8 @@ def from_arrays(arrays: Mapping[str, Array], spaces: Spaces, memory_size: int) -
     chunks = np.split(arrays["queue.data"], arrays["queue.sizes"].cumsum())
     pieces = [piece for chunk in chunks for piece in fragment.decode(chunk.tobytes(), spaces, memory_size)]
     senders = (row.tobytes() for row in arrays["queue.senders"].reshape(-1, 16))
-    return Backlog(tuple(zip(senders, pieces, strict=True)), int(arrays["queue.batch"]))
+    counts = int(arrays["queue.batch"]), int(arrays.get("queue.late", 0))
+    return Backlog(tuple(zip(senders, pieces, strict=True)), *counts)
 
 
 def _chunks(pieces: Sequence[Fragment]) -> Iterator[list[Fragment]]:
@@ -46,7 +50,7 @@ def _chunks(pieces: Sequence[Fragment]) -> Iterator[list[Fragment]]:
     chunk: list[Fragment] = []
     steps = chunk_bytes = 0
     for piece in pieces:
-        piece_bytes = sum(value.nbytes for value in vars(piece).values() if isinstance(value, np.ndarray))
+        piece_bytes = piece.nbytes
         if chunk and (
             steps + piece.steps > fragment.MAX_STEPS or chunk_bytes + piece_bytes > _MAX_CHUNK_BYTES
         ):

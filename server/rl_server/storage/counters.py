@@ -37,6 +37,10 @@ class Counters:
     """The totals of `observation_outliers` and `reward_outliers`."""
     steps_by_version: dict[str, int] = field(default_factory=dict)
     """How many steps each of the last few versions had been trained on, oldest first."""
+    replayed: int = 0
+    """How many stored steps have been learned from again, counting each use."""
+    play_s: float = 0.0
+    """For how long games have played, summed over the games."""
 
     @property
     def queued(self) -> int:

@@ -43,11 +43,14 @@ class PolicyFiles:
     curves: Path
     tensorboard: Path
     started_by: Path
+    replay: Path
 
     @classmethod
     def inside(cls, folder: Path) -> "PolicyFiles":
         names = "latest.onnx", "best.onnx", "demonstrations.sqlite", "journal.sqlite", "checkpoints"
-        return cls(*(folder / name for name in (*names, "curves.sqlite", "tensorboard", "started-by")))
+        return cls(
+            *(folder / name for name in (*names, "curves.sqlite", "tensorboard", "started-by", "replay"))
+        )
 
     def starter(self) -> str | None:
         """Returns the name of the player who started the policy, if a player did."""

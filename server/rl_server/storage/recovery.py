@@ -17,7 +17,7 @@ from rl_shared.spaces.layout import Spaces
 
 _log = logging.getLogger(__name__)
 
-_RECORDED_PREFIXES = ("algo", "model.", "train.", "stream.", "imitation.")
+_RECORDED_PREFIXES = ("algo", "model.", "train.", "replay.", "stream.", "imitation.")
 _FIXED_PREFIXES = ("algo", "model.", "train.normalise_returns", "stream.mode")
 """The stored state is only valid under these settings. Any other setting may change between starts."""
 _WHEN_ABSENT = {"model.critic_only": "[]"}

@@ -1,6 +1,6 @@
 """What passes between the event loop and the training thread. Importing this loads neither torch nor Ray."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -40,6 +40,13 @@ class PolicyInfo:
     resumed: bool = False
     """Whether a stored stream goes on, so that clients can keep the model that they have."""
 
+    @property
+    def step_bytes(self) -> int:
+        """The size of one decoded step: its observation, mask, action, reward and log-probability."""
+        actions = self.spaces.actions
+        sample_bytes = 4 * (actions.branches + actions.numbers)
+        return self.spaces.observations.dtype.itemsize + actions.choices + sample_bytes + 8
+
 
 @dataclass(frozen=True)
 class ImitationBatch:
@@ -59,6 +66,8 @@ class UpdateResult:
     encoded: EncodedVersion
     metrics: dict[str, float]
     """Losses, rates, KLs and timings. The status shows them as `last_update`."""
+    replayed: int = 0
+    """How many stored steps it has learned from again, counting each use."""
 
 
 class TrainerInterface(Protocol):
@@ -68,7 +77,21 @@ class TrainerInterface(Protocol):
     last_progress_at: float
 
     def train(
-        self, fragments: Sequence[Fragment], imitation: ImitationBatch | None, budget_bytes: float, /
+        self,
+        fragments: Sequence[Fragment],
+        imitation: ImitationBatch | None,
+        budget_bytes: float,
+        late: int,
+        /,
+    ) -> UpdateResult: ...
+
+    def replay(
+        self,
+        fragments: Sequence[Fragment],
+        rounds: Iterable[Sequence[Fragment]],
+        imitation: ImitationBatch | None,
+        budget_bytes: float,
+        /,
     ) -> UpdateResult: ...
 
     def state(self) -> dict[str, Array]: ...

@@ -61,6 +61,10 @@ def load_checkpoint(learner: Learner, stored: StoredRun) -> JournalState | None:
     journal, header = stored.journal, stored.checkpoint.header
     with _naming_file(stored.checkpoint.path):
         learner.restore(section(stored, "learner."))
+    if (
+        not (state := learner.module.replay).steps and not state.warm_up
+    ):  # Replay has only now been turned on.
+        state.count_learned_otherwise(header.tally.trained + header.tally.cloned)
     if journal is None:
         return None
     try:

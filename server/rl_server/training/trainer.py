@@ -1,11 +1,12 @@
 """Joins one policy's learner to its delta encoder: a batch of steps goes in, and a new version comes out."""
 
 import copy
+import dataclasses
 import hashlib
 import math
 import secrets
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 
 import torch
@@ -15,7 +16,8 @@ from rl_server.storage.policy_file import SavedPolicy
 from rl_server.storage.recovery import StoredRun
 from rl_server.training import footprint, restore
 from rl_server.training.algo.imitation import demonstration_batch, warm_start
-from rl_server.training.algo.learner import Learner, TrainResult
+from rl_server.training.algo.learner import Algorithm, Learner, TrainResult
+from rl_server.training.algo.replay_update import observe_new_play, replay_update
 from rl_server.training.algo.rollout_batch import RolloutBatch
 from rl_server.training.algo.update import update
 from rl_server.training.encoder.encoder import Encoder
@@ -33,6 +35,8 @@ from rl_shared.protocol.messages import MAX_MEMORY, Model
 from rl_shared.rollouts.fragment import Fragment
 from rl_shared.spaces.layout import Spaces
 from rl_shared.weights.replica import MAX_WEIGHTS
+
+_Learn = Callable[[], tuple[RolloutBatch, TrainResult]]
 
 
 class Trainer:
@@ -94,27 +98,37 @@ class Trainer:
         self._steps, self._stopping = steps, False
         self._before_update: dict[str, torch.Tensor] | None = None
         """The learner's state before an update that has neither succeeded nor been undone."""
-        self._update = partial(distributed.update, self._heartbeat) if distributed else update
+        self._update = partial(distributed.update, self._heartbeat) if distributed else _run_here
         actor.network.register_forward_pre_hook(lambda *_: self._heartbeat())
 
-    @naming_settings()
     def train(
         self,
         fragments: Sequence[Fragment],
         imitation: ImitationBatch | None = None,
         budget_bytes: float = math.inf,
+        late_steps: int = 0,
     ) -> UpdateResult:
         """Trains on play, demonstrations or both, and encodes a delta. If it raises, nothing has changed."""
-        self._undo()
-        self._before_update = self.learner.snapshot()
-        try:
-            result = self._train(fragments, imitation, budget_bytes)
-        except Exception as error:
-            release_frames(error)
-            self._undo()
-            raise
-        self._before_update = None
-        return result
+        return self._new_version(
+            partial(self._learn, fragments, imitation, late_steps), fragments, budget_bytes
+        )
+
+    def replay(
+        self,
+        fragments: Sequence[Fragment],
+        rounds: Iterable[Sequence[Fragment]],
+        imitation: ImitationBatch | None = None,
+        budget_bytes: float = math.inf,
+    ) -> UpdateResult:
+        """Does what `train` does, with a round of replay for each item of `rounds`, which has at least one.
+
+        `fragments` are the steps that no update has seen yet. They join the first round.
+        """
+        before = int(self.learner.module.replay.steps) + sum(each.steps for each in fragments)
+        result = self._new_version(
+            partial(self._replay, fragments, rounds, imitation), fragments, budget_bytes
+        )
+        return dataclasses.replace(result, replayed=int(self.learner.module.replay.steps) - before)
 
     @naming_settings()
     def state(self) -> dict[str, Array]:
@@ -140,22 +154,33 @@ class Trainer:
             self.learner.restore(self._before_update)
             self._before_update = None
 
-    def _train(
-        self, fragments: Sequence[Fragment], imitation: ImitationBatch | None, budget_bytes: float
-    ) -> UpdateResult:
+    @naming_settings()
+    def _new_version(self, learn: _Learn, fragments: Sequence[Fragment], budget_bytes: float) -> UpdateResult:
+        self._undo()
+        self._before_update = self.learner.snapshot()
+        try:
+            result = self._learn_and_encode(learn, budget_bytes)
+        except Exception as error:
+            release_frames(error)
+            self._undo()
+            raise
+        self._before_update = None
+        self._steps += sum(fragment.steps for fragment in fragments)
+        return result
+
+    def _learn_and_encode(self, learn: _Learn, budget_bytes: float) -> UpdateResult:
         started = time.perf_counter()
-        trained_on, result = self._learn(fragments, imitation)
+        trained_on, result = learn()
         learned = time.perf_counter()
         state_pool = copy.copy(self._state_pool)
         samples = state_pool.renew(trained_on, result.rows)
         encoded, kls = self._encoder.encode(self.learner.module.actor.weights(), *samples, budget_bytes)
         self._state_pool = state_pool
-        self._steps += sum(fragment.steps for fragment in fragments)
         seconds = {"train_s": learned - started, "encode_s": time.perf_counter() - learned}
         return UpdateResult(encoded, result.metrics | kls._asdict() | seconds)
 
     def _learn(
-        self, fragments: Sequence[Fragment], imitation: ImitationBatch | None
+        self, fragments: Sequence[Fragment], imitation: ImitationBatch | None, late_steps: int
     ) -> tuple[RolloutBatch, TrainResult]:
         """Does the warm start and the update, whichever are due. Returns the last batch and its result."""
         learner, demonstrations, metrics = self.learner, None, {}
@@ -167,15 +192,40 @@ class Trainer:
                     return demonstrations, result
                 metrics = result.metrics
         rollout = RolloutBatch(fragments, learner.spaces, learner.device)
-        result = self._update(
-            learner, rollout, self._steps, demonstrations, imitation.weight if imitation else 0.0
-        )
+        algorithm, weight = partial(update, late_steps=late_steps), imitation.weight if imitation else 0.0
+        result = self._update(algorithm, learner, rollout, self._steps, demonstrations, weight)
+        return rollout, result._replace(metrics=metrics | result.metrics)
+
+    def _replay(
+        self, new: Sequence[Fragment], rounds: Iterable[Sequence[Fragment]], imitation: ImitationBatch | None
+    ) -> tuple[RolloutBatch, TrainResult]:
+        """Returns the last round's batch and its result."""
+        learner, metrics = self.learner, {}
+        batch_of = partial(RolloutBatch, spaces=learner.spaces, device=learner.device)
+        demonstrations = demonstration_batch(imitation.demonstrations, learner) if imitation else None
+        if new:
+            metrics = observe_new_play(learner, batch_of(new))
+        for stored in rounds:
+            rollout, new = batch_of([*new, *stored]), ()
+            weight = imitation.weight if imitation else 0.0
+            result = self._update(replay_update, learner, rollout, self._steps, demonstrations, weight)
         return rollout, result._replace(metrics=metrics | result.metrics)
 
     def _heartbeat(self) -> None:
         self.last_progress_at = time.monotonic()
         if self._stopping:
             raise StoppingError
+
+
+def _run_here(
+    algorithm: Algorithm,
+    learner: Learner,
+    rollout: RolloutBatch,
+    steps_before: int,
+    demonstrations: RolloutBatch | None = None,
+    imitation_weight: float = 0.0,
+) -> TrainResult:
+    return algorithm(learner, rollout, steps_before, demonstrations, imitation_weight)
 
 
 def _begin_stream(learner: Learner, *, untrained: bool) -> tuple[Model, FirstVersion]:

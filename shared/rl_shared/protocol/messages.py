@@ -56,8 +56,8 @@ class Acknowledged:
 class Hello:
     """The client's first message on each connection. It authenticates the client and names a policy to join.
 
-    `receipts`, `detours`, `pulses` and `confirmations` opt in to those messages. With `probing` set, the
-    client joins no policy and only measures the connection.
+    `receipts`, `detours`, `pulses` and `confirmations` opt in to those messages, and `late_steps` to sending
+    steps that are no longer fresh. With `probing` set, the client joins no policy and only measures the link.
     """
 
     protocol: int
@@ -76,6 +76,7 @@ class Hello:
     probing: bool = False
     confirmations: bool = False
     real_time: RealTime | None = None
+    late_steps: bool = False
 
 
 @dataclass(frozen=True)
@@ -107,6 +108,7 @@ class Welcome:
     memory_grid: float = 0.0
     retry_s: float = 0.0
     confirmations: bool = False
+    late_steps: bool = False
 
 
 @dataclass(frozen=True)
@@ -153,12 +155,15 @@ class Grant:
 
     Uploads up to number `ack` have arrived. Later ones may hold `steps` steps in all, chosen by `min_version`
     or newer. `finished` means that training is over and the last version has been sent.
+
+    `late` allows one more upload of late steps, of any version. Later grants do not take that back.
     """
 
     ack: int
     steps: int
     min_version: int
     finished: bool = False
+    late: bool = False
 
 
 TRAINING, EVALUATION, DEMONSTRATION = "training", "evaluation", "demonstration"
@@ -193,6 +198,7 @@ class Upload:
     outcomes: tuple[Outcome, ...] = ()
     skipped: dict[str, int] = field(default_factory=dict)
     capped: bool = False
+    late: bool = False
 
 
 @dataclass(frozen=True)

@@ -49,6 +49,10 @@ class Fragment:
     def steps(self) -> int:
         return len(self.rewards)
 
+    @property
+    def nbytes(self) -> int:
+        return sum(value.nbytes for value in vars(self).values() if isinstance(value, np.ndarray))
+
 
 def joined_masks(fragments: Sequence[Fragment]) -> Array | None:
     """Concatenates the fragments' masks to [steps, choices], or returns None if no fragment has masks.

@@ -17,8 +17,9 @@ def join_consecutive(fragments: Sequence[tuple[bytes, Fragment]]) -> list[Fragme
         # different memory, so the one that the client uploaded is kept at that boundary.
         episode = sender, fragment.episode, fragment.version if fragment.memory.size else 0
         group = ending_at.pop((*episode, fragment.start), [])
-        if not group:
-            groups.append(group)
+        # Steps that a client has kept from before its restart may have the numbers of a new episode.
+        if not group or group[-1].observations[-1:].tobytes() != fragment.observations[:1].tobytes():
+            groups.append(group := [])
         group.append(fragment)
         if not fragment.terminated:
             ending_at[(*episode, fragment.start + fragment.steps)] = group

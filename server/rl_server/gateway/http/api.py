@@ -75,6 +75,11 @@ def routes(state: AppState) -> APIRouter:
         active.training_loop.pause(wanted.paused)
         return wanted
 
+    @router.delete("/api/replay", status_code=204)
+    async def clear_stored_play(active: Named) -> None:
+        """Deletes a policy's stored play, as after a change to the game. What it has learned stays."""
+        await active.training_loop.clear_stored_play()
+
     @router.post("/api/checkpoint")
     async def save_checkpoint(active: Named) -> schemas.Saved:
         """Answers once a checkpoint is on disk, after any update that is under way."""

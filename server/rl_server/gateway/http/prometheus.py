@@ -46,6 +46,9 @@ _OF_POLICIES = (
     _Figure("steps_trained", "counter", "Steps trained on, even if a crash has undone that."),
     _Figure("steps_queued", "gauge", "Steps that wait, or are in training."),
     _Figure("steps_dropped", "counter", "Steps received and not trained on.", "reason"),
+    _Figure("steps_replayed", "counter", "Stored steps learned from again, counting each use."),
+    _Figure("steps_stored", "gauge", "Steps of play on disk."),
+    _Figure("stored_bytes", "gauge", "The disk space that they take."),
     _Figure("lag_mean", "gauge", "Versions between playing and training, in the latest batch."),
     _Figure("update_bytes", "gauge", "The size of the latest delta."),
     _Figure("weights_bytes", "gauge", "The size of the whole actor."),
@@ -110,6 +113,7 @@ def _counter_values(counters: Counters) -> dict[str, Any]:
         "steps_received": counters.received,
         "steps_trained": counters.trained + counters.undone,
         "steps_dropped": counters.dropped,
+        "steps_replayed": counters.replayed,
         "observation_outliers": counters.outliers.get(outliers.OBSERVATIONS, 0),
         "reward_outliers": counters.outliers.get(outliers.REWARDS, 0),
     }

@@ -206,7 +206,8 @@ class Connection:
         while True:
             if job := session.receive(await self._uploads.get()):
                 thread = workers.demonstrations if job.writes_to_disk else workers.uploads
-                session.uploads.finish(job, await asyncio.wrap_future(thread.submit(job.run)))
+                result = await asyncio.wrap_future(thread.submit(job.run))
+                session.uploads.finish(job, result, time.monotonic())
                 active.notify_upload()
             self._uploads.task_done()
             self._may_send.set()

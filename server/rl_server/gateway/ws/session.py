@@ -66,7 +66,12 @@ class Session:
             run.stream, run.progress, self.meter, holding, takes_detours=hello.detours
         )
         self.uploads = UploadReceiver(
-            run, self.client, self.name, hello.acknowledged, confirms=hello.confirmations
+            run,
+            self.client,
+            self.name,
+            hello.acknowledged,
+            confirms=hello.confirmations,
+            takes_late=self._welcome.late_steps,
         )
         self._version_at_hello = self.weights.version
 
@@ -157,6 +162,7 @@ def _welcome(run: Run, hello: Hello, other_clients: int, *, with_model: bool) ->
         memory_grid=0 if run.settings.stream.mode == "lossless" else _MEMORY_GRID,
         retry_s=other_clients * _RETRY_SLOT_S,
         confirmations=hello.confirmations,
+        late_steps=hello.late_steps and run.replay is not None,
     )
 
 

@@ -1,7 +1,7 @@
 """The receiving side of a session: counts each upload exactly once, and grants the client more steps.
 
 This is credit-based flow control. A grant says how many steps the client may send and how fresh they must be,
-and it also acknowledges the uploads so far.
+and it also acknowledges the uploads so far. Late steps are asked for one upload at a time.
 """
 
 import enum
@@ -11,6 +11,7 @@ from itertools import islice
 from typing import NamedTuple
 
 from rl_server.gateway.ws.upload_job import CheckedFragment, CheckedUpload, UploadJob
+from rl_server.replay.store import Record
 from rl_server.runs.health import Health
 from rl_server.runs.run import Run
 from rl_server.storage.demonstrations import StoreFullError
@@ -24,6 +25,8 @@ _ACK_EVERY = 32
 _MAX_REASONS, _MAX_REASON_LENGTH = 16, 64
 _MAX_UNSENT_CONFIRMATIONS = 256
 """A client that misses a confirmation sends its upload again."""
+_MAX_PLAY_GAP_S = 30.0
+"""After a longer time between uploads, the game is taken to have been stopped for the rest of it."""
 
 
 class State(enum.Enum):
@@ -51,7 +54,14 @@ class UploadReceiver:
     """
 
     def __init__(
-        self, run: Run, client: bytes, name: str, acknowledged: Acknowledged | None, *, confirms: bool = False
+        self,
+        run: Run,
+        client: bytes,
+        name: str,
+        acknowledged: Acknowledged | None,
+        *,
+        confirms: bool = False,
+        takes_late: bool = False,
     ) -> None:
         """`acknowledged` is the last acknowledgement that the client has had, on an earlier connection."""
         self.state = State.CREDIT_DUE
@@ -65,7 +75,9 @@ class UploadReceiver:
         """What was wrong with the last invalid fragment."""
         self.confirmations: deque[Confirmation] = deque(maxlen=_MAX_UNSENT_CONFIRMATIONS)
         """They must be sent before the next grant."""
-        self._confirms = confirms
+        self._confirms, self._takes_late = confirms, takes_late
+        self._has_asked_for_late = False
+        self._last_steps_at: float | None = None
         self._run, self._inbox, self._cursors = run, run.intake.inbox, run.intake.cursors
         self._client, self._name = client, name
         self._terms: _GrantTerms | None = None
@@ -84,9 +96,10 @@ class UploadReceiver:
             upload, self._client, run.policy, run.intake.demonstrations, self._inbox.trained, self._confirms
         )
 
-    def finish(self, job: UploadJob, result: CheckedUpload | ProtocolError) -> None:
+    def finish(self, job: UploadJob, result: CheckedUpload | ProtocolError, now: float = 0.0) -> None:
         """Counts the upload, and queues its steps for the learner. Raises if it was malformed."""
         upload = job.upload
+        self._has_asked_for_late &= not upload.late
         if upload.demonstrations:
             self._answer_demonstrations(upload.sequence, result)
         if self._note_if_duplicate(upload):  # The client's other connection may have delivered it meanwhile.
@@ -98,8 +111,10 @@ class UploadReceiver:
         self._cursors.advance(
             self._client, upload.sequence, sum(each.fragment.steps for each in result.played)
         )
-        for each in result.played:
-            self._queue(each)
+        queued = sum(self._queue(each, late=upload.late) for each in result.played)
+        if queued and (writer := self._run.intake.replay_writer):
+            writer.put(Record(self._client, queued, upload.data))
+        self._count_play_time(queued, now, late=upload.late)
         for outcome in upload.outcomes:
             self._run.stats.add_outcome(outcome, self._run.stream.version)
 
@@ -119,13 +134,15 @@ class UploadReceiver:
         terms = _GrantTerms(inbox.batches_taken, inbox.min_version, inbox.closed and has_newest_version)
         if terms != self._terms or (self._credit <= 0 and inbox.room):
             self.state = State.CREDIT_DUE
-        if self.state is State.GRANTED:
+        asks_for_late = self._takes_late and inbox.has_late_room and not self._has_asked_for_late
+        if self.state is State.GRANTED and not asks_for_late:
             return None
+        self._has_asked_for_late |= asks_for_late
         if self.state is State.CREDIT_DUE:
             self._terms, self._credit = terms, inbox.share()
         self.state, self._unacknowledged = State.GRANTED, 0
         ack = self._cursors[self._client].sequence
-        return Grant(ack, max(0, self._credit), terms.min_version, terms.finished)
+        return Grant(ack, max(0, self._credit), terms.min_version, terms.finished, asks_for_late)
 
     def close(self) -> None:
         """Gives this client's share of each batch to the others."""
@@ -155,16 +172,27 @@ class UploadReceiver:
             self.state = State.CREDIT_DUE  # The client has spent credit on it, and needs that back.
         return is_duplicate
 
-    def _queue(self, checked: CheckedFragment) -> None:
+    def _count_play_time(self, steps: int, now: float, *, late: bool) -> None:
+        """Goes by the game's `fps` if it has one, and otherwise by the time between its uploads."""
+        real_time, stats = self._run.policy.spaces.real_time, self._run.stats
+        if real_time and real_time.fps:
+            stats.play_s += steps / real_time.fps
+        elif steps and not late:
+            if self._last_steps_at is not None:
+                stats.play_s += min(now - self._last_steps_at, _MAX_PLAY_GAP_S)
+            self._last_steps_at = now
+
+    def _queue(self, checked: CheckedFragment, *, late: bool) -> int:
+        """Returns how many steps the inbox has taken."""
         fragment, invalid_reason = checked
         self.steps_received += fragment.steps
-        self._credit -= fragment.steps
+        self._credit -= 0 if late else fragment.steps
         if fragment.version > self._run.stream.version:
             invalid_reason = f"version {fragment.version} does not exist yet"
         if invalid_reason is None:
-            if drop_reason := self._inbox.put(self._client, fragment):
+            if drop_reason := self._inbox.put(self._client, fragment, late=late):
                 self.steps_dropped[drop_reason] += fragment.steps
-            return
+            return 0 if drop_reason else fragment.steps
         if not self.steps_dropped["invalid"]:
             _log.warning(
                 "Dropping steps from %r: %s. The status counts any more.", self._name, invalid_reason
@@ -172,6 +200,7 @@ class UploadReceiver:
         self.invalid_reason = invalid_reason
         self.steps_dropped["invalid"] += fragment.steps
         self._inbox.reject(fragment.steps, "invalid")
+        return 0
 
     def _count_lost_in_crash(self, acknowledged: Acknowledged) -> None:
         """Uploads that were acknowledged, and that the run no longer knows of, were lost in a crash."""

@@ -1,12 +1,17 @@
 """Runs the actor and the critic over a whole rollout without gradients, in chunks of bounded size."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from rl_server.training.algo.rollout_batch import RolloutBatch, Rows
-from rl_server.training.model.actor_critic import Actor, Critic
+from rl_server.training.model.actor_critic import Actor, ActorOutput
+from rl_server.training.model.preprocessor import Preprocessed
+
+Evaluate = Callable[[Preprocessed, ActorOutput], Tensor]
+"""Runs a critic on the actor's inputs and output for n steps, and returns [n, ...]."""
 
 
 class Predictions(NamedTuple):
@@ -19,11 +24,11 @@ class Predictions(NamedTuple):
     log_probs: Tensor
     """[slots]: the log-probability of each action that was taken."""
     values: Tensor
-    """[slots]: the critic's values, in the game's reward units. Zeros if no critic was given."""
+    """[slots, ...]: what the critic gave, or zeros if there was none."""
 
 
 @torch.no_grad()
-def forward_pass(rollout: RolloutBatch, actor: Actor, critic: Critic | None, row_steps: int) -> Predictions:
+def forward_pass(rollout: RolloutBatch, actor: Actor, critic: Evaluate | None, row_steps: int) -> Predictions:
     """Cuts each fragment into rows of at most `row_steps` steps, and runs the model on them.
 
     A fragment's first row starts from the memory that the client uploaded. Each later row starts from the
@@ -37,7 +42,7 @@ def forward_pass(rollout: RolloutBatch, actor: Actor, critic: Critic | None, row
     starts = whole.starts[fragment] + place * row_steps
     rows = Rows(starts, slots_left.clamp(max=row_steps), whole.memory[fragment])
 
-    log_probs, values = torch.zeros(2, len(rollout.is_step), device=rollout.device)
+    log_probs, evaluated = torch.zeros(len(rollout.is_step), device=rollout.device), []
     outputs = torch.zeros(len(rollout.is_step), actor.distributions.size, device=rollout.device)
     chunk_rows = max(1, rollout.chunk_slots // int(rows.lengths.max()))
     # With a memory, all first rows are run before all second rows, and so on.
@@ -50,11 +55,14 @@ def forward_pass(rollout: RolloutBatch, actor: Actor, critic: Critic | None, row
             outputs[slots] = masked = actor.distributions.masked(output.outputs, rollout.masks(slots))
             log_probs[slots] = actor.distributions.from_logits(masked).logp(rollout.actions[slots])
             if critic is not None:
-                values[slots] = critic(inputs, output.memory_outputs)
+                evaluated.append((slots, critic(inputs, output)))
             if output.memory is not None:
                 has_next_row = slots_left[chunk] > row_steps
                 rows.memory[chunk[has_next_row] + 1] = output.memory[has_next_row]
 
     without_final_slots = rows._replace(lengths=(slots_left - 1).clamp(max=row_steps))
-    values = values if critic is None else critic.in_reward_units(values)
+    values = torch.zeros_like(log_probs)
+    if evaluated:
+        order, parts = zip(*evaluated, strict=True)
+        values = torch.cat(parts)[torch.cat(order).argsort()]
     return Predictions(without_final_slots.pick(without_final_slots.lengths > 0), outputs, log_probs, values)

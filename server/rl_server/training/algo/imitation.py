@@ -71,6 +71,7 @@ def warm_start(learner: Learner, demonstrations: RolloutBatch, new_steps: int) -
     optimiser.zero_grad()
     network.clamp_log_std()
     learner.sync_target_network()
+    learner.module.replay.count_learned_otherwise(new_steps)
 
     metrics = outliers | {"imitation_loss": cloning.last_loss}
     learner.require_finite(metrics)

@@ -1,7 +1,7 @@
 """The state that an update changes: the networks, their optimisers and the normalisers' statistics."""
 
 import uuid
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -9,12 +9,14 @@ import torch
 from torch import Tensor
 
 from rl_server.config.settings import Settings
-from rl_server.training.algo.rollout_batch import Rows
+from rl_server.training.algo.rollout_batch import RolloutBatch, Rows
 from rl_server.training.model.actor_critic import DivergedError
 from rl_server.training.model.bodies import ModelError
 from rl_server.training.model.custom import Factory
-from rl_server.training.rllib.learners import NETWORKS, build_rllib_learner
+from rl_server.training.rllib.learners import build_rllib_learner
 from rl_shared.spaces.layout import Spaces
+
+_REPLAY_PREFIXES, _ACTION_CRITIC_KEY = ("action_critic.", "replay."), "action_critic.std"
 
 
 class TrainResult(NamedTuple):
@@ -60,9 +62,9 @@ class Learner:
         if self.settings.algo == "appo":
             self.module.target.load_state_dict(self.module.actor.network.state_dict())
 
-    def reseed(self, steps: int) -> None:
-        """Seeds numpy and torch from a count of steps, so that an update is the same after a restart."""
-        np.random.seed([self.seed, steps % 2**32])
+    def reseed(self, *counts: int) -> None:
+        """Seeds numpy and torch from counts of steps, so that an update is the same after a restart."""
+        np.random.seed([self.seed, *(count % 2**32 for count in counts)])
         torch.manual_seed(np.random.randint(2**31))
 
     def require_finite(self, metrics: Mapping[str, float]) -> None:
@@ -88,7 +90,7 @@ class Learner:
             return {k.removeprefix(prefix): v for k, v in snapshot.items() if k.startswith(prefix)}
 
         own_state = self.module.state_dict()
-        module_state = _migrated(under("module."), own_state)
+        module_state = _with_own_replay(_migrated(under("module."), own_state), own_state)
         require_same_shapes(module_state, own_state)
         self.module.load_state_dict(module_state)
         for prefix, optimiser, parameter in self._optimised_parameters():
@@ -102,9 +104,13 @@ class Learner:
         """Lists each parameter with its optimiser and the prefix of its optimiser state in a snapshot."""
         return [
             (f"adam.{network}.{name}.", self.rllib.get_optimizer(optimizer_name=network), parameter)
-            for network in NETWORKS
+            for network in self.rllib.networks
             for name, parameter in self.module.trained_by(network).items()
         ]
+
+
+Algorithm = Callable[[Learner, RolloutBatch, int, RolloutBatch | None, float], TrainResult]
+"""`update` or `replay_update`, which take the same arguments."""
 
 
 def _migrated(stored: dict[str, Tensor], own: Mapping[str, Tensor]) -> dict[str, Tensor]:
@@ -120,6 +126,14 @@ def _migrated(stored: dict[str, Tensor], own: Mapping[str, Tensor]) -> dict[str,
         if name.startswith("observed.") and name.endswith(".count")
     }
     return stored | counts | {name: tensor for name, tensor in own.items() if name.startswith("recent_")}
+
+
+def _with_own_replay(stored: dict[str, Tensor], own: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """If `train.replay` has been turned on or off since, what belongs to replay begins anew."""
+    if (_ACTION_CRITIC_KEY in stored) == (_ACTION_CRITIC_KEY in own) and "replay.steps" in stored:
+        return stored
+    others = {name: tensor for name, tensor in stored.items() if not name.startswith(_REPLAY_PREFIXES)}
+    return others | {name: tensor for name, tensor in own.items() if name.startswith(_REPLAY_PREFIXES)}
 
 
 def require_same_shapes(stored: Mapping[str, Tensor], own: Mapping[str, Tensor]) -> None:

@@ -8,7 +8,7 @@ import torch
 from ray.rllib.core.columns import Columns
 from torch import Tensor
 
-from rl_server.training.algo.rollout_batch import Rows
+from rl_server.training.algo.rollout_batch import RolloutBatch, Rows
 from rl_server.training.rllib.learners import ZERO_WEIGHT_LOG_PROB
 from rl_server.training.rllib.module import MEMORY, PRESENT
 
@@ -30,13 +30,15 @@ def shuffled_rows(columns: Batch, rows: Rows) -> Batch:
     """Arranges [slots] columns as padded [rows, T], for a memory or APPO's loss. The rows are shuffled."""
     rows = rows.pick(torch.randperm(len(rows.starts)))
     grid, present = rows.grid()
+    log_probs = columns[Columns.ACTION_LOGP][grid]
+    log_probs[~present] = ZERO_WEIGHT_LOG_PROB
     return {name: column[grid] for name, column in columns.items()} | {
         SLOT: grid,
         PRESENT: present,
         MEMORY: rows.memory,
         Columns.SEQ_LENS: rows.lengths,
         Columns.LOSS_MASK: present,
-        Columns.ACTION_LOGP: columns[Columns.ACTION_LOGP][grid].where(present, ZERO_WEIGHT_LOG_PROB),
+        Columns.ACTION_LOGP: log_probs,
     }
 
 
@@ -55,7 +57,7 @@ def shard(batch: Batch, rank: int, world_size: int) -> Batch:
     return {name: column[own] for name, column in batch.items()}
 
 
-def epochs(batch: Batch, size: int, count: int) -> Iterator[Batch]:
+def epochs(batch: Batch, size: int, count: float) -> Iterator[Batch]:
     """Yields minibatches of `size` rows for `count` epochs. The last of an epoch is filled from the next."""
     rows = len(batch[SLOT])
     size, order = min(size, rows), np.arange(rows)  # The batch is already shuffled for the first epoch.
@@ -66,3 +68,9 @@ def epochs(batch: Batch, size: int, count: int) -> Iterator[Batch]:
             pending = np.concatenate([pending, order])
         chosen, pending = torch.from_numpy(pending[:size]), pending[size:]
         yield {name: column[chosen] for name, column in batch.items()}
+
+
+def with_observations(minibatch: Batch, rollout: RolloutBatch) -> Batch:
+    """Adds the observations of a minibatch's steps, packed without padding."""
+    slots = minibatch[SLOT][minibatch.get(PRESENT, slice(None))]
+    return minibatch | {Columns.OBS: rollout.observations(slots)}

@@ -6,11 +6,28 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from rl_server.config.settings import TrainSettings
+from rl_server.training.algo.forward_pass import Predictions
 from rl_server.training.algo.rollout_batch import RolloutBatch
+from rl_server.training.algo.trust_region import TrustRegion
+from rl_server.training.model.actor_critic import Actor
 from rl_server.training.model.outliers import Fences, RecentObservations
 from rl_server.training.model.preprocessor import Normaliser
 from rl_server.training.model.running_mean_std import RunningMeanStd
 from rl_server.training.rllib.module import ActorCriticModule
+
+_MOVE_KL_SHARE = 0.25
+
+
+def add_rollout(
+    module: ActorCriticModule, rollout: RolloutBatch, train: TrainSettings
+) -> tuple[Tensor, dict[str, float]]:
+    """Adds new play to all the statistics. Returns its rewards [slots] to train on, and metrics."""
+    metrics = add_observations(module, rollout)
+    if not train.normalise_returns:
+        return rollout.rewards, metrics
+    rewards, reward_metrics = clip_rewards(module, rollout, train.gamma)
+    return rewards, metrics | reward_metrics
 
 
 def add_observations(module: ActorCriticModule, rollout: RolloutBatch) -> dict[str, float]:
@@ -70,6 +87,19 @@ def plan_move(module: ActorCriticModule) -> Callable[[float], None] | None:
             move(fraction)
 
     return move_all if moves else None
+
+
+def move_within_kl(
+    move: Callable[[float], None],
+    before: Predictions,
+    predict: Callable[[], Predictions],
+    rollout: RolloutBatch,
+    actor: Actor,
+    train: TrainSettings,
+) -> Predictions:
+    """Makes the move of `plan_move`. That changes the policy too, so it may use only a share of `max_kl`."""
+    region = TrustRegion(before, rollout, actor.distributions)
+    return region.line_search(move, predict, _MOVE_KL_SHARE * train.max_kl)[0]
 
 
 def clip_rewards(

@@ -25,14 +25,14 @@ from rl_server.training.algo.forward_pass import Predictions, forward_pass
 from rl_server.training.algo.imitation import BehaviourCloning
 from rl_server.training.algo.learner import Learner, TrainResult
 from rl_server.training.algo.minibatches import SLOT, Batch
+from rl_server.training.algo.returns import explained_variance
 from rl_server.training.algo.rollout_batch import RolloutBatch
 from rl_server.training.algo.trust_region import TrustRegion, straight_line
 from rl_server.training.model.actor_critic import Critic
-from rl_server.training.rllib.learners import MAX_IMPORTANCE_WEIGHT, NETWORKS, ZERO_WEIGHT_LOG_PROB
-from rl_server.training.rllib.module import ACTION_MASK, PRESENT
+from rl_server.training.rllib.learners import MAX_IMPORTANCE_WEIGHT, ZERO_WEIGHT_LOG_PROB
+from rl_server.training.rllib.module import ACTION_MASK
 
 _MIN_IMPORTANCE_WEIGHT = 1e-6
-_NORMALISER_KL_SHARE = 0.25
 _DIAGNOSTICS = "grad_norm", "value_grad_norm", "clip_fraction"
 """The metrics that are means over all minibatches."""
 
@@ -43,11 +43,17 @@ def update(
     steps_before: int,
     demonstrations: RolloutBatch | None = None,
     imitation_weight: float = 0.0,
+    late_steps: int = 0,
 ) -> TrainResult:
-    """Trains on one batch of play. `steps_before` is how many steps the policy has been trained on so far."""
+    """Trains on one batch of play. `steps_before` is how many steps the policy has been trained on so far.
+
+    `late_steps` of the batch came too late for an earlier one. They add no gradient steps, only fewer epochs,
+    so a learner that is behind catches up.
+    """
     settings, train, rllib = learner.settings, learner.settings.train, learner.rllib
     actor, critic = learner.module.actor, learner.module.critic
-    steps_after = steps_before + int(rollout.is_step.sum())
+    steps = int(rollout.is_step.sum())
+    steps_after, epochs = steps_before + steps, max(train.epochs * (1 - late_steps / steps), 1)
     learner.reseed(steps_after)
 
     # 1. Follow the schedules of the learning rates and the entropy bonus.
@@ -59,20 +65,16 @@ def update(
     rllib.set_entropy_weight(entropy_weight)
 
     # 2. Update the running statistics, and keep outliers out of them.
-    metrics = normalisation.add_observations(learner.module, rollout)
-    rewards = rollout.rewards
-    if train.normalise_returns:
-        rewards, reward_metrics = normalisation.clip_rewards(learner.module, rollout, train.gamma)
-        metrics |= reward_metrics
+    rewards, metrics = normalisation.add_rollout(learner.module, rollout, train)
 
-    # 3. Run the actor and the critic over the rollout, for log pi_old(a | s) and V(s). Moving the normalisers
-    # changes the policy too, so it may use only a share of the update's KL.
+    # 3. Run the actor and the critic over the rollout, for log pi_old(a | s) and V(s).
     row_steps = settings.model.memory_steps if settings.algo == "ppo" else train.vtrace_steps
     predict = partial(forward_pass, rollout, actor, row_steps=row_steps)
-    old = predict(critic)
+    evaluate = partial(predict, learner.module.state_values)
+    old = evaluate()
     region = TrustRegion(old, rollout, actor.distributions)
     if move := normalisation.plan_move(learner.module):
-        old, _ = region.line_search(move, partial(predict, critic), _NORMALISER_KL_SHARE * train.max_kl)
+        old = normalisation.move_within_kl(move, old, evaluate, rollout, actor, train)
 
     # 4. Estimate returns with GAE, and fit the critic's output scale to them (PopArt).
     returns = _lambda_returns(rollout, rewards, old.values, train)
@@ -95,14 +97,11 @@ def update(
 
     # 6. Optimise for some epochs of minibatch gradient descent.
     weights_before = [parameter.detach().clone() for parameter in actor.parameters()]
-    parameters = [list(learner.module.trained_by(network).values()) for network in NETWORKS]
+    parameters = [list(learner.module.trained_by(network).values()) for network in ("actor", "critic")]
     stopped_early, diagnostics = False, []
-    for minibatch in minibatches.epochs(batch, minibatch_rows, train.epochs):
+    for minibatch in minibatches.epochs(batch, minibatch_rows, epochs):
         slots = minibatch[SLOT]
-        minibatch[Columns.OBS] = rollout.observations(
-            slots[minibatch[PRESENT]] if PRESENT in minibatch else slots
-        )
-        loss, outputs = rllib.loss(minibatch)
+        loss, outputs = rllib.loss(minibatches.with_observations(minibatch, rollout))
         if cloning is not None:
             loss = loss + imitation_weight * cloning.loss()
         if (is_step := minibatch.get(Columns.LOSS_MASK)) is not None:
@@ -129,10 +128,11 @@ def update(
 
     # 8. APPO's target network is the next update's proximal policy.
     learner.sync_target_network()
+    learner.module.replay.count_learned_otherwise(steps)
 
     metrics |= rllib.last_losses() | {"lr": lr, "value_lr": value_lr, "entropy_weight": entropy_weight}
     metrics |= dict(zip(_DIAGNOSTICS, torch.stack(diagnostics).mean(0).tolist(), strict=True))
-    metrics["explained_variance"] = _explained_variance(returns[rollout.is_step], old.values[rollout.is_step])
+    metrics["explained_variance"] = explained_variance(returns[rollout.is_step], old.values[rollout.is_step])
     metrics["max_kl_reached"] = int(stopped_early or cut_short)
     if cloning is not None:
         metrics |= {"imitation_loss": cloning.last_loss, "imitation_weight": imitation_weight}
@@ -204,9 +204,3 @@ def _mean_over_learners(value: Tensor, world_size: int) -> float:
     if world_size > 1:
         torch.distributed.all_reduce(value.div_(world_size))
     return float(value)
-
-
-def _explained_variance(returns: Tensor, values: Tensor) -> float:
-    """Returns 1 for a perfect critic, 0 for one no better than a constant, and less for a worse one."""
-    total = float(returns.var(correction=0))
-    return 1 - float((returns - values).var(correction=0)) / total if total else 0.0

@@ -10,11 +10,11 @@ RLlib computes it anew for each minibatch. That gives a late reward too little c
 In LunarLander, the agent then often hovers and does not land.
 """
 
-import torch
 from torch import Tensor
 
 from rl_server.config.settings import TrainSettings
 from rl_server.training.algo.forward_pass import Predictions
+from rl_server.training.algo.returns import discounted_sums
 from rl_server.training.algo.rollout_batch import RolloutBatch
 
 _TOLERATED_RATIO = 2.0
@@ -30,13 +30,5 @@ def estimate(
     rho = (_TOLERATED_RATIO * (old.log_probs - rollout.log_probs).exp()).clamp(max=1) * rollout.is_step
     discounts = train.gamma * ~rollout.terminated
     errors = rewards + discounts * old.values.roll(-1) - old.values
-    advantages = _discounted_sums(errors, discounts * train.gae_lambda * rho.roll(-1))
+    advantages = discounted_sums(errors, discounts * train.gae_lambda * rho.roll(-1))
     return advantages, old.values + rho * advantages
-
-
-def _discounted_sums(terms: Tensor, discounts: Tensor) -> Tensor:
-    """Returns x, where x[t] = terms[t] + discounts[t] * x[t + 1]."""
-    sums = [0.0]
-    for term, discount in zip(terms.flip(0).tolist(), discounts.flip(0).tolist(), strict=True):
-        sums.append(term + discount * sums[-1])
-    return torch.tensor(sums[:0:-1], dtype=terms.dtype, device=terms.device)

@@ -106,10 +106,12 @@ class Network(nn.Module):
         return ActorOutput(outputs, features, memory_outputs, memory)
 
     @torch.no_grad()
-    def clamp_log_std(self) -> None:
+    def clamp_log_std(self, minimum: Tensor | None = None) -> None:
         """Clamps `log_std`, which the entropy bonus would raise without limit if an action has no effect."""
         if self.log_std is not None:
             self.log_std.clamp_(*_LOG_STD_RANGE)
+            if minimum is not None:
+                self.log_std.clamp_(min=minimum)
 
 
 class Actor(nn.Module):

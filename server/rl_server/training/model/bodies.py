@@ -57,7 +57,9 @@ class BuiltIn(nn.Module):
     offsets: Tensor
     """Where the encoding of each of those starts in the concatenation of all."""
 
-    def __init__(self, layout: InputLayout, settings: ModelSettings, extra: int = 0) -> None:
+    def __init__(
+        self, layout: InputLayout, settings: ModelSettings, extra: int = 0, *, layer_norm: bool = False
+    ) -> None:
         """`extra` is the width of further inputs to the first dense layer, such as a memory's output."""
         super().__init__()
         hidden, counts = settings.hidden, layout.counts
@@ -83,7 +85,10 @@ class BuiltIn(nn.Module):
         table = torch.randn(int(counts.sum()), hidden[0]) / fan_in**0.5
         self.table = nn.Parameter(table) if len(counts) else None
         # Thousands of positive features from a convolution would soon saturate tanh.
-        self.activation = nn.ReLU() if stacks else nn.Tanh()
+        activation = nn.ReLU() if stacks else nn.Tanh()
+        self.activations = nn.ModuleList(
+            nn.Sequential(nn.LayerNorm(width), nn.ReLU()) if layer_norm else activation for width in hidden
+        )
         self.rest = nn.ModuleList(dense(a, b, 2**0.5 if stacks else 1.0) for a, b in pairwise(hidden))
         self.width = hidden[-1]
 
@@ -97,13 +102,16 @@ class BuiltIn(nn.Module):
         if self.table is not None:
             choices = inputs.choices.index_select(1, self.one_hot) if self.embeddings else inputs.choices
             terms.append(_sum_of_rows(self.table, choices + self.offsets))
-        features: Tensor = self.activation(sum(terms[1:], terms[0]))
-        for layer in self.rest:
-            features = self.activation(layer(features))
+        first_activation, *activations = self.activations
+        features: Tensor = first_activation(sum(terms[1:], terms[0]))
+        for layer, activation in zip(self.rest, activations, strict=True):
+            features = activation(layer(features))
         return BodyOutput(features)
 
 
-def bounded_built_in(layout: InputLayout, settings: ModelSettings, extra: int = 0) -> BuiltIn:
+def bounded_built_in(
+    layout: InputLayout, settings: ModelSettings, extra: int = 0, *, layer_norm: bool = False
+) -> BuiltIn:
     """Makes the built-in body, or raises `ModelError` before allocating one too large to train here."""
     with torch.device("meta"):
         weights = sum(each.numel() for each in BuiltIn(layout, settings, extra).parameters())
@@ -112,7 +120,7 @@ def bounded_built_in(layout: InputLayout, settings: ModelSettings, extra: int = 
             f"a network needs {weights:,} weights, past the limit of {limit:,} that the server's memory sets"
         )
         raise ModelError(f"{reason}: shrink the observation, or the model on the server")
-    return BuiltIn(layout, settings, extra)
+    return BuiltIn(layout, settings, extra, layer_norm=layer_norm)
 
 
 def _sum_of_rows(table: Tensor, rows: Tensor) -> Tensor:

@@ -20,7 +20,7 @@ from rl_shared.spaces.layout import Leaf, Spaces, assemble, leaves
 Factory = Callable[..., Any]
 """Makes a user's actor, or a pair of actor and critic, from the observation space and the action space."""
 
-_MIN_LOGIT = -1e4
+MIN_LOGIT = -1e4
 """A module may give padding a logit of minus infinity. It is raised to this, which keeps the entropy finite,
 and stays far above the logit of a choice that the game's mask forbids."""
 
@@ -185,7 +185,7 @@ class CustomActor(Custom):
         logits = [part.reshape(batch, -1) for _, part, _ in parts]
         return BodyOutput(
             inputs.observations[:, :0] if features is None else features,
-            torch.cat(logits, dim=1).clamp(min=_MIN_LOGIT) if logits else None,
+            torch.cat(logits, dim=1).clamp(min=MIN_LOGIT) if logits else None,
         )
 
 

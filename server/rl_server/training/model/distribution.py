@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import Tensor, nn
 
+from rl_server.training.model.custom import MIN_LOGIT
 from rl_shared.spaces.layout import ActionLayout
 
 _ILLEGAL_LOGIT = -1e9
@@ -53,12 +54,23 @@ class DistributionFactory(nn.Module):
         logits, rest = outputs.tensor_split([self.choices], dim=-1)
         return _Hybrid(_MultiCategorical(logits, self.grid), _DiagonalGaussian(rest), self.branches)
 
+    def of_choices(self, logits: Tensor) -> "Distribution":
+        """Wraps `logits` [..., choices] as the distribution of the discrete branches alone."""
+        return _MultiCategorical(logits, self.grid)
+
+    def uniform_over_legal(self, logits: Tensor) -> "Distribution":
+        """Returns the distribution that treats alike all choices which are neither masked nor padding."""
+        return self.of_choices(logits.where(logits <= MIN_LOGIT, 0))
+
 
 class Distribution(Protocol):
     """A categorical for each discrete branch of the action, and a Gaussian for each continuous number.
 
     The parts are independent, so `logp`, `entropy` and `kl` sum over them. The thread that makes it owns it.
     """
+
+    def sample(self, count: int) -> Tensor:
+        """Draws [n, count, branches + numbers] from distributions of shape [n, 1]."""
 
     def logp(self, samples: Tensor) -> Tensor: ...
     def entropy(self) -> Tensor: ...
@@ -83,8 +95,14 @@ class _MultiCategorical:
         padded = nn.functional.pad(self.logits, (0, 1), value=_ILLEGAL_LOGIT)
         return padded[..., self.grid].log_softmax(dim=-1)
 
+    def sample(self, count: int) -> Tensor:
+        probs = self.log_probs[:, 0].exp()
+        drawn = torch.multinomial(probs.flatten(0, 1), count, replacement=True)
+        return drawn.view(*probs.shape[:2], count).transpose(1, 2).float()
+
     def logp(self, samples: Tensor) -> Tensor:
-        return self.log_probs.gather(-1, samples.long().unsqueeze(-1)).sum((-2, -1))
+        log_probs = self.log_probs.expand(*samples.shape, -1)
+        return log_probs.gather(-1, samples.long().unsqueeze(-1)).sum((-2, -1))
 
     def entropy(self) -> Tensor:
         return -(self.log_probs.exp() * self.log_probs).sum((-2, -1))
@@ -99,6 +117,11 @@ class _MultiCategorical:
 class _DiagonalGaussian:
     def __init__(self, outputs: Tensor) -> None:
         self.mean, self.log_std = outputs.tensor_split(2, dim=-1)
+
+    def sample(self, count: int) -> Tensor:
+        """Draws in opposite pairs, which cancels the first-order noise in a mean over the draws."""
+        noise = torch.randn_like(self.mean.expand(-1, math.ceil(count / 2), -1))
+        return self.mean + self.log_std.exp() * torch.cat([noise, -noise], dim=1)[:, :count]
 
     def logp(self, samples: Tensor) -> Tensor:
         noise = (samples - self.mean) / self.log_std.exp()
@@ -119,6 +142,9 @@ class _Hybrid(NamedTuple):
     choices: _MultiCategorical
     numbers: _DiagonalGaussian
     branches: int
+
+    def sample(self, count: int) -> Tensor:
+        return torch.cat([self.choices.sample(count), self.numbers.sample(count)], dim=-1)
 
     def logp(self, samples: Tensor) -> Tensor:
         indices, draws = samples.tensor_split([self.branches], dim=-1)

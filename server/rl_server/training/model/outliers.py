@@ -138,5 +138,13 @@ class RecentRewards(nn.Module):
         if count == 1:  # With no batch to compare it with, the largest reward is compared with the others.
             usual = return_bound(sizes.index_fill(0, sizes.argmax(), 0)) or float(self.bounds[0])
         else:
-            usual = float(self.bounds.topk(max(2, math.ceil(_USUAL_SHARE * count))).values[-1])
+            usual = self._usual(count)
         return RewardLimits(_MAX_REWARD * usual, _MAX_RETURN_STD * usual * (_BATCHES / count) ** 2)
+
+    def max_reward(self) -> float:
+        """Returns the limit for stored rewards. It is infinite until two batches have had rewards."""
+        count = int(self.bounds.count_nonzero())
+        return _MAX_REWARD * self._usual(count) if count > 1 else math.inf
+
+    def _usual(self, count: int) -> float:
+        return float(self.bounds.topk(max(2, math.ceil(_USUAL_SHARE * count))).values[-1])

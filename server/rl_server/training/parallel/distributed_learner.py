@@ -23,7 +23,7 @@ from ray.util.placement_group import placement_group, remove_placement_group
 
 from rl_server import status
 from rl_server.config.settings import Settings
-from rl_server.training.algo.learner import Learner, TrainResult
+from rl_server.training.algo.learner import Algorithm, Learner, TrainResult
 from rl_server.training.algo.rollout_batch import RolloutBatch, Rows
 from rl_server.training.model.actor_critic import DivergedError
 from rl_server.training.parallel import cluster
@@ -56,19 +56,21 @@ class DistributedLearner:
     def update(
         self,
         heartbeat: Heartbeat,
+        algorithm: Algorithm,
         learner: Learner,
         rollout: RolloutBatch,
         steps_before: int,
         demonstrations: RolloutBatch | None = None,
         imitation_weight: float = 0.0,
     ) -> TrainResult:
-        """Does what `algo.update.update` does, on the workers, and copies the new state into `learner`."""
+        """Runs the algorithm on the workers, and copies the new state into `learner`."""
         job = Job(
             learner_id=learner.id,
             spaces=learner.spaces,
             settings=learner.settings.model_copy(update={"token": None}),
             factory=learner.factory,
             seed=learner.seed,
+            algorithm=algorithm,
             state=to_arrays(learner.snapshot()),
             fragments=rollout.fragments,
             steps_before=steps_before,

@@ -14,9 +14,8 @@ from torch import Tensor
 from rl_server import status
 from rl_server.config.settings import Settings
 from rl_server.training.algo.imitation import demonstration_batch
-from rl_server.training.algo.learner import Learner
+from rl_server.training.algo.learner import Algorithm, Learner
 from rl_server.training.algo.rollout_batch import RolloutBatch
-from rl_server.training.algo.update import update
 from rl_server.training.devices import limit_threads
 from rl_server.training.model.actor_critic import DivergedError, check_on_device
 from rl_server.training.model.custom import Factory
@@ -36,6 +35,7 @@ class Job(NamedTuple):
     settings: Settings
     factory: Factory | None
     seed: int
+    algorithm: Algorithm
     state: dict[str, Array]
     fragments: Sequence[Fragment]
     steps_before: int
@@ -94,7 +94,7 @@ class LearnerWorker(TorchLearner):
         rollout = RolloutBatch(job.fragments, job.spaces, self._device)
         demonstrations = demonstration_batch(job.demonstrations, learner) if job.demonstrations else None
         try:
-            result = update(learner, rollout, job.steps_before, demonstrations, job.imitation_weight)
+            result = job.algorithm(learner, rollout, job.steps_before, demonstrations, job.imitation_weight)
         except DivergedError as error:  # The batch is at fault, so the workers need not be replaced.
             return error
         if learner.rank:

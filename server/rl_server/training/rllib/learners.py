@@ -16,13 +16,15 @@ from ray.rllib.utils.schedules.scheduler import Scheduler
 from torch import Tensor
 
 from rl_server.config.settings import Settings
-from rl_server.training.model.actor_critic import make_networks
+from rl_server.training.model.action_critic import ActionCritic
+from rl_server.training.model.actor_critic import Actor, Critic, make_networks
 from rl_server.training.model.custom import Factory
-from rl_server.training.rllib.module import ActorCriticModule
+from rl_server.training.rllib.module import ACTION_MASK, MEMORY, PRESENT, REPLAYED, ActorCriticModule
 from rl_shared.spaces.layout import Spaces
 
-NETWORKS = "actor", "critic"
-"""Each has its own Adam optimiser, under this name."""
+ACTION_CRITIC = "action_critic"
+_WEIGHT_DECAY = {ACTION_CRITIC: 0.01}
+"""Without it, weights that are trained for days grow until the learning rate hardly moves them."""
 
 ZERO_WEIGHT_LOG_PROB = 1e4
 """The behaviour log-probability for a slot that is no step, which makes its ratio exactly 0.
@@ -30,16 +32,28 @@ ZERO_WEIGHT_LOG_PROB = 1e4
 A masked ratio that overflowed would still turn the gradient into NaN.
 """
 MAX_IMPORTANCE_WEIGHT = 2.0
+_REPLAYED_COLUMNS = {
+    Columns.ACTIONS,
+    Columns.ACTION_LOGP,
+    Columns.ADVANTAGES,
+    Columns.VALUE_TARGETS,
+    ACTION_MASK,
+}
 
 
 class RLlibLearner(TorchLearner):
-    """The calls that `algo/update.py` makes, on top of either RLlib learner. The training thread owns it."""
+    """The calls that the updates in `algo` make, on either RLlib learner. The training thread owns it."""
 
     @property
     def actor_critic(self) -> ActorCriticModule:
         """The module itself, without the wrapper that averages gradients between learner processes."""
         module: ActorCriticModule = self.module[DEFAULT_MODULE_ID].unwrapped()
         return module
+
+    @property
+    def networks(self) -> list[str]:
+        """The names of the networks. Each has its own Adam optimiser, under the same name."""
+        return ["actor", "critic", *([] if self.actor_critic.action_critic is None else [ACTION_CRITIC])]
 
     def set_learning_rate(self, network: str, rate: float) -> None:
         self.get_optimizer(optimizer_name=network).param_groups[0]["lr"] = rate
@@ -56,6 +70,19 @@ class RLlibLearner(TorchLearner):
         loss = self.compute_losses(fwd_out=outputs, batch=batch)[DEFAULT_MODULE_ID]
         return loss, outputs[DEFAULT_MODULE_ID][Columns.ACTION_DIST_INPUTS].detach()
 
+    def replay_loss(self, minibatch: dict[str, Tensor]) -> tuple[Tensor, Tensor]:
+        """Returns PPO's loss over several actions for each step, and the policy's outputs [n, 1, outputs]."""
+        whole = {name: minibatch[name] for name in (Columns.OBS, PRESENT, MEMORY) if name in minibatch}
+        steps = minibatch.get(PRESENT, slice(None))
+        batch = whole | {name: minibatch[name][steps] for name in minibatch.keys() & _REPLAYED_COLUMNS}
+        batch[REPLAYED] = batch[Columns.ACTION_DIST_INPUTS] = batch[Columns.VALUE_TARGETS]  # Neither is read.
+        outputs = self.module.forward_train({DEFAULT_MODULE_ID: batch})[DEFAULT_MODULE_ID]
+        config = self.config.learner_config_dict["replay_config"]
+        loss = PPOTorchLearner.compute_loss_for_module(
+            self, module_id=DEFAULT_MODULE_ID, config=config, batch=batch, fwd_out=outputs
+        )
+        return loss, outputs[Columns.ACTION_DIST_INPUTS]
+
     def backward(self, loss: Tensor) -> Any:
         """Computes the gradients for `apply_gradients`. With several learner processes they are averaged."""
         return self.compute_gradients({DEFAULT_MODULE_ID: loss})
@@ -66,12 +93,12 @@ class RLlibLearner(TorchLearner):
         return {name: float(logged[name].peek()) for name in ("policy_loss", "vf_loss", "entropy")}
 
     def configure_optimizers_for_module(self, module_id: str, config: Any = None) -> None:
-        for name in NETWORKS:
+        for name in self.networks:
             parameters = list(self.actor_critic.trained_by(name).values())
             self.register_optimizer(
                 module_id=module_id,
                 optimizer_name=name,
-                optimizer=torch.optim.Adam(parameters, fused=True),
+                optimizer=torch.optim.AdamW(parameters, weight_decay=_WEIGHT_DECAY.get(name, 0), fused=True),
                 params=parameters,
             )
 
@@ -113,16 +140,26 @@ def build_rllib_learner(
     seed: int,
     world_size: int,
 ) -> RLlibLearner:
-    train = settings.train
-    if settings.algo == "ppo":
+    def ppo_config() -> PPOConfig:
         # With RLlib's default value clip, an error past 3.16 gives the critic no gradient at all.
-        config = PPOConfig().training(vf_clip_param=math.inf, vf_loss_coeff=1.0).learners(learner_class=_PPO)
+        return PPOConfig().training(vf_clip_param=math.inf, vf_loss_coeff=1.0, **shared)
+
+    def make_action_critic(actor: Actor, critic: Critic) -> ActionCritic | None:
+        is_on = settings.train.replay != "off"
+        return ActionCritic(spaces.actions, actor, critic, settings.model) if is_on else None
+
+    shared = {"clip_param": settings.train.clip, "use_kl_loss": False}
+    if settings.algo == "ppo":
+        config = ppo_config().learners(learner_class=_PPO)
     else:
         config = APPOConfig().learners(learner_class=_APPO)
-        config.training(vtrace_clip_pg_rho_threshold=MAX_IMPORTANCE_WEIGHT, vf_loss_coeff=0.0)
-    config.training(clip_param=train.clip, use_kl_loss=False)
-    config.learners(num_learners=world_size if world_size > 1 else 0, learner_config_dict={"device": device})
-    makers = {"make_networks": lambda: make_networks(spaces, settings.model, factory)}
+        config.training(vtrace_clip_pg_rho_threshold=MAX_IMPORTANCE_WEIGHT, vf_loss_coeff=0.0, **shared)
+    own = {"device": device, "replay_config": ppo_config()}
+    config.learners(num_learners=world_size if world_size > 1 else 0, learner_config_dict=own)
+    makers = {
+        "make_networks": lambda: make_networks(spaces, settings.model, factory),
+        "make_action_critic": make_action_critic,
+    }
     config.rl_module(rl_module_spec=RLModuleSpec(ActorCriticModule, model_config=makers))
     # By default RLlib replaces a NaN gradient by 0 and trains on. Despite its name, this setting lets the NaN
     # reach the weights, where the update notices it and is undone.

@@ -16,22 +16,26 @@ from ray.rllib.core.rl_module.apis import (
 from ray.rllib.core.rl_module.torch import TorchRLModule
 from torch import Tensor, nn
 
-from rl_server.training.model.actor_critic import Actor, Critic, Steps, padded
+from rl_server.training.model.action_critic import ActionCritic
+from rl_server.training.model.actor_critic import Actor, ActorOutput, Critic, Steps, padded
 from rl_server.training.model.distribution import DistributionFactory
 from rl_server.training.model.outliers import RecentObservations, RecentRewards
-from rl_server.training.model.preprocessor import Normaliser, Preprocessor
+from rl_server.training.model.preprocessor import Normaliser, Preprocessed, Preprocessor
+from rl_server.training.model.replay_state import ReplayState
 from rl_server.training.model.running_mean_std import RunningMeanStd
 
 PRESENT, MEMORY = "present", "memory"
 """In a batch of rows, the columns for the fields of `Steps` with these names."""
 ACTION_MASK = "action_mask"
 """An optional column that is true for the legal choices."""
+REPLAYED = "replayed"
+"""A batch with this key has several actions for each step, and trains the action critic on the first."""
 
 _MIN_INHERITED_SAMPLES = 1000
 
 
 class ActorCriticModule(TorchRLModule, ValueFunctionAPI, TargetNetworkAPI):
-    """The actor, the critic, the observations' statistics and APPO's target. The training thread owns it.
+    """The actor, the critics, the observations' statistics and APPO's target. The training thread owns it.
 
     A batch's observations are packed as [n, width], without padding. Its other columns may be [rows, T].
     """
@@ -44,6 +48,9 @@ class ActorCriticModule(TorchRLModule, ValueFunctionAPI, TargetNetworkAPI):
         """The running statistics behind each normaliser."""
         self.recent_observations = nn.ModuleList(RecentObservations(size) for size in sizes)
         self.recent_rewards = RecentRewards()
+        self.action_critic: ActionCritic | None = self.model_config["make_action_critic"](*networks)
+        """It is None if `train.replay` is off."""
+        self.replay = ReplayState()
 
     def inherit(self, weights: dict[str, Tensor], steps: int) -> None:
         """Loads an actor that was trained on `steps` steps in another run.
@@ -53,6 +60,7 @@ class ActorCriticModule(TorchRLModule, ValueFunctionAPI, TargetNetworkAPI):
         """
         unfitted = [torch.cat([each.mean, each.log_std]) for each, _ in self.normalisers()]
         self.actor.set_weights(weights)
+        self.replay.count_learned_otherwise(max(steps, _MIN_INHERITED_SAMPLES))
         for (normaliser, statistics), before in zip(self.normalisers(), unfitted, strict=True):
             if not torch.cat([normaliser.mean, normaliser.log_std]).equal(before):
                 statistics.count.fill_(max(steps, _MIN_INHERITED_SAMPLES))
@@ -73,9 +81,19 @@ class ActorCriticModule(TorchRLModule, ValueFunctionAPI, TargetNetworkAPI):
         return [may for each in self._preprocessors() for may in each.may_have_outliers]
 
     def trained_by(self, network: str) -> dict[str, nn.Parameter]:
-        """Returns the parameters of the "actor" or "critic" optimiser. Shared ones are the actor's."""
+        """Returns the parameters that the optimiser of this network trains. Shared ones are the actor's."""
         shared = {*self.actor.parameters()} if network == "critic" else set()
         return {name: each for name, each in getattr(self, network).named_parameters() if each not in shared}
+
+    def state_values(self, inputs: Preprocessed, output: ActorOutput) -> Tensor:
+        """Returns the critic's values [n], in the game's reward units."""
+        return self.critic.in_reward_units(self.critic(inputs, output.memory_outputs))
+
+    def coefficients(self, inputs: Preprocessed, output: ActorOutput) -> Tensor:
+        """Returns the action critic's coefficients [n, size]."""
+        assert self.action_critic is not None
+        coefficients: Tensor = self.action_critic(self.critic.own_inputs(inputs), output)
+        return coefficients
 
     def _preprocessors(self) -> tuple[Preprocessor, Preprocessor]:
         return self.actor.preprocessor, self.critic.preprocessor
@@ -89,6 +107,14 @@ class ActorCriticModule(TorchRLModule, ValueFunctionAPI, TargetNetworkAPI):
         steps = _steps(batch)
         inputs = self.actor.preprocessor(steps.observations)
         output = self.actor.network(inputs, steps)
+        if REPLAYED in batch:
+            assert self.action_critic is not None
+            taken = batch[Columns.ACTIONS][:, :1]
+            logits = self.actor.distributions.masked(output.outputs, batch.get(ACTION_MASK))
+            return {
+                Columns.EMBEDDINGS: self.action_critic.values(self.coefficients(inputs, output), taken),
+                Columns.ACTION_DIST_INPUTS: logits[:, None],
+            }
         return {
             Columns.EMBEDDINGS: padded(self.critic(inputs, output.memory_outputs), steps.present),
             Columns.ACTION_DIST_INPUTS: self._masked_logits(output.outputs, batch),

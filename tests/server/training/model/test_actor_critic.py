@@ -113,7 +113,7 @@ def test_the_graph_holds_no_weights_or_paths_and_is_checked_against_torch():
     graph = export_graph(actor)
     assert len(graph) < 4000
     assert b".py" not in graph
-    actor.network.body.activation = nn.ReLU()
+    actor.network.body.activations = nn.ModuleList(nn.ReLU() for _ in actor.network.body.activations)
     with pytest.raises(ModelError, match="disagrees"):
         check_graph(graph, actor)
 

@@ -8,6 +8,12 @@ const DECADES = Array.from({ length: 10 }, (_, power) => 10 ** power);
 const decades = { splits: (_chart, _axis, low, high) => DECADES.filter((each) => low <= each && each <= high) };
 const labelsWidth = (_chart, labels) => 12 + 7.5 * Math.max(5, ...(labels ?? []).map((each) => each.length));
 const RETURN = { title: "Return", lines: { return_mean: "training", evaluation_return_mean: "evaluation" } };
+const SCORE = {
+  title: "Recent score, by hours of play",
+  lines: { recent_return_mean: "exploring", evaluation_return_mean: "evaluation" },
+  axis: { label: "hours", format: (hours) => number(Number(hours.toPrecision(3))) },
+};
+const STEPS = { label: "steps", format: count };
 const LEARNER = [
   { title: "Bytes per update", lines: { update_bytes: "delta", weights_bytes: "whole" }, isSize: true },
   { title: "KL", lines: { "last_update/update_kl": "update", "last_update/replica_kl": "replica" } },
@@ -19,21 +25,22 @@ const LEARNER = [
   { title: "Gradient norm", lines: { "last_update/grad_norm": "actor", "last_update/value_grad_norm": "critic" } },
   { title: "Imitation loss", lines: { "last_update/imitation_loss": "loss" } },
   { title: "Lag, in versions", lines: { lag_mean: "mean" } },
+  { title: "Replayed steps per step played", lines: { reuse: "reuse" } },
   { title: "Outliers so far", lines: { observation_outliers: "observations", reward_outliers: "rewards" } },
 ];
 
-function chartsFor(series) {
+export const scoreChart = () => [SCORE];
+
+export function chartsBySteps(series) {
   const names = Object.keys(series).map((key) => /^(?:evaluation_)?metrics\/(.*)/s.exec(key)?.[1]);
   const gameMetrics = [...new Set(names.filter((name) => name != null))].sort().map((name) => ({
     title: name,
     lines: { [`metrics/${name}`]: "training", [`evaluation_metrics/${name}`]: "evaluation" },
   }));
-  return [RETURN, ...gameMetrics, ...LEARNER]
-    .map((chart) => ({ ...chart, keys: Object.keys(chart.lines).filter((key) => key in series) }))
-    .filter((chart) => chart.keys.length);
+  return [RETURN, ...gameMetrics, ...LEARNER];
 }
 
-function plot({ title, lines, keys, isSize }, parent) {
+function plot({ title, lines, keys, isSize, axis: across = STEPS }, parent) {
   const card = parent.appendChild(element("section", { className: "card" }, element("h2", {}, title)));
   const axis = (format) => ({
     stroke: "#8a8f98",
@@ -53,9 +60,9 @@ function plot({ title, lines, keys, isSize }, parent) {
       { ...axis(tick), size: 28 },
       { ...axis(isSize ? roughBytes : tick), size: labelsWidth, space: 24, ...(isSize && decades) },
     ],
-    cursor: { y: false, drag: { x: false }, sync: { key: "steps" } },
+    cursor: { y: false, drag: { x: false }, sync: { key: across.label } },
     series: [
-      { label: "steps", value: legend((steps) => count(steps ?? 0)) },
+      { label: across.label, value: legend((value) => across.format(value ?? 0)) },
       ...keys.map((key) => ({
         label: lines[key],
         stroke: COLOURS[Object.keys(lines).indexOf(key)],
@@ -75,12 +82,16 @@ export class Charts {
   #plots = [];
   #layout = "";
 
-  constructor(parent) {
+  // `chartsFor` lists the charts that may be drawn from some series. Those without a line are left out.
+  constructor(parent, chartsFor) {
     this.parent = parent;
+    this.chartsFor = chartsFor;
   }
 
-  show(steps, series) {
-    const wanted = chartsFor(series);
+  show(across, series) {
+    const wanted = this.chartsFor(series)
+      .map((chart) => ({ ...chart, keys: Object.keys(chart.lines).filter((key) => key in series) }))
+      .filter((chart) => chart.keys.length);
     const layout = JSON.stringify(wanted.map((chart) => chart.keys));
     if (layout !== this.#layout) {
       for (const { chart, observer } of this.#plots) {
@@ -91,6 +102,6 @@ export class Charts {
       this.#plots = wanted.map((chart) => plot(chart, this.parent));
       this.#layout = layout;
     }
-    for (const { chart, keys } of this.#plots) chart.setData([steps, ...keys.map((key) => series[key])]);
+    for (const { chart, keys } of this.#plots) chart.setData([across, ...keys.map((key) => series[key])]);
   }
 }

@@ -1,13 +1,14 @@
 // Polls the server's status, renders the dashboard and handles its controls.
 import { applyCaps, showCaps } from "./caps.js";
-import { Charts } from "./charts.js";
+import { Charts, chartsBySteps, scoreChart } from "./charts.js";
 import { clientRows, sampleClients, formatDropReasons } from "./clients.js";
 import { byId, element, showText, update } from "./dom.js";
-import { bytes, count, number, roughBytes, time } from "./format.js";
+import { bytes, count, number, roughBytes, tenths, time } from "./format.js";
 import { History } from "./history.js";
 import { callApi, resetSpentBytes, silentSince, waitForNextPoll } from "./link.js";
 
-const charts = new Charts(byId("charts"));
+const charts = new Charts(byId("charts"), chartsBySteps);
+const score = new Charts(byId("score"), scoreChart);
 const histories = new Map();
 let status, shownName, pollFailure, noticeTimer;
 let [lastAsked, lastAnswered] = [0, 0];
@@ -45,6 +46,10 @@ function showCurves() {
   const { steps, series } = histories.get(shownName);
   const whole = series.update_bytes && { weights_bytes: steps.map(() => status.policies[shownName].weights_bytes) };
   charts.show(steps, { ...series, ...whole });
+  // A point from before the hours were counted has none.
+  const timed = (column) => column.filter((_, at) => series.play_hours?.[at] != null);
+  const columns = Object.entries(series.play_hours ? series : {}).map(([key, column]) => [key, timed(column)]);
+  score.show(timed(series.play_hours ?? []), Object.fromEntries(columns));
 }
 
 function showFrame(names) {
@@ -68,7 +73,8 @@ function showPolicy(policy) {
   Object.assign(byId("batch"), { max: policy.batch_size, value: gathered });
   showText("batch-text", `${count(gathered)} of ${count(policy.batch_size)} steps for the next batch`);
   showText("pause", policy.paused ? "Resume training" : "Pause training");
-  byId("batch").parentNode.hidden = byId("pause").hidden = policy.state.startsWith("finished");
+  byId("pause").hidden = policy.state.startsWith("finished");
+  byId("batch").parentNode.hidden = byId("pause").hidden || policy.replaying;
   byId("download").href = `api/export?${query()}`;
   Object.assign(byId("download-best"), { href: `api/export?${query({ best: true })}`, hidden: !policy.best });
   update(byId("tiles"), tiles(policy));
@@ -92,6 +98,7 @@ function tiles(policy) {
     ["Evaluation", number(policy.evaluation_return_mean), evaluated],
     ["Version", count(policy.version), `${count(policy.parameters)} parameters on ${learners}`],
     ["Steps trained", count(policy.steps_trained), `dropped: ${dropped || "none"}`],
+    ["Reuse", `${tenths(policy.reuse ?? 0)}×`, `${count(policy.steps_stored)} steps in ${roughBytes(policy.stored_bytes)}`],
     ["Update", bytes(delta), `${saving} ${roughBytes(whole)}`],
     ["Outliers", count(outliers), `${count(observed)} in observations, ${count(rewarded)} in rewards`, outliers],
   ].map(([label, value, note, warns]) => {

@@ -1,0 +1,120 @@
+"""Plays one game at 60 Hz against the real trainer, schedule and weight stream, on a simulated clock.
+
+The clock advances 16 ms for each played step, and during an update by the CPU time that the update takes. The
+game plays on with its old version until the update is over. So a run has the lag and the compute of a real
+one, without the waiting. There is no network: uploads and deltas are encoded and decoded, and take no time.
+"""
+
+import tempfile
+import time
+from pathlib import Path
+
+import numpy as np
+
+from rl_server import config
+from rl_server.replay.replay import Replay
+from rl_server.replay.schedule import Update
+from rl_server.replay.store import ReplayStore
+from rl_shared.protocol import wire
+from rl_shared.rollouts.joining import join_consecutive
+from rl_shared.spaces.layout import Spaces
+from tests.support.learners import Loop
+
+STEP_S = 0.016
+EVALUATION_SEED = 1_000_000
+"""Evaluations use this seed and the next few, and training never does."""
+
+
+class RealTimeRun:
+    def __init__(self, make_env, seed, assignments):
+        self._make_env, self._env = make_env, make_env()
+        spaces = Spaces(self._env.observation_space, self._env.action_space)
+        defaults = config.load()
+        # `Loop` has small settings for tests, which these undo.
+        full_size = f"model.hidden={list(defaults.model.hidden)}", f"train.epochs={defaults.train.epochs}"
+        self._loop = Loop(spaces, *full_size, f"seed={seed}", *assignments)
+        self._loop.rng.bit_generator.state = np.random.default_rng(seed).bit_generator.state
+        self._settings, memory = self._loop.trainer.learner.settings, self._loop.policy.memory_size
+        self._folder, self._replay = tempfile.TemporaryDirectory(), None
+        if self._settings.train.replay != "off":
+            store = ReplayStore(Path(self._folder.name), 0, 1)  # These runs fit in the buffer.
+            self._replay = Replay(store, self._settings, spaces, memory)
+        self._upload_steps = round((5 if memory else 1) / STEP_S)
+        self.steps = self.replayed = self.stream_bytes = 0
+        self.learner_s = 0.0
+        self._waiting, self._update, self._done_at = [], None, 0.0
+        self._observation, self._info = self._env.reset(seed=seed)
+        self._episode = self._loop.episode()
+
+    def play_until(self, steps):
+        while self.steps < steps:
+            self._step()
+            if self.steps % self._upload_steps == 0:
+                self._waiting += self._loop.upload()
+            self._learn(self.steps * STEP_S)
+
+    def wait(self, seconds):
+        """Lets the learner go on while the game is stopped. The game cannot be played after that."""
+        for tick in range(round(seconds / STEP_S)):
+            self._learn((self.steps + tick) * STEP_S)
+
+    def score(self, episodes):
+        def start():
+            episode = self._loop.episode(training=False, explore=False)
+            return lambda observation, info: episode.act(observation, info.get("action_mask"))
+
+        return greedy_score(self._make_env, start, episodes)
+
+    def _step(self):
+        action = self._episode.act(self._observation, self._info.get("action_mask"))
+        self._observation, reward, terminated, truncated, self._info = self._env.step(action)
+        self._episode.reward(reward)
+        self.steps += 1
+        if terminated or truncated:
+            self._episode.end(self._observation, truncated=not terminated)
+            (self._observation, self._info), self._episode = self._env.reset(), self._loop.episode()
+
+    def _learn(self, now):
+        if now < self._done_at:
+            return
+        if self._update is not None:
+            self._loop.apply(self._update)
+            self.stream_bytes += len(wire.encode(self._loop.last))
+            self._update = None
+        waiting = sum(each.steps for _, each in self._waiting)
+        if self._replay is None:
+            kind, due_at = Update.FRESH, now if waiting >= self._settings.train.batch_size else np.inf
+        else:
+            kind, due_at = self._replay.schedule.next_update(waiting, 0, now)
+        if now >= due_at:
+            self._train(kind, waiting, now)
+
+    def _train(self, kind, new_steps, now):
+        started, received, self._waiting = time.process_time(), self._waiting, []
+        replay, trainer, new = self._replay, self._loop.trainer, join_consecutive(received)
+
+        def clock():
+            return now + time.process_time() - started
+
+        if replay is not None:
+            replay.schedule.begin(kind, new_steps, now)
+            replay.buffer.add(received)
+        if kind is Update.FRESH:
+            self._update = update = trainer.train(new)
+        else:
+            self._update = update = trainer.replay(new, replay.rounds(self.steps, clock, lambda: False))
+        self._done_at = clock()
+        self.learner_s, self.replayed = self.learner_s + self._done_at - now, self.replayed + update.replayed
+        if replay is not None:
+            replay.schedule.end(update.replayed, self._done_at - now, len(update.encoded.data), self._done_at)
+
+
+def greedy_score(make_env, start, episodes):
+    """`start` is called for each episode, and returns a function from observation and info to action."""
+    env, total = make_env(), 0.0
+    for number in range(episodes):
+        (observation, info), act, over = env.reset(seed=EVALUATION_SEED + number), start(), False
+        while not over:
+            observation, reward, terminated, truncated, info = env.step(act(observation, info))
+            total, over = total + reward, terminated or truncated
+    return float(total / episodes)

@@ -1,0 +1,43 @@
+"""Joins one policy's schedule, buffer and store."""
+
+from collections.abc import Callable, Iterator
+
+import numpy as np
+
+from rl_server.config.settings import Settings
+from rl_server.replay.buffer import ReplayBuffer
+from rl_server.replay.schedule import ROUND_STEPS, ReplaySchedule
+from rl_server.replay.store import ReplayStore
+from rl_server.training.interface import UpdateResult
+from rl_shared.rollouts.fragment import Fragment
+from rl_shared.spaces.layout import Spaces
+
+
+class Replay:
+    """All that a policy with `train.replay = auto` keeps of its play. Each part names its own thread."""
+
+    def __init__(self, store: ReplayStore, settings: Settings, spaces: Spaces, memory_size: int) -> None:
+        self.store, self._shapes = store, (spaces, memory_size)
+        self.schedule = ReplaySchedule(settings, store.steps)
+        self.buffer = ReplayBuffer(store, *self._shapes)
+
+    def rounds(
+        self, seed: int, clock: Callable[[], float], must_yield: Callable[[], bool]
+    ) -> Iterator[list[Fragment]]:
+        """Yields the batches of one replay update, for as long as the schedule allows, and at least one."""
+        rng, replayed = np.random.default_rng(seed), 0
+        while not replayed or (self.schedule.has_time_for_round(replayed, clock()) and not must_yield()):
+            yield self.buffer.draw(ROUND_STEPS, rng)
+            replayed += ROUND_STEPS
+
+    def end(self, update: UpdateResult | None, now: float) -> None:
+        """Tells the schedule how an update went. None is one that failed."""
+        if update is None:
+            self.schedule.end(0, 0, 0, now)
+        else:
+            self.schedule.end(update.replayed, update.metrics["train_s"], len(update.encoded.data), now)
+
+    def forget(self) -> None:
+        """Starts again with an empty buffer. Call it between updates, once the store has been cleared."""
+        self.buffer = ReplayBuffer(self.store, *self._shapes)
+        self.schedule.forget_stored_play()

@@ -1,0 +1,109 @@
+"""Decides when a policy learns from stored play, and for how long. It has no clock of its own.
+
+Replay teaches far more for each step played, and a PPO or APPO update on a fresh batch teaches more for each
+second of the learner's time. So the rate of play decides. If games fill a batch before the learner could
+replay each of its steps `_MIN_REUSE` times, the batch gets a fresh update. Slower play is replayed.
+
+Each new step earns `replay.max_reuse` replayed ones, and the learner rests when none are left. So it does not
+overfit the store while games are stopped.
+"""
+
+import enum
+import math
+
+from rl_server.config.settings import Settings
+
+ROUND_STEPS = 1024
+"""How many stored steps one round of replay draws."""
+_MIN_REUSE = 16
+_MIN_STORED_STEPS = 256
+_MAX_SAVED_UP_STEPS = 8192
+"""Replay that there was no time for is made up later, but only as much as this many new steps earn."""
+_ASSUMED_STEPS_PER_S, _SMOOTHING = 12_000.0, 0.2
+"""The speed of replay until it has been measured, and the weight of each measurement."""
+_VERSION_STEPS, _VERSION_S, _MIN_VERSION_S = 128, 2.0, 0.25
+"""A version is due after this many new steps or seconds, but not sooner than the last figure."""
+_VERSION_BYTES = 1500
+"""After a larger delta the first two figures grow in proportion. That is 6 kbit/s for a game at 60 Hz."""
+
+
+class Update(enum.Enum):
+    """The two ways to make a new version."""
+
+    FRESH = enum.auto()
+    REPLAY = enum.auto()
+
+
+class ReplaySchedule:
+    """The event loop owns it. During a replay update, the training thread calls `has_time_for_round`."""
+
+    def __init__(self, settings: Settings, stored_steps: int) -> None:
+        self.is_replaying = False
+        """Whether the latest update was one of replay."""
+        self.allowance = 0
+        """How many more steps may be replayed before new ones come."""
+        self._batch_steps, self._max_reuse = settings.train.batch_size, settings.replay.max_reuse
+        self._stored_steps = stored_steps
+        self._steps_per_s, self._spacing = _ASSUMED_STEPS_PER_S, 1.0
+        self._has_begun = self._is_measured = False
+        self._collecting_since = math.inf
+        """The time of the first step, of the latest fresh update's end, or of the latest replay's start."""
+        self._filled_quickly: bool | None = None
+        """None until the waiting steps make a batch."""
+
+    def note_waiting(self, fresh_steps: int, now: float) -> None:
+        """Call it after each upload."""
+        if not self._has_begun:
+            self._collecting_since, self._has_begun = now, True
+        if self._filled_quickly is None and fresh_steps >= self._batch_steps:
+            self._filled_quickly = now - self._collecting_since < self._min_replay_s
+
+    def next_update(self, fresh_steps: int, late_steps: int, now: float) -> tuple[Update, float]:
+        """Returns the kind of update that the waiting steps call for, and when. That may be infinity."""
+        if (waiting := fresh_steps + late_steps) > 0:
+            self.note_waiting(fresh_steps, now)
+        has_enough = self._stored_steps + waiting >= _MIN_STORED_STEPS
+        if self._filled_quickly or (self._filled_quickly is not None and not has_enough):
+            return Update.FRESH, now
+        if not has_enough or (self.allowance < ROUND_STEPS and not waiting):
+            return Update.REPLAY, math.inf
+        if not self.is_replaying:
+            return Update.REPLAY, self._collecting_since + self._min_replay_s
+        if waiting >= min(_VERSION_STEPS * self._spacing, self._batch_steps):
+            return Update.REPLAY, self._collecting_since + _MIN_VERSION_S
+        # The first steps of a very slow game may have to wait for a few more, to be worth a whole round.
+        rounds = (self.allowance + waiting * self._max_reuse) / ROUND_STEPS
+        return Update.REPLAY, self._collecting_since + _VERSION_S * self._spacing / min(rounds, 1)
+
+    def begin(self, kind: Update, new_steps: int, now: float) -> None:
+        self.is_replaying, self._filled_quickly = kind is Update.REPLAY, None
+        self._collecting_since = now if self.is_replaying else math.inf
+        self._stored_steps += new_steps
+        saved_up = min(self.allowance, _MAX_SAVED_UP_STEPS * self._max_reuse)
+        self.allowance = saved_up + new_steps * self._max_reuse
+
+    def has_time_for_round(self, replayed: int, now: float) -> bool:
+        """Whether the replay update that is under way should go on, after replaying this many steps."""
+        time_limit_s = max(_VERSION_S * self._spacing, self._min_replay_s)
+        has_time = now - self._collecting_since < time_limit_s and self._filled_quickly is None
+        return has_time and replayed + ROUND_STEPS <= self.allowance
+
+    def end(self, replayed: int, train_s: float, delta_bytes: int, now: float) -> None:
+        """Call it after each update. For one that failed, the figures are 0."""
+        if not self.is_replaying:
+            self._collecting_since = now
+            return
+        # Replay that has failed is not tried again until new steps come.
+        self.allowance = max(self.allowance - replayed, 0) if replayed else 0
+        self._spacing = min(max(delta_bytes / _VERSION_BYTES, 1), max(self._batch_steps / _VERSION_STEPS, 1))
+        if replayed:
+            weight, self._is_measured = _SMOOTHING if self._is_measured else 1, True
+            self._steps_per_s += weight * (replayed / train_s - self._steps_per_s)
+
+    def forget_stored_play(self) -> None:
+        self._stored_steps = self.allowance = 0
+
+    @property
+    def _min_replay_s(self) -> float:
+        """How long it takes to replay a batch's worth of steps `_MIN_REUSE` times."""
+        return _MIN_REUSE * self._batch_steps / self._steps_per_s

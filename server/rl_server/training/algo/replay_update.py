@@ -1,0 +1,210 @@
+"""One round of learning from stored play, from top to bottom.
+
+Stored actions were chosen by policies that may be long gone, so the actor cannot learn from them as
+`update.py` does. Instead they teach an action-value function Q. The actor then draws new actions in the
+stored states, and learns from Q's opinion of them, with PPO's clipped loss around pi_old, the policy as the
+round begins. The draws come from pi_old itself, and for such actions APPO's loss is the same as PPO's.
+
+A round is one step of fitted policy iteration. All targets are computed before its first gradient step, so Q
+needs no target network.
+"""
+
+import json
+import math
+import os
+from functools import partial
+
+import torch
+from ray.rllib.core.columns import Columns
+from torch import Tensor
+from torch.nn.utils import clip_grad_norm_
+
+from rl_server.training.algo import minibatches, normalisation
+from rl_server.training.algo.forward_pass import Predictions, forward_pass
+from rl_server.training.algo.imitation import BehaviourCloning
+from rl_server.training.algo.learner import Learner, TrainResult
+from rl_server.training.algo.minibatches import Batch
+from rl_server.training.algo.returns import discounted_sums, explained_variance
+from rl_server.training.algo.rollout_batch import RolloutBatch
+from rl_server.training.model.action_critic import ActionCritic
+from rl_server.training.model.distribution import DistributionFactory
+from rl_server.training.rllib.learners import ACTION_CRITIC, ZERO_WEIGHT_LOG_PROB
+from rl_server.training.rllib.module import ACTION_MASK
+
+_T = json.loads(os.environ.get("TUNE", "{}"))
+_MINIBATCH_STEPS = _T.get("mb", 128)
+_DRAWS = 8
+"""How many actions the actor draws in each state."""
+_LAMBDA = _T.get("lam", 0.8)
+_ENTROPY_SHARE, _NOISE_STD = _T.get("ent", 0.35), _T.get("std", 0.3)
+"""A new policy keeps this share of the highest possible entropy in its choices, and this much noise in its
+numbers. Q can compare only the actions that games go on trying."""
+_EXPLORATION_STEPS = 20_000
+"""Both shrink by the square root of 1 + trained steps / this."""
+_ENTROPY_GAIN, _MIN_ENTROPY_WEIGHT, _MAX_ENTROPY_WEIGHT = 0.3, 0.003, 2.0
+
+
+def replay_update(
+    learner: Learner,
+    rollout: RolloutBatch,
+    steps_before: int,
+    demonstrations: RolloutBatch | None = None,
+    imitation_weight: float = 0.0,
+) -> TrainResult:
+    """Makes one pass over a batch of stored play. The arguments are those of `update`."""
+    settings, train, rllib, module = learner.settings, learner.settings.train, learner.rllib, learner.module
+    actor, critic, state = module.actor, module.action_critic, module.replay
+    assert critic is not None
+    learner.reseed(int(state.steps), steps_before)
+    steps = int(rollout.is_step.sum())
+
+    # 1. An actor that has learned by other means knows more than Q, and stands still until Q has caught up.
+    lr, entropy_weight = (
+        0.0 if state.warm_up > 0 else train.lr.at(steps_before),
+        train.entropy.at(steps_before),
+    )
+    rllib.set_learning_rate("actor", lr)
+    rllib.set_learning_rate(ACTION_CRITIC, settings.replay.critic_lr)
+    rllib.set_entropy_weight(entropy_weight)
+
+    # 2. Run the actor and Q over the batch, and draw actions. Column 0 has the action that the game took.
+    old = forward_pass(rollout, actor, module.coefficients, settings.model.memory_steps)
+    policy = actor.distributions.from_logits(old.outputs[:, None])
+    actions = torch.cat([rollout.actions[:, None], policy.sample(_DRAWS)], dim=1)
+    values = critic.in_reward_units(critic.values(old.values, actions))
+
+    # 3. Estimate returns, and fit Q's output scale to them.
+    limit = module.recent_rewards.max_reward() if train.normalise_returns else math.inf
+    rewards = rollout.rewards.double().clamp(-limit, limit)
+    returns = _lambda_returns(rollout, rewards, values[:, 1:].mean(1), train.gamma)
+    critic.rescale(returns[rollout.is_step])
+    batch = _batch(rollout, old, actions, policy.logp(actions), values, returns, critic)
+    minibatch_rows = minibatches.rows_for(batch, _MINIBATCH_STEPS // learner.world_size)
+    if learner.world_size > 1:
+        batch = minibatches.shard(batch, learner.rank, learner.world_size)
+        learner.reseed(int(state.steps), steps_before, learner.rank)
+
+    # 4. Keep the policy exploring.
+    exploration = (1 + steps_before / _EXPLORATION_STEPS) ** -0.5
+    if actor.distributions.branches and lr:
+        wanted_share = exploration * _ENTROPY_SHARE
+        _steer_entropy_weight(state.entropy_weight, old, rollout, actor.distributions, wanted_share)
+    log_std = actor.network.log_std
+    min_log_std = None if log_std is None else log_std.detach().clamp(max=math.log(exploration * _NOISE_STD))
+
+    cloning = None
+    if demonstrations is not None and imitation_weight:
+        cloning = BehaviourCloning(demonstrations, actor, settings.model.memory_steps)
+
+    # 5. Take one gradient step on each minibatch.
+    parameters = [list(module.trained_by(network).values()) for network in ("actor", ACTION_CRITIC)]
+    norms = []
+    for minibatch in minibatches.epochs(batch, minibatch_rows, 1):
+        loss, outputs = rllib.replay_loss(minibatches.with_observations(minibatch, rollout))
+        loss = loss + _regulariser(outputs, actor.distributions, critic, float(state.entropy_weight))
+        if cloning is not None:
+            loss = loss + imitation_weight * cloning.loss()
+        gradients = rllib.backward(loss)
+        norms.append(
+            torch.stack([clip_grad_norm_(each, train.grad_clip, foreach=True) for each in parameters])
+        )
+        rllib.apply_gradients(gradients)
+        actor.network.clamp_log_std(min_log_std)
+    learner.sync_target_network()
+    state.count_replayed(steps)
+
+    metrics = rllib.last_losses() | {"lr": lr, "value_lr": settings.replay.critic_lr}
+    metrics |= dict(zip(("grad_norm", "value_grad_norm"), torch.stack(norms).mean(0).tolist(), strict=True))
+    metrics["entropy_weight"] = entropy_weight + bool(actor.distributions.branches) * float(
+        state.entropy_weight
+    )
+    metrics["explained_variance"] = explained_variance(returns[rollout.is_step], values[rollout.is_step, 0])
+    if cloning is not None:
+        metrics |= {"imitation_loss": cloning.last_loss, "imitation_weight": imitation_weight}
+    learner.require_finite(metrics)
+    return TrainResult(metrics, old.rows)
+
+
+def observe_new_play(learner: Learner, rollout: RolloutBatch) -> dict[str, float]:
+    """Brings the normalisers up to date with steps that no update has seen yet. Returns metrics."""
+    module, settings = learner.module, learner.settings
+    _, metrics = normalisation.add_rollout(module, rollout, settings.train)
+    if move := normalisation.plan_move(module):
+        predict = partial(forward_pass, rollout, module.actor, None, settings.model.memory_steps)
+        normalisation.move_within_kl(move, predict(), predict, rollout, module.actor, settings.train)
+    return metrics
+
+
+def _lambda_returns(rollout: RolloutBatch, rewards: Tensor, state_values: Tensor, gamma: float) -> Tensor:
+    """Peng's Q(lambda), as [slots]:  G_t = r_t + gamma ((1 - lambda) V_t+1 + lambda G_t+1).
+
+    V is the mean Q of the actor's draws. A fragment's final slot has G = V, unless the episode terminated.
+    The later actions get no importance weights. Kozuno et al. (2021) explain why that learns faster.
+    """
+    discounts = gamma * (rollout.is_step & ~rollout.terminated).double()
+    terms = rewards + discounts * (1 - _LAMBDA) * state_values.roll(-1)
+    return discounted_sums(terms.where(rollout.is_step, state_values), _LAMBDA * discounts)
+
+
+def _batch(
+    rollout: RolloutBatch,
+    old: Predictions,
+    actions: Tensor,
+    log_probs: Tensor,
+    values: Tensor,
+    returns: Tensor,
+    critic: ActionCritic,
+) -> Batch:
+    """Builds the loss's inputs. `actions`, `log_probs` and `values` are [slots, 1 + draws, ...].
+
+    A drawn action's advantage is its Q less the mean Q of its state's draws. The game's own action gets what
+    Q failed to predict of its return, times min(pi_old / mu, 1), as in Q-Prop (Gu et al. 2017). So the actor
+    also learns what Q cannot express, such as a cue that the memory has yet to keep, or a pair of choices
+    that pays only together.
+    """
+    importance = (log_probs[:, 0] - rollout.log_probs).exp().clamp(max=1)
+    unexplained = _T.get("resid", 1) * importance * (returns - values[:, 0])
+    of_draws = values[:, 1:] - values[:, 1:].mean(1, keepdim=True)
+    scale = (unexplained.square() + of_draws.square().mean(1))[rollout.is_step].mean().sqrt()
+    # RLlib averages over the columns. This makes that the first column plus the mean of the others.
+    advantages = torch.cat([unexplained[:, None], of_draws / _DRAWS], dim=1) * (1 + _DRAWS)
+    columns = {
+        Columns.ACTIONS: actions,
+        # An action that pi_old as good as rules out may have a ratio that overflows, and 0 * inf is NaN.
+        Columns.ACTION_LOGP: torch.cat(
+            [log_probs[:, 0].where(importance > 1e-6, ZERO_WEIGHT_LOG_PROB)[:, None], log_probs[:, 1:]], dim=1
+        ),
+        Columns.ADVANTAGES: (advantages / scale.clamp(min=1e-4 * critic.std)).float(),
+        Columns.VALUE_TARGETS: critic.standardised(returns)[:, None],
+    }
+    if rollout.action_masks is not None:
+        columns[ACTION_MASK] = rollout.action_masks
+    if old.rows.memory.numel():
+        return minibatches.shuffled_rows(columns, old.rows)
+    return minibatches.shuffled_steps(columns, rollout.is_step)
+
+
+def _steer_entropy_weight(
+    weight: Tensor, old: Predictions, rollout: RolloutBatch, distributions: DistributionFactory, share: float
+) -> None:
+    """Raises the weight if the choices have less than this share of the entropy that masks allow them."""
+    logits = old.outputs[rollout.is_step, : distributions.choices]
+    entropy = float(distributions.of_choices(logits).entropy().mean())
+    if highest := float(distributions.uniform_over_legal(logits).entropy().mean()):
+        shortfall = min(max(3 * (share - entropy / highest), -1), 1)
+        weight.mul_(math.exp(_T.get("gain", 0.1) * shortfall)).clamp_(
+            _MIN_ENTROPY_WEIGHT, _MAX_ENTROPY_WEIGHT
+        )
+
+
+def _regulariser(
+    outputs: Tensor, distributions: DistributionFactory, critic: ActionCritic, entropy_weight: float
+) -> Tensor | float:
+    """An entropy bonus for the choices, and a penalty on means beyond the bounds, where Q has no slope."""
+    logits, means, _ = outputs.split([distributions.choices, *2 * [distributions.numbers]], dim=-1)
+    loss: Tensor | float = 0.0
+    if distributions.branches:
+        loss = -entropy_weight * distributions.of_choices(logits).entropy().mean()
+    if distributions.numbers:
+        loss = loss + (means - means.clamp(critic.low, critic.high)).square().sum(-1).mean()
+    return loss
