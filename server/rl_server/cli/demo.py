@@ -31,7 +31,7 @@ def show_demo(settings: Settings) -> None:
         seed = () if settings.seed is None else ("--seed", str(settings.seed))
         processes.start_server("--algo", settings.algo, "--max-upload", f"{_UPLINK_KBIT}kbit", *seed)
         console.print(
-            f"Starting {_CLIENTS} clients that play {_GAME}, and evaluate in one episode of {_EVALUATE_EVERY}. "
+            f"Starting {_CLIENTS} clients that play {_GAME}, and evaluate one episode in {_EVALUATE_EVERY}. "
             f"Solved is a mean return of {_SOLVED_RETURN} in {_EVALUATIONS} evaluations."
         )
         for _ in range(_CLIENTS):

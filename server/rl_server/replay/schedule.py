@@ -16,7 +16,8 @@ from rl_server.config.settings import Settings
 ROUND_STEPS = 1024
 """How many stored steps one round of replay draws."""
 _MIN_REUSE = 16
-_MIN_STORED_STEPS = 256
+_MIN_STORED_STEPS = 1024
+"""An actor that learns from less stops trying things that it has not seen enough of."""
 _MAX_SAVED_UP_STEPS = 8192
 """Replay that there was no time for is made up later, but only as much as this many new steps earn."""
 _ASSUMED_STEPS_PER_S, _SMOOTHING = 12_000.0, 0.2

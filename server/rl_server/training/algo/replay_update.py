@@ -9,9 +9,7 @@ A round is one step of fitted policy iteration. All targets are computed before 
 needs no target network.
 """
 
-import json
 import math
-import os
 from functools import partial
 
 import torch
@@ -28,15 +26,15 @@ from rl_server.training.algo.returns import discounted_sums, explained_variance
 from rl_server.training.algo.rollout_batch import RolloutBatch
 from rl_server.training.model.action_critic import ActionCritic
 from rl_server.training.model.distribution import DistributionFactory
-from rl_server.training.rllib.learners import ACTION_CRITIC, ZERO_WEIGHT_LOG_PROB
-from rl_server.training.rllib.module import ACTION_MASK
+from rl_server.training.rllib.learners import ACTION_CRITIC
+from rl_server.training.rllib.module import ACTION_MASK, TAKEN_ACTIONS
 
-_T = json.loads(os.environ.get("TUNE", "{}"))
-_MINIBATCH_STEPS = _T.get("mb", 128)
+_MINIBATCH_STEPS = 256
 _DRAWS = 8
 """How many actions the actor draws in each state."""
-_LAMBDA = _T.get("lam", 0.8)
-_ENTROPY_SHARE, _NOISE_STD = _T.get("ent", 0.35), _T.get("std", 0.3)
+_LAMBDA = 0.7
+_MIN_ADVANTAGE_SCALE = 1e-5
+_ENTROPY_SHARE, _NOISE_STD = 0.35, 0.3
 """A new policy keeps this share of the highest possible entropy in its choices, and this much noise in its
 numbers. Q can compare only the actions that games go on trying."""
 _EXPLORATION_STEPS = 20_000
@@ -67,18 +65,19 @@ def replay_update(
     rllib.set_learning_rate(ACTION_CRITIC, settings.replay.critic_lr)
     rllib.set_entropy_weight(entropy_weight)
 
-    # 2. Run the actor and Q over the batch, and draw actions. Column 0 has the action that the game took.
+    # 2. Run the actor and Q over the batch, and draw new actions.
     old = forward_pass(rollout, actor, module.coefficients, settings.model.memory_steps)
     policy = actor.distributions.from_logits(old.outputs[:, None])
-    actions = torch.cat([rollout.actions[:, None], policy.sample(_DRAWS)], dim=1)
-    values = critic.in_reward_units(critic.values(old.values, actions))
+    draws = policy.sample(_DRAWS)
+    values = critic.values(old.values, draws)
+    taken_values = critic.in_reward_units(critic.values(old.values, rollout.actions[:, None])[:, 0])
 
     # 3. Estimate returns, and fit Q's output scale to them.
     limit = module.recent_rewards.max_reward() if train.normalise_returns else math.inf
     rewards = rollout.rewards.double().clamp(-limit, limit)
-    returns = _lambda_returns(rollout, rewards, values[:, 1:].mean(1), train.gamma)
+    returns = lambda_returns(rollout, rewards, critic.in_reward_units(values.mean(1)), train.gamma)
     critic.rescale(returns[rollout.is_step])
-    batch = _batch(rollout, old, actions, policy.logp(actions), values, returns, critic)
+    batch = _batch(rollout, old, draws, policy.logp(draws), values, critic.standardised(returns))
     minibatch_rows = minibatches.rows_for(batch, _MINIBATCH_STEPS // learner.world_size)
     if learner.world_size > 1:
         batch = minibatches.shard(batch, learner.rank, learner.world_size)
@@ -118,7 +117,9 @@ def replay_update(
     metrics["entropy_weight"] = entropy_weight + bool(actor.distributions.branches) * float(
         state.entropy_weight
     )
-    metrics["explained_variance"] = explained_variance(returns[rollout.is_step], values[rollout.is_step, 0])
+    metrics["explained_variance"] = explained_variance(
+        returns[rollout.is_step], taken_values[rollout.is_step]
+    )
     if cloning is not None:
         metrics |= {"imitation_loss": cloning.last_loss, "imitation_weight": imitation_weight}
     learner.require_finite(metrics)
@@ -135,7 +136,7 @@ def observe_new_play(learner: Learner, rollout: RolloutBatch) -> dict[str, float
     return metrics
 
 
-def _lambda_returns(rollout: RolloutBatch, rewards: Tensor, state_values: Tensor, gamma: float) -> Tensor:
+def lambda_returns(rollout: RolloutBatch, rewards: Tensor, state_values: Tensor, gamma: float) -> Tensor:
     """Peng's Q(lambda), as [slots]:  G_t = r_t + gamma ((1 - lambda) V_t+1 + lambda G_t+1).
 
     V is the mean Q of the actor's draws. A fragment's final slot has G = V, unless the episode terminated.
@@ -147,35 +148,20 @@ def _lambda_returns(rollout: RolloutBatch, rewards: Tensor, state_values: Tensor
 
 
 def _batch(
-    rollout: RolloutBatch,
-    old: Predictions,
-    actions: Tensor,
-    log_probs: Tensor,
-    values: Tensor,
-    returns: Tensor,
-    critic: ActionCritic,
+    rollout: RolloutBatch, old: Predictions, draws: Tensor, log_probs: Tensor, values: Tensor, targets: Tensor
 ) -> Batch:
-    """Builds the loss's inputs. `actions`, `log_probs` and `values` are [slots, 1 + draws, ...].
+    """Builds the loss's inputs. `draws`, their `log_probs` and their `values` are [slots, draws, ...].
 
-    A drawn action's advantage is its Q less the mean Q of its state's draws. The game's own action gets what
-    Q failed to predict of its return, times min(pi_old / mu, 1), as in Q-Prop (Gu et al. 2017). So the actor
-    also learns what Q cannot express, such as a cue that the memory has yet to keep, or a pair of choices
-    that pays only together.
+    A drawn action's advantage is its Q less the mean Q of its state's draws.
     """
-    importance = (log_probs[:, 0] - rollout.log_probs).exp().clamp(max=1)
-    unexplained = _T.get("resid", 1) * importance * (returns - values[:, 0])
-    of_draws = values[:, 1:] - values[:, 1:].mean(1, keepdim=True)
-    scale = (unexplained.square() + of_draws.square().mean(1))[rollout.is_step].mean().sqrt()
-    # RLlib averages over the columns. This makes that the first column plus the mean of the others.
-    advantages = torch.cat([unexplained[:, None], of_draws / _DRAWS], dim=1) * (1 + _DRAWS)
+    advantages = values - values.mean(1, keepdim=True)
+    scale = advantages[rollout.is_step].square().mean().sqrt().clamp(min=_MIN_ADVANTAGE_SCALE)
     columns = {
-        Columns.ACTIONS: actions,
-        # An action that pi_old as good as rules out may have a ratio that overflows, and 0 * inf is NaN.
-        Columns.ACTION_LOGP: torch.cat(
-            [log_probs[:, 0].where(importance > 1e-6, ZERO_WEIGHT_LOG_PROB)[:, None], log_probs[:, 1:]], dim=1
-        ),
-        Columns.ADVANTAGES: (advantages / scale.clamp(min=1e-4 * critic.std)).float(),
-        Columns.VALUE_TARGETS: critic.standardised(returns)[:, None],
+        Columns.ACTIONS: draws,
+        Columns.ACTION_LOGP: log_probs,
+        Columns.ADVANTAGES: advantages / scale,
+        Columns.VALUE_TARGETS: targets[:, None],
+        TAKEN_ACTIONS: rollout.actions[:, None],
     }
     if rollout.action_masks is not None:
         columns[ACTION_MASK] = rollout.action_masks
@@ -191,10 +177,8 @@ def _steer_entropy_weight(
     logits = old.outputs[rollout.is_step, : distributions.choices]
     entropy = float(distributions.of_choices(logits).entropy().mean())
     if highest := float(distributions.uniform_over_legal(logits).entropy().mean()):
-        shortfall = min(max(3 * (share - entropy / highest), -1), 1)
-        weight.mul_(math.exp(_T.get("gain", 0.1) * shortfall)).clamp_(
-            _MIN_ENTROPY_WEIGHT, _MAX_ENTROPY_WEIGHT
-        )
+        shortfall = share - entropy / highest
+        weight.mul_(math.exp(_ENTROPY_GAIN * shortfall)).clamp_(_MIN_ENTROPY_WEIGHT, _MAX_ENTROPY_WEIGHT)
 
 
 def _regulariser(

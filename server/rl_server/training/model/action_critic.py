@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from rl_server.config.settings import ModelSettings
 from rl_server.training.model.actor_critic import Actor, ActorOutput, Critic
 from rl_server.training.model.bodies import BuiltIn, bounded_built_in, dense
-from rl_server.training.model.custom import CustomCritic
+from rl_server.training.model.custom import CustomActor, CustomCritic
 from rl_server.training.model.preprocessor import Preprocessed
 from rl_shared.spaces.layout import UNBOUNDED, ActionLayout
 
@@ -32,6 +32,8 @@ class ActionCritic(nn.Module):
 
     offsets: Tensor
     """[branches]: the index of each branch's first coefficient."""
+    logit_columns: Tensor
+    """The coefficient that each logit of a user's actor belongs to."""
     low: Tensor
     high: Tensor
     """[numbers]: the bounds to which a client clips a Gaussian sample. They may be infinite."""
@@ -44,31 +46,47 @@ class ActionCritic(nn.Module):
         self._branches, self._choices = actions.branches, actions.choices
         self.size = 1 + actions.choices + _POWERS * actions.numbers
         """The coefficients of one state: a constant, then the choices', then the powers'."""
+        # A user's modules know the game's structure, so Q has its own copies of them.
+        own_actor = actor.network.body if isinstance(actor.network.body, CustomActor) else None
+        self.like_actor = copy.deepcopy(own_actor)
+        remembered, width = actor.network.memory_output_width, settings.hidden[-1]
         self.body: BuiltIn | CustomCritic
-        self.head: nn.Module = nn.Identity()
         if isinstance(critic.body, CustomCritic):
-            # A user's critic may give a single value, so the actor's features are added to its own.
-            self.body, width = copy.deepcopy(critic.body), settings.hidden[-1]
-            inputs = critic.body.width + actor.network.body.width + actor.network.memory_output_width
-            self.head = nn.Sequential(dense(inputs, width), nn.LayerNorm(width), nn.ReLU())
+            # It may give a single value, so the actor's features are added to its own.
+            self.body = copy.deepcopy(critic.body)
+            inputs = critic.body.width + actor.network.body.width + remembered
         else:
             layout = actor.preprocessor.layout.joined(critic.preprocessor.layout)
-            built_in = bounded_built_in(layout, settings, actor.network.memory_output_width, layer_norm=True)
-            self.body, width = built_in, built_in.width
+            self.body, inputs = bounded_built_in(layout, settings, remembered, layer_norm=True), width
+        self.head: nn.Module = nn.Identity()
+        if own_actor is not None or isinstance(self.body, CustomCritic):
+            inputs += own_actor.width if own_actor else 0
+            self.head = nn.Sequential(dense(inputs, width), nn.LayerNorm(width), nn.ReLU())
         self.last = dense(width, self.size, gain=0.01)
+        logit_columns = np.array(own_actor.logit_columns if own_actor else [], np.int64)
 
         low, high = _sample_bounds(actions)
-        for name, constant in {"offsets": 1 + actions.offsets, "low": low, "high": high}.items():
+        constants = {
+            "offsets": 1 + actions.offsets,
+            "logit_columns": 1 + logit_columns,
+            "low": low,
+            "high": high,
+        }
+        for name, constant in constants.items():
             self.register_buffer(name, torch.from_numpy(constant), persistent=False)
         for name in "mean", "std":
             self.register_buffer(name, torch.zeros((), dtype=torch.float64))
 
-    def forward(self, inputs: Preprocessed, actor: ActorOutput) -> Tensor:
-        """Returns coefficients [n, size], given `Critic.own_inputs`. It does not train the actor's layers."""
+    def forward(self, inputs: Preprocessed, critic_inputs: Preprocessed, actor: ActorOutput) -> Tensor:
+        """Returns coefficients [n, size], given the actor's and critic's inputs. It trains only itself."""
         extra = [actor.features] if isinstance(self.body, CustomCritic) else actor.memory_outputs
-        features = self.body(inputs, *(each.detach() for each in extra)).features
+        features, logits = self.body(critic_inputs, *(each.detach() for each in extra)).features, None
+        if self.like_actor is not None:
+            more_features, logits = self.like_actor(inputs)
+            features = torch.cat([features, more_features], dim=1)
         coefficients: Tensor = self.last(self.head(features))
-        return coefficients
+        # The copy's logit for a choice adds to that choice's value, and its mean for a number to the slope.
+        return coefficients if logits is None else coefficients.index_add(1, self.logit_columns, logits)
 
     def values(self, coefficients: Tensor, samples: Tensor) -> Tensor:
         """Returns standardised values [n, k] for k action samples in each state: [n, k, sample size]."""

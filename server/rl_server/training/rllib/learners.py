@@ -19,7 +19,7 @@ from rl_server.config.settings import Settings
 from rl_server.training.model.action_critic import ActionCritic
 from rl_server.training.model.actor_critic import Actor, Critic, make_networks
 from rl_server.training.model.custom import Factory
-from rl_server.training.rllib.module import ACTION_MASK, MEMORY, PRESENT, REPLAYED, ActorCriticModule
+from rl_server.training.rllib.module import ACTION_MASK, MEMORY, PRESENT, TAKEN_ACTIONS, ActorCriticModule
 from rl_shared.spaces.layout import Spaces
 
 ACTION_CRITIC = "action_critic"
@@ -32,13 +32,6 @@ ZERO_WEIGHT_LOG_PROB = 1e4
 A masked ratio that overflowed would still turn the gradient into NaN.
 """
 MAX_IMPORTANCE_WEIGHT = 2.0
-_REPLAYED_COLUMNS = {
-    Columns.ACTIONS,
-    Columns.ACTION_LOGP,
-    Columns.ADVANTAGES,
-    Columns.VALUE_TARGETS,
-    ACTION_MASK,
-}
 
 
 class RLlibLearner(TorchLearner):
@@ -72,10 +65,13 @@ class RLlibLearner(TorchLearner):
 
     def replay_loss(self, minibatch: dict[str, Tensor]) -> tuple[Tensor, Tensor]:
         """Returns PPO's loss over several actions for each step, and the policy's outputs [n, 1, outputs]."""
-        whole = {name: minibatch[name] for name in (Columns.OBS, PRESENT, MEMORY) if name in minibatch}
+        by_step = Columns.ACTIONS, Columns.ACTION_LOGP, Columns.ADVANTAGES, Columns.VALUE_TARGETS
         steps = minibatch.get(PRESENT, slice(None))
-        batch = whole | {name: minibatch[name][steps] for name in minibatch.keys() & _REPLAYED_COLUMNS}
-        batch[REPLAYED] = batch[Columns.ACTION_DIST_INPUTS] = batch[Columns.VALUE_TARGETS]  # Neither is read.
+        batch = {
+            name: minibatch[name][steps] for name in {*by_step, TAKEN_ACTIONS, ACTION_MASK} & {*minibatch}
+        }
+        batch |= {name: minibatch[name] for name in {Columns.OBS, PRESENT, MEMORY} & {*minibatch}}
+        batch[Columns.ACTION_DIST_INPUTS] = batch[Columns.ACTION_LOGP]  # Required, but never read.
         outputs = self.module.forward_train({DEFAULT_MODULE_ID: batch})[DEFAULT_MODULE_ID]
         config = self.config.learner_config_dict["replay_config"]
         loss = PPOTorchLearner.compute_loss_for_module(

@@ -28,8 +28,8 @@ PRESENT, MEMORY = "present", "memory"
 """In a batch of rows, the columns for the fields of `Steps` with these names."""
 ACTION_MASK = "action_mask"
 """An optional column that is true for the legal choices."""
-REPLAYED = "replayed"
-"""A batch with this key has several actions for each step, and trains the action critic on the first."""
+TAKEN_ACTIONS = "taken_actions"
+"""Only a batch of replay has this column. It trains the action critic, and `Columns.ACTIONS` the actor."""
 
 _MIN_INHERITED_SAMPLES = 1000
 
@@ -92,7 +92,7 @@ class ActorCriticModule(TorchRLModule, ValueFunctionAPI, TargetNetworkAPI):
     def coefficients(self, inputs: Preprocessed, output: ActorOutput) -> Tensor:
         """Returns the action critic's coefficients [n, size]."""
         assert self.action_critic is not None
-        coefficients: Tensor = self.action_critic(self.critic.own_inputs(inputs), output)
+        coefficients: Tensor = self.action_critic(inputs, self.critic.own_inputs(inputs), output)
         return coefficients
 
     def _preprocessors(self) -> tuple[Preprocessor, Preprocessor]:
@@ -107,9 +107,9 @@ class ActorCriticModule(TorchRLModule, ValueFunctionAPI, TargetNetworkAPI):
         steps = _steps(batch)
         inputs = self.actor.preprocessor(steps.observations)
         output = self.actor.network(inputs, steps)
-        if REPLAYED in batch:
+        if TAKEN_ACTIONS in batch:
             assert self.action_critic is not None
-            taken = batch[Columns.ACTIONS][:, :1]
+            taken = batch[TAKEN_ACTIONS]
             logits = self.actor.distributions.masked(output.outputs, batch.get(ACTION_MASK))
             return {
                 Columns.EMBEDDINGS: self.action_critic.values(self.coefficients(inputs, output), taken),
