@@ -91,6 +91,9 @@ class Loop:
         made = self.trainer.train(self.take() if fragments is None else fragments, imitation)
         return self.apply(made)
 
+    def replay(self, new, rounds, imitation=None):
+        return self.apply(self.trainer.replay(new, rounds, imitation))
+
     def apply(self, made):
         self.last = Delta(self.receiver.version + 1, made.encoded.replica.checksum, made.encoded.data)
         self.receiver.apply(self.last)

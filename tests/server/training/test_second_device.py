@@ -116,12 +116,16 @@ def masked(steps, spaces, seed, memory_size):
 )
 def test_updates_and_imitation_give_what_they_give_on_the_cpu(gpu, algo, spaces, memory):
     small = f"model.memory={memory}", "model.memory_size=4", "model.memory_steps=4", "train.vtrace_steps=4"
-    metrics = []
+    metrics, replayed = [], []
     for device in (CPU, gpu):
         loop = Loop(spaces, algo, *small, "train.lr=0.01", "imitation.epochs=8", device=device)
         batch = [masked(steps, spaces, steps, loop.policy.memory_size) for steps in (1, 9, 14)]
         metrics.append(loop.train(batch, ImitationBatch(batch, warm_start_steps=16, weight=0.5)))
+        loop.trainer.learner.module.replay.warm_up.zero_()
+        replayed.append(loop.replay(batch, [batch], ImitationBatch(batch, warm_start_steps=0, weight=0.5)))
     assert loop.trainer.policy.device == str(gpu)
+    assert replayed[1]["entropy"] == pytest.approx(replayed[0]["entropy"], rel=0.05)
+    assert replayed[1]["grad_norm"] > 0
     for name in ("policy_loss", "vf_loss", "entropy", "imitation_loss", "update_kl"):
         assert metrics[1][name] == pytest.approx(metrics[0][name], rel=0.05, abs=1e-3)
     assert metrics[1]["fitted_kl"] < 0.5 * metrics[1]["update_kl"]

@@ -73,6 +73,16 @@ def test_ranks_stay_identical_with_a_shared_trunk_and_a_field_for_the_critic(gro
     assert_the_ranks_are_identical(group, loop)
 
 
+def test_they_learn_from_stored_play_and_the_ranks_stay_identical(group):
+    game = puzzles.guessing()
+    loop = Loop(game.spaces, "train.lr=0.01", "replay.critic_lr=0.01", distributed=group)
+    for _ in range(512):
+        game(loop.episode(), loop.rng)
+    loop.replay(played := loop.take(), 15 * [played])
+    assert loop.score(game) > 0.9
+    assert_the_ranks_are_identical(group, loop)
+
+
 def test_each_rank_trains_on_its_half(group):
     """One step over the whole batch: the mean of the halves' gradients is the whole's."""
     one_step = "train.epochs=1", "train.minibatch_size=1000", "train.grad_clip=1e9"

@@ -1,0 +1,134 @@
+"""No step is wasted: not in an outage, a pause or a restart of either side."""
+
+import pytest
+
+from rl_client.sync import saved_steps
+from tests.support import puzzles
+from tests.support.games import play
+from tests.support.server import TOKEN
+from tests.support.waiting import eventually
+
+AUTO = "train.replay=auto", "replay.max_reuse=2"
+
+
+def trained(server):
+    return server.policy()["steps_trained"]
+
+
+def cut_off(between, server, join, **options):
+    """Returns a client that has joined through a proxy, once the proxy has cut it off."""
+    client = join(proxy := between(server), **options)
+    proxy.stall()
+    proxy.cut()
+    eventually(lambda: not client.status().connected)
+    return client, proxy
+
+
+def test_steps_too_few_for_a_batch_are_replayed_and_teach_the_game(serve, join):
+    game = puzzles.guessing()
+    server = serve("train.replay=auto", "replay.max_reuse=24", "train.batch_size=1536", "train.lr=0.003")
+    client = join(server, game.spaces)
+    for _ in range(1100):
+        game(client.episode(), client._context.rng)
+    eventually(lambda: server.policy()["steps_replayed"] >= 23 * 1100)
+    policy = server.policy()
+    assert (policy["steps_trained"], policy["steps_stored"], policy["replaying"]) == (1100, 1100, True)
+    assert 23 <= policy["reuse"] <= 25
+    eventually(lambda: client.status().version >= policy["version"])
+    shown = [[6, 5, 5], [5, 6, 5], [5, 5, 6]]
+    assert [client.episode(explore=False).act(each) for each in shown] == [0, 1, 2]
+
+
+def test_every_step_of_an_outage_is_trained_on(serve, between, join):
+    server = serve(*AUTO)
+    client, proxy = cut_off(between, server, join)
+    play(client, 9000)  # More than the outbox holds.
+    proxy.resume()
+    eventually(lambda: trained(server) == 9000)
+    status = client.status()
+    assert (status.steps_sent, status.steps_queued, status.steps_dropped) == (9000, 0, 0)
+
+
+def test_a_game_that_closes_in_an_outage_sends_its_steps_at_its_next_start(serve, between, join):
+    server = serve(*AUTO)
+    client, proxy = cut_off(between, server, join)
+    play(client, 1500)
+    client.close(0)
+    assert (client.status().steps_queued, client.status().steps_dropped) == (1500, 0)
+    proxy.resume()
+    again = [join(proxy), join(proxy)]
+    eventually(lambda: trained(server) == 1500)
+    assert sum(each.status().steps_sent for each in again) == server.policy()["steps_received"] == 1500
+
+
+def test_past_its_bound_a_client_drops_its_oldest_steps_and_counts_them(serve, between, join, monkeypatch):
+    monkeypatch.setattr(saved_steps, "MAX_BYTES", 50_000)
+    client, _ = cut_off(between, serve(*AUTO), join)
+    play(client, 5000)
+    client.close(0)
+    status = client.status()
+    assert status.drop_reasons.keys() == {"cache_full"}
+    assert 0 < status.steps_queued == 5000 - status.steps_dropped
+
+
+def test_a_damaged_file_of_unsent_steps_costs_only_those(serve, between, join, tmp_path):
+    server = serve(*AUTO)
+    client, proxy = cut_off(between, server, join, cache_dir=tmp_path / "game")
+    play(client, 100)
+    client.close(0)
+    (path,) = (tmp_path / "game").glob("*.unsent")
+    path.write_bytes(b"damaged" * 1000)
+    proxy.resume()
+    play(join(proxy, cache_dir=tmp_path / "game"), 50)
+    eventually(lambda: server.policy()["steps_received"] == 50)
+
+
+def test_steps_that_wait_and_steps_that_are_stored_outlive_the_server(serve, join, tmp_path):
+    settings = *AUTO, f"data_dir={tmp_path / 'data'}"
+    first = serve(*settings)
+    client = join(first)
+    first.patch("/api/training", {"paused": True})
+    play(client, 1200)
+    client.close(60)
+    eventually(lambda: first.policy()["steps_queued"] == 1200)
+    first.stop()
+
+    second = serve(*settings)
+    eventually(lambda: trained(second) == 1200 and second.policy()["steps_replayed"])
+    assert second.policy()["steps_stored"] == 1200
+    second.open("/api/replay", "DELETE").close()
+    assert second.policy()["steps_stored"] == 0
+    assert not list(second.data_dir.glob("policies/*/replay/*"))
+
+
+def test_training_goes_on_while_play_cannot_be_stored(serve, join):
+    server = serve(*AUTO)
+    client = join(server)
+    (folder,) = server.data_dir.glob("policies/*")
+    (folder / "replay").write_text("in the folder's place")
+    play(client, 1100)
+    eventually(lambda: trained(server) == 1100)
+    assert "is not being stored" in server.policy()["error"]
+    assert server.health() is True
+    (folder / "replay").unlink()
+    play(client, 10)
+    eventually(lambda: server.policy()["error"] is None)
+
+
+def test_with_replay_off_nothing_is_kept_on_either_side(serve, between, join, tmp_path):
+    server = serve("train.replay=off")
+    play(join(server), 100)
+    client, _ = cut_off(between, server, join, cache_dir=tmp_path / "game")
+    play(client, 100)
+    client.close(0)
+    assert client.status().drop_reasons == {"closed": 100}
+    eventually(lambda: server.policy()["steps_received"] == 100)
+    assert [*(tmp_path / "game").glob("*.unsent"), *server.data_dir.glob("policies/*/replay")] == []
+
+
+def test_play_evaluates_in_every_nth_episode(serve, client_command):
+    server = serve()
+    arguments = ["play", "CartPole-v1", "--server", server.url, "--token", TOKEN]
+    assert client_command([*arguments, "--evaluate-every", "3", "--episodes", "9", "--fps", "10000"]) == 0
+    eventually(lambda: (server.policy()["episodes"], server.policy()["evaluation_episodes"]) == (6, 3))
+    assert server.policy()["play_hours"] == pytest.approx(server.policy()["steps_received"] / 10000 / 3600)
