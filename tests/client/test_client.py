@@ -141,7 +141,7 @@ from rl_shared.protocol.link import Link
 begun = threading.Event()
 
 def write():
-    with Cache(pathlib.Path(CACHE), Link.parse(LINK).url, "default")._transaction():
+    with Cache(pathlib.Path(CACHE), Link.parse(LINK).url, "default")._database.transaction():
         begun.set()
         time.sleep(0.3)
 

@@ -93,7 +93,9 @@ def test_connections_without_a_token_are_closed_again_after_a_crash(server, clie
     assert idle.recv(1) == b""
 
 
-@pytest.mark.parametrize(("owner", "name"), [(Trainer, "train"), (Journal, "append"), (UploadJob, "run")])
+@pytest.mark.parametrize(
+    ("owner", "name"), [(Trainer, "_new_version"), (Journal, "append"), (UploadJob, "run")]
+)
 def test_stop_iteration_on_a_thread_leaves_no_task_waiting(owner, name, server, client, monkeypatch):
     monkeypatch.setattr(owner, name, raising(StopIteration()))
     assert "StopIteration" in turns_red(server, client)

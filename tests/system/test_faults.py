@@ -27,7 +27,7 @@ HELLO = wire.encode(Hello(PROTOCOL, TOKEN, bytes(16), name="raw"))
 
 
 def test_with_the_link_stalled_the_game_plays_on_in_bounded_memory(serve, between, join):
-    proxy = between(serve())
+    proxy = between(serve("train.replay=off"))
     client = join(proxy)
     proxy.stall()
     play(client, 12_000)
@@ -210,7 +210,7 @@ def test_a_malformed_message_closes_that_one_connection_with_a_reason(serve, joi
 
 
 def test_poisoned_repeated_and_unasked_steps_are_counted_and_kept_out(serve, join):
-    server = serve()
+    server = serve("train.replay=off")
     join(server).close()
     pieces = [
         fragment(2, rewards=np.float32([1, np.nan])),

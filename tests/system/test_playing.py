@@ -220,7 +220,8 @@ def test_steps_that_a_cap_keeps_from_leaving_are_not_counted_as_sent(serve, join
     client = join(server, Spaces(Box(-1, 1, (3000,)), Discrete(2)), max_upload="16kbit")
     play(client, 10)
     client.close()
-    assert (client.status().steps_sent, client.status().drop_reasons) == (0, {"closed": 10})
+    status = client.status()
+    assert (status.steps_sent, status.steps_queued, status.drop_reasons) == (0, 10, {})
     assert server.policy()["steps_received"] == 0
 
 

@@ -50,6 +50,7 @@ _POLL_S = 0.02
 _FIRST_RETRY_S, _MAX_RETRY_S = 0.1, 10.0
 _CLOSE_HANDSHAKE_S = 1.0
 _PING_BYTES = 4
+_MIN_SAVED_STEPS_TO_WARN = 2000
 _JOIN_GRACE_S = 10.0
 """How long `join` waits for the thread to end, after the time allowed for flushing."""
 _SUSPEND_CHECK_S, _SUSPEND_GAP_S = 1.0, 30.0
@@ -160,6 +161,8 @@ class NetworkThread:
 
     def _count_unsent(self) -> None:
         self._session.uploader.close()
+        if (saved := self._saved.own_steps) >= _MIN_SAVED_STEPS_TO_WARN:
+            _log.warning("%d steps have not reached the server. They are saved for the next start.", saved)
         if lost := self._outbox.demonstrations_dropped:
             _log.warning(
                 "The server has not confirmed %d recorded steps. If they were still on their way, "

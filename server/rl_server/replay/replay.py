@@ -6,7 +6,7 @@ import numpy as np
 
 from rl_server.config.settings import Settings
 from rl_server.replay.buffer import ReplayBuffer
-from rl_server.replay.schedule import ROUND_STEPS, ReplaySchedule
+from rl_server.replay.schedule import ReplaySchedule
 from rl_server.replay.store import ReplayStore
 from rl_server.training.interface import UpdateResult
 from rl_shared.rollouts.fragment import Fragment
@@ -26,9 +26,11 @@ class Replay:
     ) -> Iterator[list[Fragment]]:
         """Yields the batches of one replay update, for as long as the schedule allows, and at least one."""
         rng, replayed = np.random.default_rng(seed), 0
-        while not replayed or (self.schedule.has_time_for_round(replayed, clock()) and not must_yield()):
-            yield self.buffer.draw(ROUND_STEPS, rng)
-            replayed += ROUND_STEPS
+        while (steps := self.schedule.next_round_steps(replayed, clock())) and not (
+            replayed and must_yield()
+        ):
+            yield self.buffer.draw(steps, rng)
+            replayed += steps
 
     def end(self, update: UpdateResult | None, now: float) -> None:
         """Tells the schedule how an update went. None is one that failed."""

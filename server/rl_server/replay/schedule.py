@@ -36,7 +36,7 @@ class Update(enum.Enum):
 
 
 class ReplaySchedule:
-    """The event loop owns it. During a replay update, the training thread calls `has_time_for_round`."""
+    """The event loop owns it. During a replay update, the training thread calls `next_round_steps`."""
 
     def __init__(self, settings: Settings, stored_steps: int) -> None:
         self.is_replaying = False
@@ -83,21 +83,23 @@ class ReplaySchedule:
         saved_up = min(self.allowance, _MAX_SAVED_UP_STEPS * self._max_reuse)
         self.allowance = saved_up + new_steps * self._max_reuse
 
-    def has_time_for_round(self, replayed: int, now: float) -> bool:
-        """Whether the replay update that is under way should go on, after replaying this many steps."""
+    def next_round_steps(self, replayed: int, now: float) -> int:
+        """Returns how many steps to draw after `replayed`, or 0 to end the update. The first is never 0."""
+        if not replayed:
+            return min(ROUND_STEPS, max(self.allowance, 1))
         time_limit_s = max(_VERSION_S * self._spacing, self._min_replay_s)
         has_time = now - self._collecting_since < time_limit_s and self._filled_quickly is None
-        return has_time and replayed + ROUND_STEPS <= self.allowance
+        return ROUND_STEPS if has_time and replayed + ROUND_STEPS <= self.allowance else 0
 
     def end(self, replayed: int, train_s: float, delta_bytes: int, now: float) -> None:
         """Call it after each update. For one that failed, the figures are 0."""
+        # After a failure, replay is not tried until new steps come.
+        self.allowance = max(self.allowance - replayed, 0) if train_s else 0
         if not self.is_replaying:
             self._collecting_since = now
             return
-        # Replay that has failed is not tried again until new steps come.
-        self.allowance = max(self.allowance - replayed, 0) if replayed else 0
         self._spacing = min(max(delta_bytes / _VERSION_BYTES, 1), max(self._batch_steps / _VERSION_STEPS, 1))
-        if replayed:
+        if replayed >= ROUND_STEPS:
             weight, self._is_measured = _SMOOTHING if self._is_measured else 1, True
             self._steps_per_s += weight * (replayed / train_s - self._steps_per_s)
 

@@ -72,9 +72,10 @@ def test_a_long_good_run_does_not_hide_a_later_loss():
     assert len(game.play(120, sent=0, lost=15)) == 1
 
 
-def test_a_short_run_that_lost_most_of_its_steps_says_so_when_it_closes(join, proxy, caplog):
+def test_a_short_run_that_could_not_send_its_steps_says_so_when_it_closes(join, proxy, caplog):
     with join() as client:
         proxy.close()
         play(client, 11_000, episode_steps=100)
-    (warning,) = (each for each in caplog.messages if "did not reach the learner" in each)
-    assert "could not be reached" in warning
+    (warning,) = (each for each in caplog.messages if "have not reached the server" in each)
+    assert warning.startswith(f"{client.status().steps_queued} steps")
+    assert client.status().steps_queued > 10_000

@@ -111,7 +111,7 @@ def test_a_close_is_a_normal_one_even_if_steps_still_wait(join):
     socket = client._network._socket
     client.close(timeout=0)
     assert socket.protocol.close_sent.code == 1000
-    assert client.status().drop_reasons == {"closed": 10}
+    assert (client.status().steps_queued, client.status().drop_reasons) == (10, {})
 
 
 def test_steps_that_the_server_may_never_have_read_count_as_dropped(join, proxy):

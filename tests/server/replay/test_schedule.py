@@ -5,7 +5,7 @@ from collections import Counter
 import pytest
 
 from rl_server.config.settings import Settings
-from rl_server.replay.schedule import ROUND_STEPS, ReplaySchedule, Update
+from rl_server.replay.schedule import ReplaySchedule, Update
 
 TICK_S = 0.05
 
@@ -37,11 +37,9 @@ class Simulation:
         self.updates[kind] += 1
         if kind is Update.FRESH:
             self._pass(self.fresh_s)
-        while kind is Update.REPLAY and (
-            not replayed or self.schedule.has_time_for_round(replayed, self.now)
-        ):
-            self._pass(ROUND_STEPS / self.replay_steps_per_s)
-            replayed += ROUND_STEPS
+        while kind is Update.REPLAY and (steps := self.schedule.next_round_steps(replayed, self.now)):
+            self._pass(steps / self.replay_steps_per_s)
+            replayed += steps
         self.replayed += replayed
         self.schedule.end(replayed, self.now - started, self.delta_bytes, self.now)
 

@@ -5,6 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from rl_server.runs.inbox import Inbox
+from rl_server.storage.counters import Counters
 from rl_shared.rollouts.joining import join_consecutive
 from tests.support.games import fragment
 
@@ -34,12 +35,42 @@ def test_counts_add_up_the_queue_is_bounded_and_lag_is_held(events, max_lag):
         assert inbox.queued <= 80
 
 
+@given(st.lists(puts | st.sampled_from(["take", "replay", "succeed", "interrupt", "restart"]), min_size=30))
+def test_with_replay_no_step_is_dropped_and_each_counts_once(events):
+    history = SimpleNamespace(version=0)
+    inbox, offered = Inbox(20, 1, history, late_capacity=10_000), 0
+    for event in events:
+        if not isinstance(event, str):
+            offered += event[0]
+            inbox.put(b"a", fragment(event[0], version=max(0, history.version - event[1])))
+        elif inbox.training:
+            inbox.finish(succeeded=True) if event == "succeed" else inbox.give_back()
+            history.version += event == "succeed"
+        elif event == "restart":
+            stored = Counters(received=inbox.received, trained=inbox.trained), inbox.backlog()
+            (inbox := Inbox(20, 1, history, late_capacity=10_000)).restore(*stored)
+        else:
+            batch = inbox.take() if event == "take" else inbox.take_for_replay()
+            assert sum(each.steps for each in batch or []) == inbox.training_steps
+            assert inbox.late_training_steps < 3 * 20 + 30
+        assert (offered, inbox.dropped.total()) == (inbox.trained + inbox.queued, 0)
+
+
+def test_late_steps_are_bounded_too():
+    inbox = Inbox(20, 1, SimpleNamespace(version=0), late_capacity=10)
+    reasons = [inbox.put(b"a", fragment(10), late=True) for _ in range(5)]
+    assert (reasons, inbox.has_late_room) == ([None, None, None, None, "inbox_full"], False)
+
+
 def test_cut_fragments_are_joined_again_but_only_with_their_own_episode():
     inbox = Inbox(9, 1, SimpleNamespace(version=0))
     first, second = fragment(2, seed=1, episode=7), fragment(3, seed=2, episode=7, start=2, terminated=True)
+    others = fragment(1, episode=7, start=2), fragment(1, episode=8, start=2)
+    for each in (second, *others):
+        each.observations[0] = first.observations[-1]
     inbox.put(b"a", first)
-    inbox.put(b"b", fragment(1, episode=7, start=2))
-    inbox.put(b"a", fragment(1, episode=8, start=2))
+    inbox.put(b"b", others[0])
+    inbox.put(b"a", others[1])
     inbox.put(b"a", second)
     inbox.put(b"b", fragment(2, episode=7, start=4))
     joined, *others = inbox.take()
@@ -51,6 +82,8 @@ def test_cut_fragments_are_joined_again_but_only_with_their_own_episode():
 
 def test_a_memory_is_carried_over_a_cut_but_not_over_a_new_version():
     cuts = [fragment(2, start=2 * i, version=version, memory_size=3) for i, version in enumerate((0, 0, 1))]
+    for cut in cuts:
+        cut.observations[-1] = cut.observations[0]
     assert [each.steps for each in join_consecutive([(b"a", cut) for cut in cuts])] == [4, 2]
 
 

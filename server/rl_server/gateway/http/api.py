@@ -75,10 +75,12 @@ def routes(state: AppState) -> APIRouter:
         active.training_loop.pause(wanted.paused)
         return wanted
 
-    @router.delete("/api/replay", status_code=204)
-    async def clear_stored_play(active: Named) -> None:
+    @router.delete("/api/replay")
+    async def clear_stored_play(active: Named) -> schemas.Cleared:
         """Deletes a policy's stored play, as after a change to the game. What it has learned stays."""
+        steps = active.run.status().steps_stored
         await active.training_loop.clear_stored_play()
+        return schemas.Cleared(steps=steps)
 
     @router.post("/api/checkpoint")
     async def save_checkpoint(active: Named) -> schemas.Saved:

@@ -47,6 +47,12 @@ class Saved(Schema):
     """The version that it holds."""
 
 
+class Cleared(Schema):
+    """Stored play that has been deleted."""
+
+    steps: int
+
+
 class Failure(Schema):
     """A request that did not work."""
 

@@ -138,7 +138,8 @@ def _with_own_replay(stored: dict[str, Tensor], own: Mapping[str, Tensor]) -> di
 
 def require_same_shapes(stored: Mapping[str, Tensor], own: Mapping[str, Tensor]) -> None:
     """Raises `ModelError` for the first tensor that is absent on one side or has another shape there."""
-    for name in sorted({*stored, *own}):
+    # The action critic's shapes follow from the others', so a difference there would hide the cause.
+    for name in sorted({*stored, *own}, key=lambda name: (name.startswith("action_"), name)):
         there, here = (tuple(each[name].shape) if name in each else "absent" for each in (stored, own))
         if there != here:
             raise ModelError(f"{name} is {there} there, but {here} here")

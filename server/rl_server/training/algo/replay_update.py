@@ -70,14 +70,18 @@ def replay_update(
     policy = actor.distributions.from_logits(old.outputs[:, None])
     draws = policy.sample(_DRAWS)
     values = critic.values(old.values, draws)
-    taken_values = critic.in_reward_units(critic.values(old.values, rollout.actions[:, None])[:, 0])
+    taken_values = critic.values(old.values, rollout.actions[:, None])
 
     # 3. Estimate returns, and fit Q's output scale to them.
     limit = module.recent_rewards.max_reward() if train.normalise_returns else math.inf
     rewards = rollout.rewards.double().clamp(-limit, limit)
     returns = lambda_returns(rollout, rewards, critic.in_reward_units(values.mean(1)), train.gamma)
+    fit = explained_variance(
+        returns[rollout.is_step], critic.in_reward_units(taken_values[rollout.is_step, 0])
+    )
     critic.rescale(returns[rollout.is_step])
-    batch = _batch(rollout, old, draws, policy.logp(draws), values, critic.standardised(returns))
+    advantages = _advantages(values, taken_values, rollout.is_step)
+    batch = _batch(rollout, old, draws, policy.logp(draws), advantages, critic.standardised(returns))
     minibatch_rows = minibatches.rows_for(batch, _MINIBATCH_STEPS // learner.world_size)
     if learner.world_size > 1:
         batch = minibatches.shard(batch, learner.rank, learner.world_size)
@@ -117,9 +121,7 @@ def replay_update(
     metrics["entropy_weight"] = entropy_weight + bool(actor.distributions.branches) * float(
         state.entropy_weight
     )
-    metrics["explained_variance"] = explained_variance(
-        returns[rollout.is_step], taken_values[rollout.is_step]
-    )
+    metrics["explained_variance"] = fit
     if cloning is not None:
         metrics |= {"imitation_loss": cloning.last_loss, "imitation_weight": imitation_weight}
     learner.require_finite(metrics)
@@ -147,19 +149,30 @@ def lambda_returns(rollout: RolloutBatch, rewards: Tensor, state_values: Tensor,
     return discounted_sums(terms.where(rollout.is_step, state_values), _LAMBDA * discounts)
 
 
-def _batch(
-    rollout: RolloutBatch, old: Predictions, draws: Tensor, log_probs: Tensor, values: Tensor, targets: Tensor
-) -> Batch:
-    """Builds the loss's inputs. `draws`, their `log_probs` and their `values` are [slots, draws, ...].
+def _advantages(values: Tensor, taken_values: Tensor, is_step: Tensor) -> Tensor:
+    """Returns each drawn action's Q less the mean Q of its state's draws, normalised: [slots, draws].
 
-    A drawn action's advantage is its Q less the mean Q of its state's draws.
+    The stored actions count towards the scale. The draws of a policy that is nearly sure hardly differ, so a
+    scale from them alone would shrink to nothing, and no entropy bonus could hold against the advantages.
     """
-    advantages = values - values.mean(1, keepdim=True)
-    scale = advantages[rollout.is_step].square().mean().sqrt().clamp(min=_MIN_ADVANTAGE_SCALE)
+    baseline = values.mean(1, keepdim=True)
+    variance = sum((each - baseline)[is_step].square().mean() for each in (values, taken_values))
+    return (values - baseline) / max(math.sqrt(variance / 2), _MIN_ADVANTAGE_SCALE)
+
+
+def _batch(
+    rollout: RolloutBatch,
+    old: Predictions,
+    draws: Tensor,
+    log_probs: Tensor,
+    advantages: Tensor,
+    targets: Tensor,
+) -> Batch:
+    """Builds the loss's inputs. `draws`, their `log_probs` and `advantages` are [slots, draws, ...]."""
     columns = {
         Columns.ACTIONS: draws,
         Columns.ACTION_LOGP: log_probs,
-        Columns.ADVANTAGES: advantages / scale,
+        Columns.ADVANTAGES: advantages,
         Columns.VALUE_TARGETS: targets[:, None],
         TAKEN_ACTIONS: rollout.actions[:, None],
     }

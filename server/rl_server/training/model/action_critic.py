@@ -78,9 +78,16 @@ class ActionCritic(nn.Module):
             self.register_buffer(name, torch.zeros((), dtype=torch.float64))
 
     def forward(self, inputs: Preprocessed, critic_inputs: Preprocessed, actor: ActorOutput) -> Tensor:
-        """Returns coefficients [n, size], given the actor's and critic's inputs. It trains only itself."""
-        extra = [actor.features] if isinstance(self.body, CustomCritic) else actor.memory_outputs
-        features, logits = self.body(critic_inputs, *(each.detach() for each in extra)).features, None
+        """Returns coefficients [n, size], given the actor's and critic's inputs.
+
+        Its loss also trains the actor's memory. The actor learns only what Q shows it, so nothing else would
+        teach the memory to keep a cue that Q cannot see yet.
+        """
+        extra = actor.memory_outputs
+        if isinstance(self.body, CustomCritic):
+            remembered = sum(each.shape[1] for each in extra)
+            extra = [actor.features[:, : actor.features.shape[1] - remembered].detach(), *extra]
+        features, logits = self.body(critic_inputs, *extra).features, None
         if self.like_actor is not None:
             more_features, logits = self.like_actor(inputs)
             features = torch.cat([features, more_features], dim=1)

@@ -44,7 +44,7 @@ def test_the_returns_are_pengs_q_lambda():
 
 @puzzles.with_spaces(Discrete(1), Box(-np.inf, np.inf))
 def unbounded(episode, _):
-    episode.reward(1 - abs(episode.act(0)[0] - 1.4))
+    episode.reward(1 - (episode.act(0)[0] - 1.6) ** 2)
     episode.end()
 
 
@@ -55,12 +55,16 @@ def unbounded(episode, _):
         pytest.param(puzzles.guessing(300_000, 1000), [], 0.95 * 300_000, id="large-scales"),
         pytest.param(puzzles.highest_legal, [], 0.95, id="masks"),
         pytest.param(puzzles.mixed, [], 0.85, id="choice-and-number"),
-        pytest.param(unbounded, [], 0.65, id="unbounded"),
-        pytest.param(puzzles.recall, ["model.memory=lstm", "model.memory_size=16"], 0.95, id="memory"),
+        pytest.param(unbounded, [], 0.85, id="unbounded"),
     ],
 )
 def test_it_learns(game, assignments, goal):
     assert replayed(game, *assignments).score(game) > goal
+
+
+def test_it_learns_to_remember():
+    loop = replayed(puzzles.recall, "model.memory=lstm", "model.memory_size=16", "train.lr=0.0003", rounds=75)
+    assert loop.score(puzzles.recall) > 0.95
 
 
 @pytest.mark.parametrize(("truncated", "best_first_action"), [(True, 0), (False, 1)])
