@@ -116,7 +116,7 @@ class Client:
         - `policy`: the name of the policy to train. Each name is a separate model.
         - `name`: how the server lists this client. The default is the host name and process id.
         - `max_upload`, `max_download`: bandwidth caps, such as "256kbit". The default is no cap.
-        - `cache_dir`: where weights and unsent steps are kept, so that a restart loses no play, downloads
+        - `cache_dir`: where weights and unsent steps are kept, so that a restart sends those, downloads
           only what it missed and can start while the server is down. The default is the user's cache folder.
         - `seed`: seeds the sampling of actions.
         - `timeout`: seconds to wait for the first policy, or None for no limit. With 0 there is no wait: pass

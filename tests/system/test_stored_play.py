@@ -126,6 +126,14 @@ def test_with_replay_off_nothing_is_kept_on_either_side(serve, between, join, tm
     assert [*(tmp_path / "game").glob("*.unsent"), *server.data_dir.glob("policies/*/replay")] == []
 
 
+def test_no_steps_are_saved_for_a_server_that_has_finished(serve, join):
+    client = join(serve("stop.steps=0"))
+    eventually(lambda: client.status().finished)
+    play(client, 100)
+    client.close()
+    assert (client.status().steps_queued, client.status().drop_reasons) == (0, {"stale": 100})
+
+
 def test_play_evaluates_in_every_nth_episode(serve, client_command):
     server = serve()
     arguments = ["play", "CartPole-v1", "--server", server.url, "--token", TOKEN]

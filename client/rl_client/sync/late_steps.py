@@ -21,6 +21,11 @@ class LateSteps:
         self._played: deque[tuple[float, int]] = deque()
         """The outbox's count of steps at each recent tick."""
 
+    @property
+    def has_more_to_send(self) -> bool:
+        """Whether steps that this client has saved are still on disk, for a server that takes them."""
+        return self._outbox.keeps_late and self._saved.own_steps > 0
+
     def start(self) -> None:
         """Until the server has answered, it is taken to do as it did last time."""
         self._outbox.keeps_late = self._saved.exists
@@ -40,6 +45,7 @@ class LateSteps:
         while self._played[0][0] <= now - self._max_fresh_s:
             self._outbox.keep_fresh(self._outbox.steps_put - self._played.popleft()[1])
         self._save()
+        self._saved.recheck()
 
     def offer(self) -> None:
         """Call it before asking for the next message. It hands over a saved upload, if one is wanted."""

@@ -351,7 +351,7 @@ class NetworkThread:
                     self._session.uploader.transmitted(message)
                     if window.sent(started, len(message.data) + len(message.demonstrations)):
                         await self._ping(socket, window)
-            elif flush and self._session.uploader.drained and not self._saved.own_steps:
+            elif flush and self._session.uploader.drained and not self._late_steps.has_more_to_send:
                 return await socket.close()
             else:
                 poll = self._loop.call_later(_POLL_S, self._wake_sender.set)

@@ -46,8 +46,14 @@ class SavedSteps:
     def discard(self) -> None:
         """Call it on joining a server that takes no late steps."""
         self._database.delete()
-        self._outbox.count_dropped("stale", self.own_steps)
-        self.own_steps = 0
+        self._count_all_dropped("stale")
+
+    def recheck(self) -> None:
+        """Lets `take` try again after an error, and notices if the file has been deleted."""
+        if self.own_steps:
+            self._may_have_rows = True
+            if not self.exists:
+                self._count_all_dropped("cache_full")
 
     def save(self, run: bytes, uploads: Sequence[EncodedSteps]) -> None:
         """Appends the uploads. Past `MAX_BYTES`, the oldest ones are deleted."""
@@ -82,6 +88,10 @@ class SavedSteps:
             self.own_steps -= steps if client == self._client else 0
             return EncodedSteps(steps, data)
         return None
+
+    def _count_all_dropped(self, reason: str) -> None:
+        self._outbox.count_dropped(reason, self.own_steps)
+        self.own_steps = 0
 
     def _drop(self, db: sqlite3.Connection, where: str, values: tuple[object, ...], reason: str) -> None:
         own = f"SELECT coalesce(sum(steps), 0) FROM uploads WHERE {where} AND client = ?"

@@ -181,6 +181,9 @@ class Uploader:
                 self.unstored.uploads[pending.upload.sequence] = pending.upload, pending.demonstrations
         if self.grant is None:
             self._resend.extend(pending.upload for pending in self._unacknowledged)
+        if grant.finished:  # The server will never ask for late steps.
+            self._outbox.keeps_late = False
+            self._outbox.drop_late()
         self._outbox.set_filter(welcome.run, grant.min_version)
         on_the_way = sum(pending.steps for pending in self._unacknowledged if not pending.upload.late)
         self._credit, self._memory_grid = max(0, grant.steps - on_the_way), welcome.memory_grid

@@ -25,12 +25,12 @@ class Replay:
         self, seed: int, clock: Callable[[], float], must_yield: Callable[[], bool]
     ) -> Iterator[list[Fragment]]:
         """Yields the batches of one replay update, for as long as the schedule allows, and at least one."""
-        rng, replayed = np.random.default_rng(seed), 0
-        while (steps := self.schedule.next_round_steps(replayed, clock())) and not (
-            replayed and must_yield()
-        ):
+        rng, replayed, started = np.random.default_rng(seed), 0, clock()
+        while steps := self.schedule.next_round_steps(replayed, clock() - started):
             yield self.buffer.draw(steps, rng)
             replayed += steps
+            if must_yield():
+                return
 
     def end(self, update: UpdateResult | None, now: float) -> None:
         """Tells the schedule how an update went. None is one that failed."""

@@ -56,7 +56,9 @@ class ReplaySchedule:
         """Call it after each upload."""
         if not self._has_begun:
             self._collecting_since, self._has_begun = now, True
-        if self._filled_quickly is None and fresh_steps >= self._batch_steps:
+        if fresh_steps < self._batch_steps:  # A warm start may have made some of them late.
+            self._filled_quickly = None
+        elif self._filled_quickly is None:
             self._filled_quickly = now - self._collecting_since < self._min_replay_s
 
     def next_update(self, fresh_steps: int, late_steps: int, now: float) -> tuple[Update, float]:
@@ -83,12 +85,12 @@ class ReplaySchedule:
         saved_up = min(self.allowance, _MAX_SAVED_UP_STEPS * self._max_reuse)
         self.allowance = saved_up + new_steps * self._max_reuse
 
-    def next_round_steps(self, replayed: int, now: float) -> int:
+    def next_round_steps(self, replayed: int, elapsed_s: float) -> int:
         """Returns how many steps to draw after `replayed`, or 0 to end the update. The first is never 0."""
         if not replayed:
             return min(ROUND_STEPS, max(self.allowance, 1))
         time_limit_s = max(_VERSION_S * self._spacing, self._min_replay_s)
-        has_time = now - self._collecting_since < time_limit_s and self._filled_quickly is None
+        has_time = elapsed_s < time_limit_s and self._filled_quickly is None
         return ROUND_STEPS if has_time and replayed + ROUND_STEPS <= self.allowance else 0
 
     def end(self, replayed: int, train_s: float, delta_bytes: int, now: float) -> None:

@@ -154,7 +154,9 @@ class TrainingLoop:
         if run.replay is None:
             return Update.FRESH, now if inbox.has_batch else math.inf
         kind, due_at = run.replay.schedule.next_update(inbox.fresh_steps, inbox.late_steps, now)
-        return None if warm_start_steps and kind is Update.REPLAY else kind, due_at
+        # Replay does no warm start, so one that has never been done goes before it.
+        needs_warm_start = warm_start_steps and not run.progress.cloned_steps and kind is Update.REPLAY
+        return None if needs_warm_start else kind, due_at
 
     def _warm_start_steps(self, demonstration_steps: int) -> int:
         """Returns the recorded steps that the warm start has not seen, or 0 once play is trained on."""

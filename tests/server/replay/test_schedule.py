@@ -37,7 +37,9 @@ class Simulation:
         self.updates[kind] += 1
         if kind is Update.FRESH:
             self._pass(self.fresh_s)
-        while kind is Update.REPLAY and (steps := self.schedule.next_round_steps(replayed, self.now)):
+        while kind is Update.REPLAY and (
+            steps := self.schedule.next_round_steps(replayed, self.now - started)
+        ):
             self._pass(steps / self.replay_steps_per_s)
             replayed += steps
         self.replayed += replayed
@@ -60,6 +62,13 @@ def test_a_model_that_is_too_heavy_to_replay_goes_back_to_fresh_updates():
     done = Simulation(replay_steps_per_s=1000, fresh_s=20).run(600, 200)
     assert done.updates[Update.REPLAY] <= 2
     assert done.updates[Update.FRESH] > 20
+
+
+def test_a_batch_that_has_shrunk_gets_no_fresh_update():
+    schedule = ReplaySchedule(Settings(), stored_steps=0)
+    schedule.note_waiting(1536, 0)
+    assert schedule.next_update(1536, 0, 0)[0] is Update.FRESH
+    assert schedule.next_update(1000, 536, 0)[0] is Update.REPLAY
 
 
 def test_it_follows_a_change_of_pace():
