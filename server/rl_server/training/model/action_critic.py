@@ -18,7 +18,7 @@ from rl_server.training.model.custom import CustomActor, CustomCritic
 from rl_server.training.model.preprocessor import Preprocessed
 from rl_shared.spaces.layout import UNBOUNDED, ActionLayout
 
-_POWERS = 3
+_POWERS, _LINEAR_RANGE = 3, 4.0
 _SCALE_RATE = 0.05
 """The weight of the newest batch in the moving mean and deviation of returns."""
 _MIN_STD = 1e-6
@@ -103,10 +103,11 @@ class ActionCritic(nn.Module):
             chosen = coefficients.gather(1, (indices.long() + self.offsets).flatten(1))
             values = values + chosen.view(indices.shape).sum(-1)
         if numbers.numel():
-            # The game sees the clipped sample. Where there is no bound, asinh keeps the powers moderate.
-            clipped = numbers.clamp(self.low, self.high)
-            x = clipped.where((self.high - self.low).isfinite(), clipped.asinh())
-            powers = torch.cat([x**power for power in range(1, _POWERS + 1)], dim=-1)
+            # The game sees the clipped sample. Where there is no bound, asinh keeps the powers moderate, and
+            # the cube is left out, because it would promise ever more reward beyond the actions tried.
+            clipped, bounded = numbers.clamp(self.low, self.high), (self.high - self.low).isfinite()
+            x = clipped.where(bounded, _LINEAR_RANGE * (clipped / _LINEAR_RANGE).asinh())
+            powers = torch.cat([x, x**2, x**3 * bounded], dim=-1)
             values = values + (powers * coefficients[:, None, 1 + self._choices :]).sum(-1)
         return values
 
