@@ -2,9 +2,9 @@
 
     parallel/   shares an update between several learner processes, on Ray
     encoder/    turns the new weights into a small delta
-    algo/       one PPO or APPO update, and the losses added to it
+    algo/       one PPO or APPO update, one round of replay, and the losses added to them
     rllib/      the adapter to RLlib's learners
-    model/      the actor and the critic
+    model/      the actor and the critics
 
 `footprint.py` refuses a batch that cannot fit in memory.
 

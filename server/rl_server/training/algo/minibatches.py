@@ -19,6 +19,11 @@ SLOT = "slot"
 """The column that says where each step's observation is in the `RolloutBatch`."""
 
 
+def shuffled(columns: Batch, rows: Rows, is_step: Tensor) -> Batch:
+    """Shuffles single steps, unless the model has a memory, which needs its rows whole."""
+    return shuffled_rows(columns, rows) if rows.memory.numel() else shuffled_steps(columns, is_step)
+
+
 def shuffled_steps(columns: Batch, is_step: Tensor) -> Batch:
     """Arranges [slots] columns as [steps], in random order."""
     steps = is_step.nonzero()[:, 0]

@@ -178,9 +178,7 @@ def _batch(
     }
     if rollout.action_masks is not None:
         columns[ACTION_MASK] = rollout.action_masks
-    if old.rows.memory.numel():
-        return minibatches.shuffled_rows(columns, old.rows)
-    return minibatches.shuffled_steps(columns, rollout.is_step)
+    return minibatches.shuffled(columns, old.rows, rollout.is_step)
 
 
 def _steer_entropy_weight(

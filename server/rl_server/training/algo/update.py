@@ -165,9 +165,7 @@ def _ppo_batch(rollout: RolloutBatch, old: Predictions, returns: Tensor, critic:
         # RLlib requires this column, but reads it only for its KL penalty, which is off.
         Columns.ACTION_DIST_INPUTS: torch.zeros_like(old.log_probs),
     }
-    if old.rows.memory.numel():
-        return minibatches.shuffled_rows(columns, old.rows)
-    return minibatches.shuffled_steps(columns, rollout.is_step)
+    return minibatches.shuffled(columns, old.rows, rollout.is_step)
 
 
 def _appo_batch(
