@@ -110,7 +110,7 @@ def main() -> None:
     options = parser.parse_args()
     for game, algo, stream in _PLAN:
         if game in options.games and algo in options.algos:
-            runs, assignments = [], [f"stream.mode={stream}", *options.assignments]
+            runs, assignments = [], ["train.replay=off", f"stream.mode={stream}", *options.assignments]
             for seed in options.seeds:
                 runs.append(run(game, algo, seed, options.max_steps, assignments))
                 print(game, algo, stream, seed, runs[-1], flush=True)
