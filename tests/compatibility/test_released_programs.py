@@ -1,11 +1,9 @@
 """The released client and server, taken from git history, run against today's over real sockets."""
 
-import io
 import json
 import os
 import signal
 import subprocess
-import tarfile
 import urllib.request
 from pathlib import Path
 from typing import NamedTuple
@@ -77,8 +75,7 @@ def released(request, tmp_path_factory):
     archive = subprocess.run(command, capture_output=True)
     require(archive.returncode == 0, f"commit {request.param}", "use a git clone; `git fetch --unshallow`")
     code = Code(tmp_path_factory.mktemp("released"))
-    with tarfile.open(fileobj=io.BytesIO(archive.stdout)) as files:
-        files.extractall(code.root, filter="data")
+    subprocess.run(["tar", "-x", "-C", code.root], input=archive.stdout, check=True)
     found = run("python", "-c", "import rl_server; print(rl_server.__file__)", env=code.environment).stdout
     assert Path(found.strip()).is_relative_to(code.root)
     return code

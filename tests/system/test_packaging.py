@@ -3,7 +3,6 @@
 import os
 import subprocess
 import sys
-import tarfile
 import venv
 from pathlib import Path
 
@@ -31,8 +30,8 @@ def built(tmp_path_factory):
     folder = tmp_path_factory.mktemp("dist")
     run(sys.executable, "-m", "build", "--outdir", folder, ROOT)
     (wheel,), (sdist,) = folder.glob("*.whl"), folder.glob("*.tar.gz")
-    with tarfile.open(sdist) as archive:
-        archive.extractall(folder / "source", filter="data")
+    (folder / "source").mkdir()
+    run("tar", "-xzf", sdist, "-C", folder / "source")
     (source,) = (folder / "source").iterdir()
     git = ("git", "-C", source, "-c", "user.name=test", "-c", "user.email=test@example.invalid")
     for step in (["init"], ["add", "."], ["commit", "--no-gpg-sign", "-m", "The source"]):
