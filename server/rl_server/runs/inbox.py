@@ -206,10 +206,8 @@ class Inbox:
         fresh, self._waiting, self._given_back = self._waiting[:fresh_count], self._waiting[fresh_count:], 0
         self._waiting_steps -= _steps(fresh)
         # The newest late steps go first, so that a learner that cannot keep up still trains on recent play.
-        late, steps_left = (
-            [],
-            max(self.late_steps - min(_LATE_BATCHES * self._batch_steps, self._late_capacity), 0),
-        )
+        late = []
+        steps_left = max(self.late_steps - min(_LATE_BATCHES * self._batch_steps, self._late_capacity), 0)
         while self.late_steps > steps_left:
             late.append(self._late.pop())
             self.late_steps -= late[-1][1].steps

@@ -8,6 +8,7 @@ import secrets
 import time
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
+from typing import Any
 
 import torch
 
@@ -98,7 +99,9 @@ class Trainer:
         self._steps, self._stopping = steps, False
         self._before_update: dict[str, torch.Tensor] | None = None
         """The learner's state before an update that has neither succeeded nor been undone."""
-        self._update = partial(distributed.update, self._heartbeat) if distributed else _run_here
+        self._update: Callable[..., TrainResult] = (
+            partial(distributed.update, self._heartbeat) if distributed else _run_here
+        )
         actor.network.register_forward_pre_hook(lambda *_: self._heartbeat())
 
     def train(
@@ -217,15 +220,8 @@ class Trainer:
             raise StoppingError
 
 
-def _run_here(
-    algorithm: Algorithm,
-    learner: Learner,
-    rollout: RolloutBatch,
-    steps_before: int,
-    demonstrations: RolloutBatch | None = None,
-    imitation_weight: float = 0.0,
-) -> TrainResult:
-    return algorithm(learner, rollout, steps_before, demonstrations, imitation_weight)
+def _run_here(algorithm: Algorithm, *arguments: Any) -> TrainResult:
+    return algorithm(*arguments)
 
 
 def _begin_stream(learner: Learner, *, untrained: bool) -> tuple[Model, FirstVersion]:
