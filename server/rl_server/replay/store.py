@@ -8,7 +8,6 @@ docs/storage.md gives the format.
 import contextlib
 import logging
 import os
-import shutil
 import struct
 import threading
 import zlib
@@ -17,7 +16,7 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
-from rl_server.storage.data_folder import StorageError, make_folder
+from rl_server.storage.data_folder import StorageError, make_folder, spare_bytes
 
 _log = logging.getLogger(__name__)
 
@@ -25,8 +24,8 @@ _SUFFIX = ".v1"
 _HEADER = struct.Struct("<III16s")
 """The CRC-32 of the rest of the record, the size of the data, its steps, and the client's id."""
 _SEGMENT_STEPS, _SEGMENT_DECODED_BYTES, _MIN_SEGMENTS = 4096, 8 << 20, 16
-_RESERVED_BYTES, _RESERVED_SHARE = 512 << 20, 0.1
-"""The store leaves the smaller of these free on its disk, for the journal and the checkpoints."""
+_DISK_RESERVES = 1.25
+"""Stored play leaves more of the disk free than demonstrations do, so it gives way to them."""
 
 
 class Record(NamedTuple):
@@ -114,9 +113,7 @@ class ReplayStore:
     def _make_room(self, size: int) -> bool:
         """Returns whether there is room for this many more bytes."""
         while True:
-            disk = shutil.disk_usage(self._folder)
-            reserved = min(_RESERVED_BYTES, _RESERVED_SHARE * disk.total)
-            if size <= min(self._max_bytes - self.size, disk.free - reserved):
+            if size <= min(self._max_bytes - self.size, spare_bytes(self._folder, _DISK_RESERVES)):
                 return True
             if not self.segments:
                 return False

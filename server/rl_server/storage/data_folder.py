@@ -5,6 +5,7 @@ import fcntl
 import hashlib
 import os
 import re
+import shutil
 import tempfile
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -18,6 +19,8 @@ from rl_shared.errors import Error, InputError
 from rl_shared.protocol.link import Link
 
 _TEMPORARY_PREFIX = ".draft-"
+_RESERVED_BYTES, _RESERVED_SHARE = 1 << 30, 0.1
+"""The smaller of these is the reserve of free disk space. Training stops if the journal cannot grow."""
 
 
 class StorageError(Error):
@@ -161,6 +164,12 @@ def atomic_writer(path: Path) -> Iterator[IO[bytes]]:
         _sync_folder(path.parent)
     except OSError as error:
         raise StorageError(f"cannot write {path} in the data folder: {error.strerror}") from error
+
+
+def spare_bytes(folder: Path, reserves: float = 1.0) -> float:
+    """Returns how much may be written in the folder, if its disk is to keep this many reserves free."""
+    disk = shutil.disk_usage(folder)
+    return disk.free - reserves * min(_RESERVED_BYTES, _RESERVED_SHARE * disk.total)
 
 
 def make_folder(folder: Path) -> None:

@@ -9,7 +9,6 @@ import json
 import logging
 import math
 import random
-import shutil
 import sqlite3
 import threading
 import zlib
@@ -18,7 +17,7 @@ from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
-from rl_server.storage.data_folder import StorageError
+from rl_server.storage.data_folder import StorageError, spare_bytes
 from rl_server.storage.database import DamagedError, readable_rows, stored_format, transaction
 from rl_shared.errors import InputError, ProtocolError
 from rl_shared.rollouts import fragment
@@ -52,8 +51,6 @@ _STEPS = f"min(max(coalesce(CAST(steps AS INTEGER), 0), 1), {fragment.MAX_STEPS}
 """A row's steps, which stay a possible number even if the row is damaged."""
 _BLOCK_STEPS = 64
 """Consecutive uploads are sampled in blocks of this many steps or more, so a recurrent model has context."""
-_RESERVED_BYTES, _RESERVED_SHARE = 1 << 30, 0.1
-"""The smaller of these is left free on the disk, because training stops if the journal cannot grow."""
 _WAIT_FOR_WRITE_S = 5.0
 _UNCOPIED = ".uncopied"
 
@@ -196,8 +193,7 @@ class Demonstrations:
             raise StoreFullError(f"{self._path} has reached {limit}. Raise that, or move the file away")
 
     def _require_free_disk(self, size: int) -> None:
-        disk = shutil.disk_usage(self._path.parent)
-        if disk.free - size < min(_RESERVED_BYTES, _RESERVED_SHARE * disk.total):
+        if size > spare_bytes(self._path.parent):
             raise StorageError(f"the disk of {self._path} is nearly full, and the rest is kept for training")
 
     def _draw(

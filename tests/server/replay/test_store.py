@@ -4,7 +4,7 @@ from types import SimpleNamespace
 import pytest
 
 from rl_server.replay.store import Record, ReplayStore
-from rl_server.storage.data_folder import StorageError
+from rl_server.storage.data_folder import StorageError, spare_bytes
 
 RECORDS = [Record(bytes([n] * 16), 1024, bytes([n] * 972)) for n in range(40)]
 """Each takes 1,000 bytes, and four fill a segment."""
@@ -61,8 +61,8 @@ def test_damage_stays_within_its_segment(tmp_path, offset, lost):
     assert contents(opened(tmp_path)) == [each for n, each in enumerate(RECORDS[:8]) if n not in lost]
 
 
-def test_it_leaves_a_tenth_of_a_small_disk_free(tmp_path, monkeypatch):
-    store, others = opened(tmp_path), 80_000
+def test_it_leaves_an_eighth_of_a_small_disk_free_which_has_room_for_demonstrations(tmp_path, monkeypatch):
+    store, others = opened(tmp_path), 77_500
 
     def usage(_):
         return SimpleNamespace(total=100_000, free=100_000 - others - store.size)
@@ -70,6 +70,7 @@ def test_it_leaves_a_tenth_of_a_small_disk_free(tmp_path, monkeypatch):
     monkeypatch.setattr(shutil, "disk_usage", usage)
     store.append(RECORDS)
     assert contents(store) == RECORDS[-8:]
+    assert spare_bytes(tmp_path) >= 2500
     others = 99_000
     store.make_room()
     assert files(tmp_path) == []
