@@ -101,6 +101,19 @@ def test_steps_that_wait_and_steps_that_are_stored_outlive_the_server(serve, joi
     assert not list(second.data_dir.glob("policies/*/replay/*"))
 
 
+def test_steps_that_wait_are_deleted_with_the_stored_play(serve, join):
+    server = serve(*AUTO)
+    client = join(server)
+    server.patch("/api/training", {"paused": True})
+    play(client, 1200)
+    eventually(lambda: server.policy()["steps_queued"] == 1200)
+    server.open("/api/replay", "DELETE").close()
+    assert (server.policy()["steps_queued"], server.policy()["steps_dropped"]) == (0, {"cleared": 1200})
+    server.patch("/api/training", {"paused": False})
+    play(client, 1100)
+    eventually(lambda: trained(server) == server.policy()["steps_stored"] == 1100)
+
+
 def test_training_goes_on_while_play_cannot_be_stored(serve, join):
     server = serve(*AUTO)
     client = join(server)

@@ -198,8 +198,12 @@ class Inbox:
 
     def close(self) -> None:
         """Drops the waiting steps, and all that come later."""
-        self.dropped += Counter(finished=self._waiting_steps + self.late_steps)
-        self.closed, self._waiting, self._waiting_steps, self._given_back = True, [], 0, 0
+        self.drop_waiting("finished")
+        self.closed = True
+
+    def drop_waiting(self, reason: str) -> None:
+        self.dropped += Counter({reason: self._waiting_steps + self.late_steps})
+        self._waiting, self._waiting_steps, self._given_back = [], 0, 0
         self._late, self.late_steps = deque(), 0
 
     def _take(self, fresh_count: int) -> list[Fragment]:

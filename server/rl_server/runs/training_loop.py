@@ -106,10 +106,12 @@ class TrainingLoop:
         return self._checkpointed_version
 
     async def clear_stored_play(self) -> None:
-        """Deletes it from the disk at once, and from memory before the next update."""
+        """Deletes it from the disk at once, and from memory before the next update. Waiting steps go too."""
         if writer := self._run.intake.replay_writer:
-            await writer.clear()
+            self._run.intake.inbox.drop_waiting("cleared")
             self._must_forget = True
+            self._on_change()
+            await writer.clear()
 
     async def _step(self) -> None:
         self._wakeup.clear()

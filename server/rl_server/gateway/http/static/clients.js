@@ -9,6 +9,7 @@ const REASONS = {
   inbox_full: "sent past its grant",
   invalid: "impossible values",
   finished: "after the end",
+  cleared: "deleted with the stored play",
   update_failed: "in failed updates",
   crash: "lost in a crash",
   outbox_full: "not wanted in time",
