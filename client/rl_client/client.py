@@ -255,8 +255,8 @@ class Client:
         return Status(
             connected=self._session.connected and not self._outbox.is_inherited,
             version=None if policy is None else policy.version,
-            bytes_sent=self._network.bytes_sent,
-            bytes_received=self._network.bytes_received,
+            bytes_sent=self._network.connection.bytes_sent,
+            bytes_received=self._network.connection.bytes_received,
             steps_sent=uploader.steps_sent,
             steps_queued=uploader.steps_queued + self._saved.own_steps,
             steps_dropped=sum(dropped.values()),

@@ -83,7 +83,7 @@ from rl_client import Client, ClosedError, PolicyClient
 client, classic = Client(LINK, cache_dir=CACHE), PolicyClient(LINK, cache_dir=CACHE)
 episode, game, zeros = client.episode(), classic.start_episode(), [0, 0, 0, 0]
 episode.act(zeros), classic.get_action(game, zeros)
-socket, locked, forked = client._network._socket, threading.Event(), threading.Event()
+socket, locked, forked = client._network.connection.socket, threading.Event(), threading.Event()
 
 def hold_locks():
     with client._outbox._lock, classic._start_lock:
@@ -123,7 +123,7 @@ if not os.fork():
 forked.set()
 print(os.wait()[1])
 play(client, 300)
-print(client._network._socket is socket)
+print(client._network.connection.socket is socket)
 """
 
 

@@ -11,49 +11,33 @@ import sys
 import threading
 import time
 import weakref
-from collections.abc import Awaitable, Callable, Coroutine
-from typing import Any
+from collections.abc import Callable
 
-from websockets.asyncio.client import ClientConnection
 from websockets.exceptions import WebSocketException
-from websockets.frames import CloseCode
 
 from rl_client.buffer.outbox import Outbox
 from rl_client.errors import FORKED
 from rl_client.sync.cache import Cache
-from rl_client.sync.connect import (
-    CountingSocket,
-    close_inherited_sockets,
-    describe_error,
-    is_local_failure,
-    open_websocket,
-)
+from rl_client.sync.connect import close_inherited_sockets, describe_error, is_local_failure
+from rl_client.sync.connection import Connection
 from rl_client.sync.download_lock import DownloadLock
 from rl_client.sync.late_steps import TICK_S, LateSteps
 from rl_client.sync.lost_play import SAMPLE_EVERY_S, LostPlay
 from rl_client.sync.saved_steps import SavedSteps
 from rl_client.sync.session import Session
-from rl_client.sync.upload_window import UploadWindow
+from rl_client.sync.tasks import first_of
 from rl_shared.errors import Error, ProtocolError, RefusedError
-from rl_shared.protocol import keepalive, wire
 from rl_shared.protocol.link import Link
-from rl_shared.protocol.messages import Message, Pulse, Upload, Welcome
-from rl_shared.protocol.rates import Pacer
-from rl_shared.weights.replica import MAX_WEIGHTS
+from rl_shared.protocol.messages import Message, Welcome
 
 _log = logging.getLogger(__name__)
 
 FLUSH_S = 2.0
 """How long queued steps get to leave when a client closes, unless the game says otherwise."""
-_POLL_S = 0.02
-"""How often the outbox is polled. Waking this thread instead would make a game's call write to a socket."""
 _FIRST_RETRY_S, _MAX_RETRY_S = 0.1, 10.0
-_CLOSE_HANDSHAKE_S = 1.0
-_PING_BYTES = 4
 _MIN_SAVED_STEPS_TO_WARN = 2000
 _JOIN_GRACE_S = 10.0
 """How long `join` waits for the thread to end, after the time allowed for flushing."""
-_SUSPEND_CHECK_S, _SUSPEND_GAP_S = 1.0, 30.0
 _FINAL_REFUSALS = ("token", "version", "spaces", "policy")
 """The refusal codes after which the client stops reconnecting, because a retry cannot succeed."""
 
@@ -61,7 +45,7 @@ _instances: "weakref.WeakValueDictionary[int, NetworkThread]" = weakref.WeakValu
 
 
 class NetworkThread:
-    """Runs the network thread, which owns the socket, the cache and the session.
+    """Runs the network thread, which owns the connection, the cache and the session.
 
     The game's threads may call `wait_until`, `stop` and `join`, and read the public attributes.
     """
@@ -80,13 +64,11 @@ class NetworkThread:
         A cached policy is used once a connection has failed, or if the server has not answered within
         `cache_fallback_s`.
         """
-        self.bytes_sent = 0
-        self.bytes_received = 0
         self.problem: str | None = None
         """Why the last connection failed or ended, or None once another has succeeded."""
         self._failure: Error | None = None
         """The final refusal or the error that ended the thread, if there was one."""
-        self._link, self._url = link, link.url
+        self._url = link.url
         self._has_joined = False
         self._session, self._outbox = session, outbox
         self._cache, self._lost_play = cache, LostPlay(session, outbox)
@@ -94,14 +76,14 @@ class NetworkThread:
         self._cache_fallback_s = cache_fallback_s
         self._flush_s: float | None = None
         """How long queued uploads get to leave. It is None until `stop` is called."""
-        self._socket: ClientConnection | None = None
-        self._pacer = Pacer(None, secure=link.secure)
         self._download_lock = DownloadLock(cache.path, session.max_download_bps)
         # The default loop on Windows would take over the process's signal wakeup fd, which the game owns.
         # The default selector on Linux is a kernel object, which a forked child would share and could change.
         self._loop = asyncio.SelectorEventLoop(getattr(selectors, "PollSelector", selectors.SelectSelector)())
-        self._wake_sender = asyncio.Event()
         self._closing = asyncio.Event()
+        self.connection = Connection(
+            link, session, self._late_steps, self._closing, self._handle, self._notify_waiters
+        )
         self._changed = threading.Condition()
         self._has_ended = False
         self._waiters = 0
@@ -130,7 +112,7 @@ class NetworkThread:
 
         Returns whether the condition is true. Raises the refusal or error that ended the thread.
         """
-        self._call_on_loop(self._wake_sender.set)
+        self._call_on_loop(self.connection.wake_sender)
         deadline = None if timeout_s is None else time.monotonic() + timeout_s
         with self._changed:
             self._waiters += 1
@@ -205,7 +187,7 @@ class NetworkThread:
         self._notify_waiters()
 
     async def _run_until_closed(self) -> None:
-        await _first_of(
+        await first_of(
             self._stay_connected(),
             self._close_when_told(),
             self._fall_back_on_cache(),
@@ -219,10 +201,7 @@ class NetworkThread:
         self._warn_of_lost_play(closing=True)
         if self._session.connected or self._session.uploader.has_pending_demonstrations:
             await asyncio.sleep(self._flush_s or 0)
-        if self._socket is not None:
-            # By a normal close the server tells a game that has left from one that has crashed.
-            with contextlib.suppress(asyncio.TimeoutError):
-                await asyncio.wait_for(self._socket.close(), _CLOSE_HANDSHAKE_S)
+        await self.connection.close()
 
     async def _fall_back_on_cache(self) -> None:
         """Acts with the cached policy if the server has not answered in time."""
@@ -252,7 +231,7 @@ class NetworkThread:
             try:
                 await self._download_lock.acquire()
                 self._session.receiver = self._cache.load(self._session.receiver)
-                await self._run_connection()
+                await self.connection.run()
             except Exception as error:
                 self._record_failure(error)
                 was_interrupted = self._session.caught_up and isinstance(error, OSError | WebSocketException)
@@ -283,37 +262,6 @@ class NetworkThread:
             _log_retry(self._url, error)
         self.problem = problem
 
-    async def _run_connection(self) -> None:
-        """Opens one connection and runs its tasks until one of them raises."""
-        await asyncio.sleep(self._current_pacer().reserve(self._pacer.handshake_bytes, time.monotonic()))
-        socket, tcp = await open_websocket(self._link)
-        self._socket = socket
-        try:
-            await _first_of(
-                self._receive(socket),
-                _detect_suspend(),
-                _detect_dead_link(tcp),
-                _leave_end_to_receiver(self._send(socket)),
-                _leave_end_to_receiver(self._send_keepalives(socket)),
-            )
-        finally:
-            self._socket = None
-            socket.transport.abort()
-            answer = socket.protocol.close_rcvd
-            if self._closing.is_set() and answer and answer.code == CloseCode.NORMAL_CLOSURE:
-                self._session.uploader.confirm_transmitted()
-
-    async def _receive(self, socket: ClientConnection) -> None:
-        reader = wire.Reader(max_bytes=5 * MAX_WEIGHTS)
-        while True:
-            frame = await socket.recv()
-            self.bytes_received += len(frame)
-            if (message := reader.read(frame)) is not None and not isinstance(message, Pulse):
-                self._handle(message)
-                self.problem, self._has_joined = None, True
-                self._wake_sender.set()
-                self._notify_waiters()
-
     def _handle(self, message: Message) -> None:
         session, before = self._session, self._session.receiver
         try:
@@ -334,96 +282,7 @@ class NetworkThread:
             self._download_lock.write_progress(session.receiver.download)
         if session.caught_up:
             self._download_lock.release()
-
-    async def _send(self, socket: ClientConnection) -> None:
-        await self._transmit(socket, self._session.hello())
-        window = self._session.uploader.window
-        window.sent_bare_ping(time.perf_counter())
-        await self._ping(socket, window)
-        while True:
-            self._wake_sender.clear()
-            flush, started = self._closing.is_set(), time.perf_counter()
-            self._late_steps.offer()
-            if message := self._session.next_message(started, flush=flush):
-                self._notify_waiters()
-                await self._transmit(socket, message)
-                if isinstance(message, Upload):
-                    self._session.uploader.transmitted(message)
-                    if window.sent(started, len(message.data) + len(message.demonstrations)):
-                        await self._ping(socket, window)
-            elif flush and self._session.uploader.drained and not self._late_steps.has_more_to_send:
-                return await socket.close()
-            else:
-                poll = self._loop.call_later(_POLL_S, self._wake_sender.set)
-                await self._wake_sender.wait()
-                poll.cancel()
-
-    async def _ping(self, socket: ClientConnection, window: UploadWindow) -> None:
-        def note_answer(answer: "asyncio.Future[float]") -> None:
-            if not answer.cancelled() and answer.exception() is None:
-                window.answered(time.perf_counter())
-                self._wake_sender.set()
-
-        await asyncio.sleep(self._current_pacer().reserve(_PING_BYTES, time.monotonic()))
-        asyncio.ensure_future(await socket.ping()).add_done_callback(note_answer)
-
-    async def _send_keepalives(self, socket: ClientConnection) -> None:
-        idle = keepalive.IdleCounter()
-        while True:
-            await asyncio.sleep(keepalive.TICK_S)
-            if idle.tick(self.bytes_sent) >= keepalive.KEEPALIVE_TICKS:
-                await self._transmit(socket, Pulse())
-
-    async def _transmit(self, socket: ClientConnection, message: Message) -> None:
-        for frame in wire.frames(wire.encode(message), lambda: self._current_pacer().frame_bytes()):
-            await asyncio.sleep(self._current_pacer().reserve(len(frame), time.monotonic()))
-            await socket.send(frame)
-            self.bytes_sent += len(frame)
-
-    def _current_pacer(self) -> Pacer:
-        """Returns the pacer, updated to the upload cap, which the game may change at any time."""
-        self._pacer.bps = self._session.uploader.max_bps
-        return self._pacer
-
-
-async def _detect_dead_link(tcp: CountingSocket) -> None:
-    """Raises `ConnectionError` once no byte has arrived for the keepalive timeout."""
-    silence = keepalive.IdleCounter()
-    while silence.tick(tcp.bytes_read) < keepalive.DEAD_TICKS:
-        await asyncio.sleep(keepalive.TICK_S)
-    raise ConnectionError(
-        f"nothing has come from the server for {keepalive.DEAD_TICKS * keepalive.TICK_S:.0f} s"
-    )
-
-
-async def _detect_suspend() -> None:
-    """Raises `ConnectionError` after the PC has slept, since a router may have dropped the connection."""
-    while True:
-        before = time.time()  # Only the wall clock keeps running during sleep on every system.
-        await asyncio.sleep(_SUSPEND_CHECK_S)
-        if (gap_s := time.time() - before) > _SUSPEND_GAP_S:
-            raise ConnectionError(f"this machine was asleep, or its clock jumped, for {gap_s:.0f} s")
-
-
-async def _leave_end_to_receiver(sender: Awaitable[None]) -> None:
-    """Runs a sender, which never ends the connection: after a failed send, a refusal may still be unread."""
-    with contextlib.suppress(WebSocketException):
-        await sender
-    await asyncio.Event().wait()
-
-
-async def _first_of(*work: Coroutine[Any, Any, None]) -> None:
-    """Runs the coroutines until one returns or raises, does the same, and cancels the others."""
-    tasks = [asyncio.create_task(each) for each in work]
-    try:
-        await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
-        for task in tasks:
-            if task.done():
-                task.result()
-    finally:
-        for task in tasks:
-            task.cancel()
-        await asyncio.gather(*tasks, return_exceptions=True)
+        self.problem, self._has_joined = None, True
 
 
 def _log_retry(url: str, error: Exception) -> None:

@@ -11,7 +11,7 @@ from types import SimpleNamespace
 import pytest
 
 from rl_client import Client, Error, InputError, ProtocolError, RefusedError
-from rl_client.sync import network_thread
+from rl_client.sync import connection
 from rl_client.sync.session import Session
 from rl_client.sync.weight_receiver import WeightReceiver
 from tests.support.games import play, play_until
@@ -81,7 +81,7 @@ def test_after_the_pc_has_slept_the_client_reconnects_and_keeps_training(join, m
     train(client, 1)
     clocks = {name: getattr(time, name) for name in ("time", "monotonic", "perf_counter")}
     later = SimpleNamespace(**{name: lambda now=now: now() + 8 * 3600 for name, now in clocks.items()})
-    monkeypatch.setattr(network_thread, "time", later)
+    monkeypatch.setattr(connection, "time", later)
     eventually(lambda: "was asleep" in caplog.text)
     train(client, 2)
 
@@ -108,7 +108,7 @@ def test_a_close_is_a_normal_one_even_if_steps_still_wait(join):
     client = join(**IDLE)
     client._session.uploader.next = lambda *_, **__: None
     play(client, 10)
-    socket = client._network._socket
+    socket = client._network.connection.socket
     client.close(timeout=0)
     assert socket.protocol.close_sent.code == 1000
     assert (client.status().steps_queued, client.status().drop_reasons) == (10, {})

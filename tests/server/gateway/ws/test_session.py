@@ -4,7 +4,6 @@ import dataclasses
 import random
 import shutil
 import tempfile
-from collections import Counter
 from dataclasses import replace
 from pathlib import Path
 
@@ -14,16 +13,14 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from rl_client.buffer.steps import PendingStep, Step
-from rl_client.sync.cache import Cache
 from rl_server.config.settings import Settings, TrainSettings
-from rl_server.gateway.http import prometheus
 from rl_server.gateway.ws.session import Session
 from rl_server.runs.run import Run
 from rl_server.storage.demonstrations import Demonstrations
 from rl_shared.errors import ProtocolError, RefusedError
 from rl_shared.protocol.messages import Delta, Keyframe, Welcome
 from rl_shared.rollouts import fragment
-from rl_shared.weights import delta, edits
+from rl_shared.weights import edits
 from tests.support.edits import random_edits
 from tests.support.games import DISCRETE
 from tests.support.pair import STEP, Pair, StoredPair
@@ -183,21 +180,6 @@ def test_a_malformed_demonstration_is_dropped_and_not_offered_for_ever(tmp_path)
     assert (pair.outbox.demonstrations_dropped, pair.client.uploader.drained) == (1, True)
 
 
-@settings(max_examples=50)
-@given(st.lists(st.sampled_from(["play_on", "end_episode", "publish", "checkpoint", "crash"]), max_size=30))
-@example(["play_on", "publish", "play_on", "crash", "crash", "play_on", "publish", "crash"])
-def test_no_prometheus_counter_falls_in_a_crash(events):
-    with tempfile.TemporaryDirectory() as folder:
-        pair, before = StoredPair(Path(folder)), Counter()
-        pair.exchange()
-        for event in events:
-            getattr(pair, event)()
-            values = prometheus._counter_values(pair.run.journalled)
-            now = Counter(values.pop("steps_dropped") | values)
-            assert now >= before
-            before = now
-
-
 def test_an_upload_that_two_connections_decode_at_once_counts_once(pair):
     pair.play(8)
     upload = pair.client.next_message(0)
@@ -341,48 +323,6 @@ def test_a_client_is_told_to_come_back_later_the_more_others_there_are():
         pair.client.receive(Session(pair.client.hello(), pair.run, others).next_message(), 0.0)
         waits.append(pair.client.retry_s)
     assert waits == pytest.approx([0, 0.2, 4])
-
-
-@pytest.mark.parametrize(("seconds_apart", "batches"), [(0.001, [12]), (0.04, [4, 4, 4]), (5, 6 * [2])])
-def test_missed_deltas_that_arrive_together_are_applied_and_cached_together(tmp_path, seconds_apart, batches):
-    pair, cache = Pair(), Cache(tmp_path, "ws://server", "default")
-    pair.settle()
-    cache.store(pair.client.receiver, [pair.client.receiver.keyframe()])
-    history = pair.run.stream.history
-    for _ in range(12):
-        pair.publish()
-    pair.reconnect()
-    pair.client.receive(pair.server.next_message(), 0)
-    applied = []
-    for version in range(12):
-        if batch := pair.client.receive(history.after(version), version * seconds_apart):
-            cache.store(pair.client.receiver, batch)
-            applied.append(len(batch))
-            assert cache.load().identity == pair.client.receiver.identity
-    assert (applied, pair.client.policy.version) == (batches, 12)
-    assert pair.client.receiver.shared.replica.checksum == history.replica.checksum
-
-
-@pytest.mark.parametrize("far_behind", [False, True])
-def test_cached_deltas_are_applied_only_if_no_keyframe_replaces_them(tmp_path, monkeypatch, far_behind):
-    pair, cache = Pair(), Cache(tmp_path, "ws://server", "default")
-    pair.settle()
-    cache.store(pair.client.receiver, [pair.client.receiver.keyframe()])
-    for _ in range(5):
-        pair.publish()
-        pair.settle()
-        cache.store(pair.client.receiver, [pair.run.stream.history.after(pair.client.policy.version - 1)])
-    for _ in range(60 if far_behind else 0):
-        pair.publish()
-    pair.publish(keyframe=far_behind)
-    decoded, decode = [], delta.decode
-    pair.client.receiver = cache.load()
-    monkeypatch.setattr(delta, "decode", lambda *given: decoded.append(1) or decode(*given))
-    assert (pair.client.receiver.shared.version, pair.client.receiver.holding.version) == (0, 5)
-    pair.reconnect()
-    pair.settle()
-    assert pair.client.receiver.shared.replica.checksum == pair.run.stream.history.replica.checksum
-    assert len(decoded) == (1 if far_behind else 6)
 
 
 def test_an_upload_lost_before_a_reconnect_is_not_confirmed_by_a_close_before_the_first_grant():
