@@ -65,6 +65,23 @@ def test_wide_choices_stay_one_hot_for_weights_that_were_stored_so(serve, join, 
     assert sizes == [one_hot, 2000 * 16 + 16 * 16 + 16 + 16 * 2 + 2]
 
 
+@pytest.mark.parametrize(("first_replay", "later_replay"), [("off", "auto"), ("auto", "off")])
+def test_a_grid_is_pooled_if_its_policy_began_with_replay(serve, join, tmp_path, first_replay, later_replay):
+    spaces, sizes = Spaces(Box(0, 1, (6, 7, 2), bool), Discrete(7)), []
+    for replay, source in (
+        (first_replay, "data_dir"),
+        (later_replay, "data_dir"),
+        (later_replay, "start_from"),
+    ):
+        server = serve(f"train.replay={replay}", f"{source}={tmp_path}")
+        trains_further(join(server, spaces))
+        sizes.append(server.policy()["parameters"])
+        server.stop()
+    flat = (18 * 16 + 16) + (144 * 32 + 32) + (42 * 32 * 16 + 16) + (16 * 7 + 7)
+    pooled = (18 * 16 + 16) + (16 * 32 + 3 * 32) + ((32 + 84) * 16 + 16) + (16 * 7 + 7)
+    assert sizes == 3 * [flat if first_replay == "off" else pooled]
+
+
 def test_a_new_critic_has_embeddings_though_the_exported_actor_needed_none(serve, join, tmp_path):
     spaces = Spaces(Dict(own=Discrete(4), words=MultiDiscrete([5000] * 64)), Discrete(2))
     first = serve("model.critic_only=words", f"data_dir={tmp_path}")

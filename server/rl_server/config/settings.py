@@ -172,6 +172,8 @@ class ModelSettings(Section):
     """How many steps attention sees, and how far back PPO's gradients reach."""
     images: Annotated[Literal["auto", "channels_first", "channels_last", "none"], AnyCase] = "auto"
     """How to read images: auto, channels_first, channels_last, or none for no convolutions."""
+    pool_grids: bool | None = None
+    """Pools the features of images of up to 256 cells. If unset, it is on unless `train.replay` is off."""
     normalise: bool = True
     """Standardises observations by their running mean and deviation."""
     embeddings: bool = True

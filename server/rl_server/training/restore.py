@@ -17,6 +17,7 @@ from rl_server.storage.recovery import StoredRun
 from rl_server.training.algo.learner import Learner, require_same_shapes
 from rl_server.training.model.bodies import ModelError
 from rl_server.training.model.embeddings import embedded_counts
+from rl_server.training.model.image_layers import is_grid
 from rl_server.training.model.onnx_export import check_graph
 from rl_server.training.model.preprocessor import InputLayout
 
@@ -24,22 +25,31 @@ _log = logging.getLogger(__name__)
 
 
 def with_stored_inputs(settings: Settings, source: StoredRun | SavedPolicy | None) -> Settings:
-    """Turns `model.embeddings` off if stored weights read wide choices as one-hot, so that they fit."""
+    """Settles how the built-in model reads wide choices and grids. Stored weights have the last word."""
+    model = settings.model
+    pool_grids = settings.train.replay != "off" if model.pool_grids is None else model.pool_grids
+    embeddings = model.embeddings
+    if source is not None:
+        layout, names = _stored_bodies(source, model.images)
+        if "table" in names and "embeddings.0.table" not in names and embedded_counts(layout.counts):
+            embeddings = False
+        if any(name.startswith("convolutions.") for name in names) and any(
+            is_grid(x.shape) for x in layout.images
+        ):
+            pool_grids = any(name.endswith(".pooled.weight") for name in names)
+    model = model.model_copy(update={"embeddings": embeddings, "pool_grids": pool_grids})
+    return settings.model_copy(update={"model": model})
+
+
+def _stored_bodies(source: StoredRun | SavedPolicy, images: str) -> tuple[InputLayout, set[str]]:
+    """Returns what the stored actor and critic read, and the names of the tensors within their bodies."""
     if isinstance(source, StoredRun):
-        names = {name.removeprefix("learner.module.") for name in source.checkpoint.arrays}
-        spaces, bodies = source.spaces, ["actor.network.body", "critic.body"]
-    elif source is not None:
-        names = {*source.manifest.tensors}
-        spaces, bodies = source.actor_spaces, ["network.body"]
+        names, spaces = [*source.checkpoint.arrays], source.spaces
+        bodies = ["learner.module.actor.network.body.", "learner.module.critic.body."]
     else:
-        return settings
-    counts = InputLayout.of(spaces.observations.starts(), settings.model.images).counts
-    has_table, has_embeddings = (
-        any(f"{body}.{tensor}" in names for body in bodies) for tensor in ("table", "embeddings.0.table")
-    )
-    if has_embeddings or not (has_table and embedded_counts(counts)):
-        return settings
-    return settings.model_copy(update={"model": settings.model.model_copy(update={"embeddings": False})})
+        names, spaces, bodies = [*source.manifest.tensors], source.actor_spaces, ["network.body."]
+    within = {name.removeprefix(body) for name in names for body in bodies if name.startswith(body)}
+    return InputLayout.of(spaces.observations.starts(), images), within
 
 
 def load_actor(learner: Learner, saved: SavedPolicy) -> None:
@@ -61,9 +71,8 @@ def load_checkpoint(learner: Learner, stored: StoredRun) -> JournalState | None:
     journal, header = stored.journal, stored.checkpoint.header
     with _naming_file(stored.checkpoint.path):
         learner.restore(section(stored, "learner."))
-    if (
-        not (state := learner.module.replay).steps and not state.warm_up
-    ):  # Replay has only now been turned on.
+    state = learner.module.replay
+    if not state.steps and not state.warm_up:  # Replay has only now been turned on.
         state.count_learned_otherwise(header.tally.trained + header.tally.cloned)
     if journal is None:
         return None

@@ -1,6 +1,5 @@
 """The built-in network that maps a preprocessed observation to features."""
 
-import math
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -11,16 +10,13 @@ from torch import Tensor, nn
 
 from rl_server.config.settings import ModelSettings
 from rl_server.training.model.embeddings import Embedding, embedded_counts
+from rl_server.training.model.image_layers import image_layers
 from rl_server.training.model.preprocessor import InputLayout, Preprocessed
 from rl_shared.errors import Error
 
-_LARGE_IMAGE_SIDE = 48
-"""If both sides of an image have at least this many pixels, the first convolution has a stride of 4."""
 _MAX_VOCABULARIES = 1024
 _BYTES_PER_TRAINED_WEIGHT = 16
 """A float32 weight, its gradient, and Adam's two moments."""
-_MAX_CELLS = 100
-"""Feature maps are halved down to this many cells, so the model's size hardly depends on the image's."""
 
 
 class ModelError(Error):
@@ -63,7 +59,7 @@ class BuiltIn(nn.Module):
         """`extra` is the width of further inputs to the first dense layer, such as a memory's output."""
         super().__init__()
         hidden, counts = settings.hidden, layout.counts
-        stacks = [_convolutions(*image.shape) for image in layout.images]
+        stacks = [image_layers(image.shape, pool_grids=bool(settings.pool_grids)) for image in layout.images]
         self.convolutions = nn.ModuleList(stack for stack, _ in stacks)
         vocabularies = embedded_counts(counts) if settings.embeddings else []
         if len(vocabularies) > _MAX_VOCABULARIES:
@@ -129,24 +125,3 @@ def _sum_of_rows(table: Tensor, rows: Tensor) -> Tensor:
     if torch.compiler.is_exporting():
         return nn.functional.embedding(rows, table).sum(dim=1)
     return nn.functional.embedding_bag(rows, table, mode="sum")
-
-
-def _convolutions(channels: int, height: int, width: int) -> tuple[nn.Sequential, int]:
-    """Returns one image's layers and their output width. Padding keeps the edges at any image size."""
-    sides, layers = [height, width], list[nn.Module]()
-
-    def add(outputs: int, strides: tuple[int, int]) -> None:
-        nonlocal channels, sides
-        kernel = (2 * strides[0] + 1, 2 * strides[1] + 1) if max(strides) > 2 else (3, 3)
-        layer = nn.Conv2d(channels, outputs, kernel, strides, padding=(kernel[0] // 2, kernel[1] // 2))
-        nn.init.kaiming_normal_(layer.weight, nonlinearity="relu")
-        assert layer.bias is not None
-        nn.init.zeros_(layer.bias)
-        layers.extend((layer, nn.ReLU()))
-        channels, sides = outputs, [math.ceil(n / stride) for n, stride in zip(sides, strides, strict=True)]
-
-    add(16, (4, 4) if min(sides) >= _LARGE_IMAGE_SIDE else (1, 1))
-    while math.prod(sides) > _MAX_CELLS:
-        add(32, (2 if sides[0] > 4 else 1, 2 if sides[1] > 4 else 1))
-    add(32, (1, 1))
-    return nn.Sequential(*layers, nn.Flatten()), channels * math.prod(sides)
