@@ -153,9 +153,9 @@ class ReplaySettings(Section):
 
     max_size: ByteSize = Field(default=ByteSize(2 * 10**9), ge=0)
     """The disk space for each policy's stored play, such as 500MB or 20GB. Past it, the oldest goes."""
-    max_reuse: int = Field(default=128, ge=1, le=4096)
+    max_reuse: int = Field(default=96, ge=1, le=4096)
     """How many stored steps the learner may replay for each new one, if it has the time."""
-    critic_lr: float = Field(default=1e-3, gt=0, le=1)
+    critic_lr: float = Field(default=5e-4, gt=0, le=1)
     """Adam's learning rate for the critic that learns from stored play."""
 
 

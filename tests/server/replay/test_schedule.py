@@ -50,7 +50,7 @@ class Simulation:
 def test_a_real_game_is_replayed_as_often_as_it_may_be(steps_per_s):
     done = Simulation().run(6000 / steps_per_s, steps_per_s)
     assert done.updates.keys() == {Update.REPLAY}
-    assert done.replayed / done.trained == pytest.approx(128, rel=0.05)
+    assert done.replayed / done.trained == pytest.approx(96, rel=0.05)
 
 
 @pytest.mark.parametrize(("steps_per_s", "fresh_s"), [(2000, 0.3), (10_000, 0.3), (1000, 20)])
@@ -83,7 +83,7 @@ def test_the_learner_rests_through_a_night(steps_per_s):
     updates = done.updates.total()
     assert done.run(3600, 0).updates.total() == updates
     assert done.waiting == 0
-    assert 0 < done.replayed <= 128 * done.trained
+    assert 0 < done.replayed <= 96 * done.trained
 
 
 @pytest.mark.parametrize("delta_bytes", [200, 1500, 10_000])

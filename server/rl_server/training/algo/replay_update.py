@@ -25,6 +25,8 @@ from rl_server.training.algo.minibatches import Batch
 from rl_server.training.algo.returns import discounted_sums, explained_variance
 from rl_server.training.algo.rollout_batch import RolloutBatch
 from rl_server.training.model.action_critic import ActionCritic
+from rl_server.training.model.actor_critic import Network
+from rl_server.training.model.custom import MIN_LOGIT
 from rl_server.training.model.distribution import DistributionFactory
 from rl_server.training.rllib.learners import ACTION_CRITIC
 from rl_server.training.rllib.module import ACTION_MASK, TAKEN_ACTIONS
@@ -33,13 +35,15 @@ _MINIBATCH_STEPS = 256
 _DRAWS = 8
 """How many actions the actor draws in each state."""
 _LAMBDA = 0.7
+_FIRST_HORIZON, _STEPS_PER_HORIZON = 20, 200
+"""A new policy looks this many steps ahead, and one step further for each so many that are played."""
 _MIN_ADVANTAGE_SCALE = 1e-5
-_ENTROPY_SHARE, _NOISE_STD = 0.35, 0.3
-"""A new policy keeps this share of the highest possible entropy in its choices, and this much noise in its
-numbers. Q can compare only the actions that games go on trying."""
+_TEMPERATURE, _OUTPUT_DECAY, _NOISE_STD = 0.25, 0.12, 0.3
+"""Three ways to keep a new policy exploring, since Q can compare only the actions that games go on trying."""
 _EXPLORATION_STEPS = 20_000
-"""Both shrink by the square root of 1 + trained steps / this."""
-_ENTROPY_GAIN, _MIN_ENTROPY_WEIGHT, _MAX_ENTROPY_WEIGHT = 0.3, 0.003, 2.0
+"""All three shrink by the square root of 1 + trained steps / this."""
+_NOISE_GAIN = 4.0
+"""Adam moves every weight at one pace, and `log_std` is a single weight where a mean has thousands."""
 
 
 def replay_update(
@@ -69,42 +73,36 @@ def replay_update(
     old = forward_pass(rollout, actor, module.coefficients, settings.model.memory_steps)
     policy = actor.distributions.from_logits(old.outputs[:, None])
     draws = policy.sample(_DRAWS)
-    values = critic.values(old.values, draws)
-    taken_values = critic.values(old.values, rollout.actions[:, None])
+    taken, advantages = critic.advantages(old.values, rollout.actions[:, None], draws)
+    scale = _advantage_scale(advantages, taken, rollout.is_step)
 
     # 3. Estimate returns, and fit Q's output scale to them.
+    values = old.values[:, 0]
     limit = module.recent_rewards.max_reward() if train.normalise_returns else math.inf
     rewards = rollout.rewards.double().clamp(-limit, limit)
-    returns = lambda_returns(rollout, rewards, critic.in_reward_units(values.mean(1)), train.gamma)
-    fit = explained_variance(
-        returns[rollout.is_step], critic.in_reward_units(taken_values[rollout.is_step, 0])
-    )
+    gamma = train.gamma if state.has_learned_otherwise else min(train.gamma, longest_discount(steps_before))
+    returns = lambda_returns(rollout, rewards, critic.in_reward_units(values), gamma)
+    predicted = critic.in_reward_units(values + taken[:, 0])
+    fit = explained_variance(returns[rollout.is_step], predicted[rollout.is_step])
     critic.rescale(returns[rollout.is_step])
-    advantages = _advantages(values, taken_values, rollout.is_step)
-    batch = _batch(rollout, old, draws, policy.logp(draws), advantages, critic.standardised(returns))
+    batch = _batch(rollout, old, draws, policy.logp(draws), advantages / scale, critic.standardised(returns))
     minibatch_rows = minibatches.rows_for(batch, _MINIBATCH_STEPS // learner.world_size)
     if learner.world_size > 1:
         batch = minibatches.shard(batch, learner.rank, learner.world_size)
         learner.reseed(int(state.steps), steps_before, learner.rank)
 
-    # 4. Keep the policy exploring.
-    exploration = (1 + steps_before / _EXPLORATION_STEPS) ** -0.5
-    if actor.distributions.branches and lr:
-        wanted_share = exploration * _ENTROPY_SHARE
-        _steer_entropy_weight(state.entropy_weight, old, rollout, actor.distributions, wanted_share)
-    log_std = actor.network.log_std
-    min_log_std = None if log_std is None else log_std.detach().clamp(max=math.log(exploration * _NOISE_STD))
-
+    exploration, log_std = (1 + steps_before / _EXPLORATION_STEPS) ** -0.5, actor.network.log_std
+    old_log_std = None if log_std is None else log_std.detach().clone()
     cloning = None
     if demonstrations is not None and imitation_weight:
         cloning = BehaviourCloning(demonstrations, actor, settings.model.memory_steps)
 
-    # 5. Take one gradient step on each minibatch.
+    # 4. Take one gradient step on each minibatch.
     parameters = [list(module.trained_by(network).values()) for network in ("actor", ACTION_CRITIC)]
     norms = []
     for minibatch in minibatches.epochs(batch, minibatch_rows, 1):
         loss, outputs = rllib.replay_loss(minibatches.with_observations(minibatch, rollout))
-        loss = loss + _regulariser(outputs, actor.distributions, critic, float(state.entropy_weight))
+        loss = loss + _regulariser(outputs, actor.distributions, critic, exploration)
         if cloning is not None:
             loss = loss + imitation_weight * cloning.loss()
         gradients = rllib.backward(loss)
@@ -112,15 +110,14 @@ def replay_update(
             torch.stack([clip_grad_norm_(each, train.grad_clip, foreach=True) for each in parameters])
         )
         rllib.apply_gradients(gradients)
-        actor.network.clamp_log_std(min_log_std)
+    if old_log_std is not None:
+        _finish_noise_step(actor.network, old_log_std, exploration * _NOISE_STD)
     learner.sync_target_network()
     state.count_replayed(steps)
 
     metrics = rllib.last_losses() | {"lr": lr, "value_lr": settings.replay.critic_lr}
     metrics |= dict(zip(("grad_norm", "value_grad_norm"), torch.stack(norms).mean(0).tolist(), strict=True))
-    metrics["entropy_weight"] = entropy_weight + bool(actor.distributions.branches) * float(
-        state.entropy_weight
-    )
+    metrics["entropy_weight"] = entropy_weight + exploration * _temperature(actor.distributions)
     metrics["explained_variance"] = fit
     if cloning is not None:
         metrics |= {"imitation_loss": cloning.last_loss, "imitation_weight": imitation_weight}
@@ -141,7 +138,7 @@ def observe_new_play(learner: Learner, rollout: RolloutBatch) -> dict[str, float
 def lambda_returns(rollout: RolloutBatch, rewards: Tensor, state_values: Tensor, gamma: float) -> Tensor:
     """Peng's Q(lambda), as [slots]:  G_t = r_t + gamma ((1 - lambda) V_t+1 + lambda G_t+1).
 
-    V is the mean Q of the actor's draws. A fragment's final slot has G = V, unless the episode terminated.
+    A fragment's final slot has G = V, unless the episode terminated.
     The later actions get no importance weights. Kozuno et al. (2021) explain why that learns faster.
     """
     discounts = gamma * (rollout.is_step & ~rollout.terminated).double()
@@ -149,15 +146,22 @@ def lambda_returns(rollout: RolloutBatch, rewards: Tensor, state_values: Tensor,
     return discounted_sums(terms.where(rollout.is_step, state_values), _LAMBDA * discounts)
 
 
-def _advantages(values: Tensor, taken_values: Tensor, is_step: Tensor) -> Tensor:
-    """Returns each drawn action's Q less the mean Q of its state's draws, normalised: [slots, draws].
+def longest_discount(steps: int) -> float:
+    """Returns the highest discount for a policy that has been trained on this many steps.
 
-    The stored actions count towards the scale. The draws of a policy that is nearly sure hardly differ, so a
-    scale from them alone would shrink to nothing, and no entropy bonus could hold against the advantages.
+    The less play there is, the more a distant reward's estimate is noise (Jiang et al. 2015).
     """
-    baseline = values.mean(1, keepdim=True)
-    variance = sum((each - baseline)[is_step].square().mean() for each in (values, taken_values))
-    return (values - baseline) / max(math.sqrt(variance / 2), _MIN_ADVANTAGE_SCALE)
+    return 1 - 1 / (_FIRST_HORIZON + steps / _STEPS_PER_HORIZON)
+
+
+def _advantage_scale(of_draws: Tensor, of_taken: Tensor, is_step: Tensor) -> float:
+    """Returns the deviation of the advantages, in which drawn and stored actions count equally.
+
+    The draws of a policy that is nearly sure hardly differ, so a scale from them alone would shrink to
+    nothing, and no entropy bonus could hold against the advantages.
+    """
+    variance = sum(each[is_step].square().mean() for each in (of_draws, of_taken)) / 2
+    return max(math.sqrt(variance), _MIN_ADVANTAGE_SCALE)
 
 
 def _batch(
@@ -181,25 +185,32 @@ def _batch(
     return minibatches.shuffled(columns, old.rows, rollout.is_step)
 
 
-def _steer_entropy_weight(
-    weight: Tensor, old: Predictions, rollout: RolloutBatch, distributions: DistributionFactory, share: float
-) -> None:
-    """Raises the weight if the choices have less than this share of the entropy that masks allow them."""
-    logits = old.outputs[rollout.is_step, : distributions.choices]
-    entropy = float(distributions.of_choices(logits).entropy().mean())
-    if highest := float(distributions.uniform_over_legal(logits).entropy().mean()):
-        shortfall = share - entropy / highest
-        weight.mul_(math.exp(_ENTROPY_GAIN * shortfall)).clamp_(_MIN_ENTROPY_WEIGHT, _MAX_ENTROPY_WEIGHT)
+@torch.no_grad()
+def _finish_noise_step(network: Network, old_log_std: Tensor, min_std: float) -> None:
+    """Lengthens the step that a round has given `log_std`, and keeps it from falling below `min_std`."""
+    assert network.log_std is not None
+    network.log_std.copy_(old_log_std.lerp(network.log_std, _NOISE_GAIN))
+    network.clamp_log_std(old_log_std.clamp(max=math.log(min_std)))
+
+
+def _temperature(distributions: DistributionFactory) -> float:
+    """Returns the weight of the choices' entropy. The branches share the advantages' variance."""
+    return _TEMPERATURE / math.sqrt(distributions.branches) if distributions.branches else 0.0
 
 
 def _regulariser(
-    outputs: Tensor, distributions: DistributionFactory, critic: ActionCritic, entropy_weight: float
-) -> Tensor | float:
-    """An entropy bonus for the choices, and a penalty on means beyond the bounds, where Q has no slope."""
+    outputs: Tensor, distributions: DistributionFactory, critic: ActionCritic, exploration: float
+) -> Tensor:
+    """Keeps the policy undecided wherever Q is, and its means within the bounds, where Q has a slope.
+
+    An entropy bonus alone is not enough. Like the advantages, it has no gradient once a choice is certain. So
+    logits and means also decay towards 0, except for masked choices and numbers that have no natural size.
+    """
     logits, means, _ = outputs.split([distributions.choices, *2 * [distributions.numbers]], dim=-1)
-    loss: Tensor | float = 0.0
+    decaying = [logits.where(logits > MIN_LOGIT, 0), means.where(critic.is_bounded, 0)]
+    decided = _OUTPUT_DECAY * torch.cat(decaying, dim=-1).square().mean()
     if distributions.branches:
-        loss = -entropy_weight * distributions.of_choices(logits).entropy().mean()
-    if distributions.numbers:
-        loss = loss + (means - means.clamp(critic.low, critic.high)).square().sum(-1).mean()
+        decided = decided - _temperature(distributions) * distributions.of_choices(logits).entropy().mean()
+    beyond_bounds = (means - means.clamp(critic.low, critic.high)).square().sum(-1).mean()
+    loss: Tensor = exploration * decided + beyond_bounds
     return loss

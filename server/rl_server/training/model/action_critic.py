@@ -1,6 +1,7 @@
 """The action-value function Q(s, a), from which the actor learns when stored play is replayed.
 
-Q is linear in a few features of the action: which choice each branch took, and the first three powers of each
+Q is a state value plus an advantage, whose mean under the policy is zero (Wang et al. 2016). The advantage is
+linear in a few features of the action: which choice each branch took, and the first three powers of each
 number. The network sees only the state, and gives the coefficients. So one forward pass scores any number of
 actions, in any action space. This is the factoring of decoupled Q-networks (Seyde et al. 2023).
 """
@@ -19,6 +20,8 @@ from rl_server.training.model.preprocessor import Preprocessed
 from rl_shared.spaces.layout import UNBOUNDED, ActionLayout
 
 _POWERS, _LINEAR_RANGE = 3, 4.0
+_ADVANTAGE_GAIN = 0.25
+"""One action changes the return far less than states differ, so its coefficients need finer steps."""
 _SCALE_RATE = 0.05
 """The weight of the newest batch in the moving mean and deviation of returns."""
 _MIN_STD = 1e-6
@@ -45,7 +48,7 @@ class ActionCritic(nn.Module):
         super().__init__()
         self._branches, self._choices = actions.branches, actions.choices
         self.size = 1 + actions.choices + _POWERS * actions.numbers
-        """The coefficients of one state: a constant, then the choices', then the powers'."""
+        """The coefficients of one state: its value, then the choices', then the powers'."""
         # A user's modules know the game's structure, so Q has its own copies of them.
         own_actor = actor.network.body if isinstance(actor.network.body, CustomActor) else None
         self.like_actor = copy.deepcopy(own_actor)
@@ -95,21 +98,30 @@ class ActionCritic(nn.Module):
         # The copy's logit for a choice adds to that choice's value, and its mean for a number to the slope.
         return coefficients if logits is None else coefficients.index_add(1, self.logit_columns, logits)
 
-    def values(self, coefficients: Tensor, samples: Tensor) -> Tensor:
-        """Returns standardised values [n, k] for k action samples in each state: [n, k, sample size]."""
-        indices, numbers = samples.tensor_split([self._branches], dim=-1)
-        values = coefficients[:, :1]
+    @property
+    def is_bounded(self) -> Tensor:
+        """[numbers]: which have bounds on both sides."""
+        return (self.high - self.low).isfinite()
+
+    def advantages(self, coefficients: Tensor, taken: Tensor, draws: Tensor) -> tuple[Tensor, Tensor]:
+        """Returns the standardised advantages of the `taken` actions, [n, 1], and of the `draws`, [n, k].
+
+        Both are given as [n, count, sample size]. The draws come from the policy, so their mean is made 0.
+        """
+        indices, numbers = torch.cat([taken, draws], dim=1).tensor_split([self._branches], dim=-1)
+        effects = coefficients.new_zeros(())
         if self._branches:
             chosen = coefficients.gather(1, (indices.long() + self.offsets).flatten(1))
-            values = values + chosen.view(indices.shape).sum(-1)
+            effects = effects + chosen.view(indices.shape).sum(-1)
         if numbers.numel():
             # The game sees the clipped sample. Where there is no bound, asinh keeps the powers moderate, and
             # the cube is left out, because it would promise ever more reward beyond the actions tried.
-            clipped, bounded = numbers.clamp(self.low, self.high), (self.high - self.low).isfinite()
+            clipped, bounded = numbers.clamp(self.low, self.high), self.is_bounded
             x = clipped.where(bounded, _LINEAR_RANGE * (clipped / _LINEAR_RANGE).asinh())
             powers = torch.cat([x, x**2, x**3 * bounded], dim=-1)
-            values = values + (powers * coefficients[:, None, 1 + self._choices :]).sum(-1)
-        return values
+            effects = effects + (powers * coefficients[:, None, 1 + self._choices :]).sum(-1)
+        centred = _ADVANTAGE_GAIN * (effects - effects[:, 1:].mean(1, keepdim=True))
+        return centred[:, :1], centred[:, 1:]
 
     def in_reward_units(self, values: Tensor) -> Tensor:
         return values.double() * self.std + self.mean

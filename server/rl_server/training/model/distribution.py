@@ -11,11 +11,11 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import Tensor, nn
 
-from rl_server.training.model.custom import MIN_LOGIT
 from rl_shared.spaces.layout import ActionLayout
 
 _ILLEGAL_LOGIT = -1e9
 """The logit of a masked choice. It is finite, because entropy and KL turn minus infinity into NaN."""
+_TINY = 1e-30
 _HALF_LOG_TAU = 0.5 * math.log(math.tau)
 
 
@@ -58,10 +58,6 @@ class DistributionFactory(nn.Module):
         """Wraps `logits` [..., choices] as the distribution of the discrete branches alone."""
         return _MultiCategorical(logits, self.grid)
 
-    def uniform_over_legal(self, logits: Tensor) -> "Distribution":
-        """Returns the distribution that treats alike all choices which are neither masked nor padding."""
-        return self.of_choices(logits.where(logits <= MIN_LOGIT, 0))
-
 
 class Distribution(Protocol):
     """A categorical for each discrete branch of the action, and a Gaussian for each continuous number.
@@ -96,9 +92,16 @@ class _MultiCategorical:
         return padded[..., self.grid].log_softmax(dim=-1)
 
     def sample(self, count: int) -> Tensor:
-        probs = self.log_probs[:, 0].exp()
-        drawn = torch.multinomial(probs.flatten(0, 1), count, replacement=True)
-        return drawn.view(*probs.shape[:2], count).transpose(1, 2).float()
+        """Draws one from each of `count` equal slices of probability, which takes most noise out of a mean.
+
+        Each branch has the slices in its own random order, so the branches stay independent.
+        """
+        ends = self.log_probs[:, 0].exp().cumsum(-1)
+        noise = torch.rand(2, *ends.shape[:2], count, device=ends.device)
+        quantiles = (noise[0].argsort(-1) + noise[1]) / count
+        # Rounding must not carry a quantile past the last legal choice, or leave one before the first.
+        drawn = torch.searchsorted(ends, (quantiles * ends[..., -1:]).clamp(min=_TINY))
+        return drawn.transpose(1, 2).float()
 
     def logp(self, samples: Tensor) -> Tensor:
         log_probs = self.log_probs.expand(*samples.shape, -1)
@@ -144,7 +147,9 @@ class _Hybrid(NamedTuple):
     branches: int
 
     def sample(self, count: int) -> Tensor:
-        return torch.cat([self.choices.sample(count), self.numbers.sample(count)], dim=-1)
+        """Both numbers of an opposite pair get the same choices, whose effect then cancels between them."""
+        choices = self.choices.sample(math.ceil(count / 2)).repeat(1, 2, 1)[:, :count]
+        return torch.cat([choices, self.numbers.sample(count)], dim=-1)
 
     def logp(self, samples: Tensor) -> Tensor:
         indices, draws = samples.tensor_split([self.branches], dim=-1)

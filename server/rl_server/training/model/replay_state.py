@@ -5,7 +5,6 @@ from torch import Tensor, nn
 
 _WARM_UP_REUSE = 16
 _MAX_WARM_UP = 1 << 20
-_FIRST_ENTROPY_WEIGHT = 0.05
 
 
 class ReplayState(nn.Module):
@@ -15,17 +14,18 @@ class ReplayState(nn.Module):
     """How many steps have been replayed, counting each use."""
     warm_up: Tensor
     """How many more steps the action critic must replay before the actor may learn from it."""
-    entropy_weight: Tensor
-    """The weight of the entropy bonus that keeps the policy trying other choices."""
+    has_learned_otherwise: Tensor
+    """Whether the actor has ever learned without the action critic."""
 
     def __init__(self) -> None:
         super().__init__()
         self.register_buffer("steps", torch.tensor(0))
         self.register_buffer("warm_up", torch.tensor(0))
-        self.register_buffer("entropy_weight", torch.tensor(_FIRST_ENTROPY_WEIGHT))
+        self.register_buffer("has_learned_otherwise", torch.tensor(False))
 
     def count_learned_otherwise(self, steps: int) -> None:
         """Notes that the actor has learned from this many steps without the action critic."""
+        self.has_learned_otherwise.fill_(True)
         self.warm_up.add_(min(_WARM_UP_REUSE * steps, _MAX_WARM_UP)).clamp_(max=_MAX_WARM_UP)
 
     def count_replayed(self, steps: int) -> None:

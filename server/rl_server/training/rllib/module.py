@@ -108,16 +108,22 @@ class ActorCriticModule(TorchRLModule, ValueFunctionAPI, TargetNetworkAPI):
         inputs = self.actor.preprocessor(steps.observations)
         output = self.actor.network(inputs, steps)
         if TAKEN_ACTIONS in batch:
-            assert self.action_critic is not None
-            taken = batch[TAKEN_ACTIONS]
-            logits = self.actor.distributions.masked(output.outputs, batch.get(ACTION_MASK))
-            return {
-                Columns.EMBEDDINGS: self.action_critic.values(self.coefficients(inputs, output), taken),
-                Columns.ACTION_DIST_INPUTS: logits[:, None],
-            }
+            return self._forward_replay(batch, inputs, output)
         return {
             Columns.EMBEDDINGS: padded(self.critic(inputs, output.memory_outputs), steps.present),
             Columns.ACTION_DIST_INPUTS: self._masked_logits(output.outputs, batch),
+        }
+
+    def _forward_replay(
+        self, batch: dict[str, Tensor], inputs: Preprocessed, output: ActorOutput
+    ) -> dict[str, Any]:
+        critic, coefficients = self.action_critic, self.coefficients(inputs, output)
+        assert critic is not None
+        taken, _ = critic.advantages(coefficients, batch[TAKEN_ACTIONS], batch[Columns.ACTIONS])
+        logits = self.actor.distributions.masked(output.outputs, batch.get(ACTION_MASK))
+        return {
+            Columns.EMBEDDINGS: coefficients[:, :1] + taken,
+            Columns.ACTION_DIST_INPUTS: logits[:, None],
         }
 
     # RLlib's own version first puts every layer in training mode, which is slow and changes nothing here.

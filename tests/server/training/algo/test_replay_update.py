@@ -3,11 +3,15 @@
 import numpy as np
 import pytest
 import torch
-from gymnasium.spaces import Box, Discrete
+from gymnasium.spaces import Box, Discrete, MultiDiscrete
 
+from rl_server.training.algo import replay_update
 from rl_server.training.algo.replay_update import lambda_returns
 from rl_server.training.algo.rollout_batch import RolloutBatch
+from rl_server.training.algo.update import update
 from rl_server.training.model.actor_critic import DivergedError
+from rl_server.training.model.distribution import DistributionFactory
+from rl_shared.spaces.layout import Spaces
 from tests.support import models, puzzles
 from tests.support.games import DISCRETE, NESTED, PRIVILEGED, fragment
 from tests.support.learners import CPU, Loop, learner
@@ -55,11 +59,57 @@ def unbounded(episode, _):
         pytest.param(puzzles.guessing(300_000, 1000), [], 0.95 * 300_000, id="large-scales"),
         pytest.param(puzzles.highest_legal, [], 0.95, id="masks"),
         pytest.param(puzzles.mixed, [], 0.85, id="choice-and-number"),
+        pytest.param(puzzles.spotting((10, 12), True), ["model.pool_grids=true"], 0.95, id="grid"),
         pytest.param(unbounded, [], 0.85, id="unbounded"),
     ],
 )
 def test_it_learns(game, assignments, goal):
     assert replayed(game, *assignments).score(game) > goal
+
+
+def test_a_number_without_bounds_is_not_drawn_back_to_zero():
+    loop = Loop(unbounded.spaces, *QUICK)
+    loop.trainer.learner.module.actor.network.last.bias.data += 50
+    indifferent = fragment(64, unbounded.spaces, rewards=np.zeros(64, np.float32))
+    loop.replay([], 30 * [[indifferent]])
+    assert loop.trainer.learner.module.actor.network.last.bias.item() > 49.95
+
+
+@pytest.mark.parametrize(
+    ("steps", "has_had_fresh_update", "gamma"),
+    [(0, False, 0.95), (6000, False, 0.98), (10**6, False, 0.995), (0, True, 0.995)],
+)
+def test_the_horizon_of_a_new_policy_grows_with_its_play(monkeypatch, steps, has_had_fresh_update, gamma):
+    made, used, batch = learner(), [], RolloutBatch([fragment(8)], DISCRETE, CPU)
+    monkeypatch.setattr(
+        replay_update, "lambda_returns", lambda *given: used.append(given[-1]) or lambda_returns(*given)
+    )
+    if has_had_fresh_update:
+        update(made, batch, 0)
+    replay_update.replay_update(made, batch, steps)
+    assert used == [pytest.approx(gamma)]
+
+
+def test_draws_are_legal_in_proportion_and_independent_between_branches():
+    torch.manual_seed(0)
+    probabilities = torch.tensor([0, 0.25, 0.75, 0, 0.5, 0.5])
+    distributions = DistributionFactory(Spaces(Discrete(1), MultiDiscrete([4, 2])).actions)
+    outputs = distributions.masked(probabilities.log().expand(2000, 1, -1), probabilities > 0)
+    first, second = distributions.from_logits(outputs).sample(8).unbind(-1)
+    assert first.sort().values.unique(dim=0).tolist() == [[1, 1, 2, 2, 2, 2, 2, 2]]
+    assert second.sum(1).unique().tolist() == [4]
+    assert float(second[first == 1].mean()) == pytest.approx(0.5, abs=0.03)
+
+
+def test_it_learns_a_speed_that_one_observation_does_not_show():
+    @puzzles.with_spaces(Box(-2, 2), Discrete(2))
+    def game(episode, rng):
+        place, direction = rng.uniform(-1, 1), rng.integers(2)
+        episode.act([place])
+        episode.reward(episode.act([place + 0.4 * direction - 0.2]) == direction)
+        episode.end()
+
+    assert replayed(game, "model.memory=lstm", "model.memory_size=16", rounds=180).score(game) > 0.95
 
 
 def test_it_learns_to_remember():
