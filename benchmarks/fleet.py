@@ -42,7 +42,8 @@ def board(updates: int, caches: Path) -> None:
     context = multiprocessing.get_context("spawn")
     arrivals, published, lags, figures, detoured = context.Queue(), {}, [], {}, set()
     with Processes() as processes:
-        processes.start_server("--seed=1", *(f"--set={each}" for each in GAMES["board"].settings))
+        settings = "train.replay=off", *GAMES["board"].settings
+        processes.start_server("--seed=1", *(f"--set={each}" for each in settings))
         proxy = processes.enter_context(Proxy(processes.port, down_bps=_DOWN_BPS))
         for seed in range(_CLIENTS):
             arguments = seed, proxy.port, processes.token, caches / f"board-{seed}", arrivals
@@ -91,7 +92,7 @@ def encoding(clients: int, caches: Path, updates: int = 20) -> list[object]:
         # The server gets a core that the clients stay off, as if they had machines of their own.
         stack.callback(os.sched_setaffinity, 0, cores)
         os.sched_setaffinity(0, {min(cores)})
-        processes.start_server("--seed=1", "--set=threads=1")
+        processes.start_server("--seed=1", "--set=threads=1", "--set=train.replay=off")
         os.sched_setaffinity(0, cores - {min(cores)})
         for number in range(clients - 1):
             stack.enter_context(_join(env, processes.port, processes.token, caches / f"{clients}-{number}"))

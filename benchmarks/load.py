@@ -175,7 +175,7 @@ def _dashboard(processes: Processes, seconds: float) -> list[str]:
 
 def run(clients: int, reconnects: int, seconds: float) -> list[list[str]]:
     with Processes() as processes:
-        processes.start_server("--seed=1", "--set=tls.mode=on", "--set=threads=1")
+        processes.start_server("--seed=1", "--set=tls.mode=on", "--set=threads=1", "--set=train.replay=off")
         site, proxy = Site(processes), processes.enter_context(Proxy(processes.port))
         link = f"wss://{processes.token}:{DataFolder(processes.data_dir).address().pin}@127.0.0.1"
 

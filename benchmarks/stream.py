@@ -70,7 +70,7 @@ def unseen_states(fragments: list, spaces: Spaces, remembers: bool) -> StateSamp
 
 def updates(name: str, seed: int, assignments: list[str]) -> Iterator[Update]:
     game = GAMES[name]
-    assignments = [*_OWN_DEFAULTS, f"seed={seed}", *game.settings, *assignments]
+    assignments = [*_OWN_DEFAULTS, "train.replay=off", f"seed={seed}", *game.settings, *assignments]
     settings, envs = config.load(assignments=assignments), [game.make() for _ in range(game.players)]
     spaces = Spaces(envs[0].observation_space, envs[0].action_space)
     loop = Loop(spaces, *assignments, factory=plugins.load("model.custom", settings.model.custom))

@@ -27,6 +27,7 @@ _SETTINGS = {
     "train.entropy": terms.ENTROPY,
     "train.grad_clip": terms.GRAD_CLIP,
     "train.fragment_steps": terms.FRAGMENT,
+    "train.replay": "off",
 }
 
 

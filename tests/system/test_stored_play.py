@@ -1,8 +1,10 @@
 """No step is wasted: not in an outage, a pause or a restart of either side."""
 
 import pytest
+from gymnasium.spaces import Discrete
 
 from rl_client.sync import saved_steps
+from rl_shared.spaces.layout import Spaces
 from tests.support import puzzles
 from tests.support.games import play
 from tests.support.server import TOKEN
@@ -47,6 +49,26 @@ def test_every_step_of_an_outage_is_trained_on(serve, between, join):
     eventually(lambda: trained(server) == 9000)
     status = client.status()
     assert (status.steps_sent, status.steps_queued, status.steps_dropped) == (9000, 0, 0)
+
+
+def test_a_reward_that_comes_after_other_games_have_moved_on_is_learned(serve, join):
+    server = serve(*AUTO, "train.epochs=8", "train.lr=0.003", "model.hidden=64")
+    spaces = Spaces(Discrete(4), Discrete(2))
+    prompt, late = join(server, spaces), join(server, spaces)
+
+    def finish(episode, is_right):
+        episode.reward(float(is_right))
+        episode.end()
+
+    for _ in range(8):
+        waiting = [(episode := late.episode(), episode.act(2 + n % 2) == n % 2) for n in range(128)]
+        for n in range(4 * 128):
+            prompt.wait_for_learner(10)
+            finish(episode := prompt.episode(), episode.act(n % 2) != n % 2)
+        for each in waiting:
+            finish(*each)
+    eventually(lambda: trained(server) == 8 * 5 * 128)
+    eventually(lambda: [late.episode(explore=False).act(cue) for cue in range(4)] == [1, 0, 0, 1])
 
 
 def test_a_game_that_closes_in_an_outage_sends_its_steps_at_its_next_start(serve, between, join):
