@@ -4,6 +4,8 @@ import pytest
 from gymnasium.spaces import Discrete
 
 from rl_client.sync import saved_steps
+from rl_server.replay import store
+from rl_server.storage import checkpoints
 from rl_shared.spaces.layout import Spaces
 from tests.support import puzzles
 from tests.support.games import play
@@ -103,6 +105,47 @@ def test_a_damaged_file_of_unsent_steps_costs_only_those(serve, between, join, t
     proxy.resume()
     play(join(proxy, cache_dir=tmp_path / "game"), 50)
     eventually(lambda: server.policy()["steps_received"] == 50)
+
+
+def test_steps_outlast_an_outage_though_they_cannot_be_written(serve, between, join, tmp_path):
+    server = serve(*AUTO)
+    client, proxy = cut_off(between, server, join, cache_dir=tmp_path)
+    (file,) = tmp_path.rglob("*.unsent")
+    file.unlink()
+    file.mkdir()
+    play(client, 10_000)
+    eventually(lambda: client._saved.own_steps > 1000)
+    proxy.resume()
+    eventually(lambda: trained(server) == 10_000)
+    assert (client.status().steps_queued, client.status().steps_dropped) == (0, 0)
+
+
+def test_play_that_was_stored_can_be_deleted_after_replay_is_turned_off(serve, join, tmp_path):
+    first = serve(*AUTO, f"data_dir={tmp_path}")
+    play(join(first), 100)
+    eventually(lambda: first.policy()["steps_stored"] == 100)
+    first.stop()
+    assert serve("train.replay=off", f"data_dir={tmp_path}")._ask("DELETE", "/api/replay", TOKEN) == {
+        "steps": 100
+    }
+    assert not list(tmp_path.rglob("replay/*"))
+
+
+def test_stored_play_gives_way_on_a_full_disk_while_no_game_plays(serve, join, monkeypatch):
+    server = serve(*AUTO)
+    play(join(server), 100)
+    eventually(lambda: server.policy()["steps_stored"] == 100)
+    monkeypatch.setattr(store, "spare_bytes", lambda *_: -1)
+    eventually(lambda: server.policy()["steps_stored"] == 0)
+
+
+def test_a_restart_before_any_update_leaves_the_policy_new(serve, join, tmp_path):
+    first = serve(*AUTO, f"data_dir={tmp_path}")
+    join(first)
+    first.stop()
+    serve(*AUTO, f"data_dir={tmp_path}").post("/api/checkpoint")
+    (folder,) = tmp_path.rglob("checkpoints")
+    assert not checkpoints.newest(folder).arrays["learner.module.replay.has_learned_otherwise"]
 
 
 def test_steps_that_wait_and_steps_that_are_stored_outlive_the_server(serve, join, tmp_path):

@@ -1,5 +1,6 @@
 """Moves steps that could not be sent while they were fresh to the disk, and from there back to the link."""
 
+import math
 from collections import deque
 
 from rl_client.buffer.outbox import Outbox
@@ -10,6 +11,8 @@ from rl_shared.protocol.messages import Welcome
 TICK_S = 0.25
 _MAX_FRESH_S, _MAX_FRESH_FRAGMENTS = 5.0, 2
 """A step is late once it has waited this long, and this many times as long as the server asks it to wait."""
+_SAVE_STEPS, _SAVE_S = 1024, 4.0
+"""Late steps are saved this many at a time, or this often. Each saved upload later costs a round trip."""
 
 
 class LateSteps:
@@ -20,10 +23,11 @@ class LateSteps:
         self._max_fresh_s = _MAX_FRESH_S
         self._played: deque[tuple[float, int]] = deque()
         """The outbox's count of steps at each recent tick."""
+        self._save_at = -math.inf
 
     @property
     def has_more_to_send(self) -> bool:
-        """Whether steps that this client has saved are still on disk, for a server that takes them."""
+        """Whether steps that this client has saved have not been sent yet, for a server that takes them."""
         return self._outbox.keeps_late and self._saved.own_steps > 0
 
     def start(self) -> None:
@@ -44,8 +48,12 @@ class LateSteps:
         self._played.append((now, self._outbox.steps_put))
         while self._played[0][0] <= now - self._max_fresh_s:
             self._outbox.keep_fresh(self._outbox.steps_put - self._played.popleft()[1])
-        self._save()
         self._saved.recheck()
+        if not self._outbox.late:
+            self._save_at = now + _SAVE_S
+        elif now >= self._save_at or self._outbox.late >= min(_SAVE_STEPS, self._outbox.capacity // 4):
+            self._save()
+            self._save_at = now + _SAVE_S
 
     def offer(self) -> None:
         """Call it before asking for the next message. It hands over a saved upload, if one is wanted."""
@@ -60,6 +68,7 @@ class LateSteps:
             if unsent := self._uploader.take_back_unsent():
                 self._saved.save(self._uploader.run, unsent)
             self._save()
+        self._saved.close()
 
     def _save(self) -> None:
         if self._outbox.late and self._uploader.run is not None:

@@ -6,6 +6,7 @@ of one upload. Whichever game is next asked for late steps takes the oldest row 
 
 import sqlite3
 import zlib
+from collections import deque
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -14,6 +15,7 @@ from rl_client.sync.database import Database
 from rl_client.sync.uploader import EncodedSteps
 
 MAX_BYTES = 256 << 20
+MAX_UNWRITTEN_BYTES = 16 << 20
 _SCHEMA = """
     CREATE TABLE IF NOT EXISTS uploads (run BLOB, client BLOB, steps INTEGER, crc32 INTEGER, data BLOB);
 """
@@ -22,15 +24,22 @@ _SCHEMA = """
 class SavedSteps:
     """The file of unsent steps for one policy of one server. The network thread owns it.
 
-    A storage error is logged and not raised. The steps that it costs are counted as dropped.
+    A storage error is logged and not raised. Uploads that cannot be written wait in memory, and steps that
+    are lost are counted as dropped.
     """
 
     def __init__(self, path: Path, client: bytes, outbox: Outbox) -> None:
         self._database = Database(path, _SCHEMA, "Steps that cannot be sent now are not being kept")
         self._client, self._outbox = client, outbox
-        self.own_steps = 0
-        """The steps that this client has saved, and that it has not seen leave. Any thread may read it."""
+        self._written_steps = self._unwritten_steps = 0
+        self._unwritten: deque[tuple[bytes, EncodedSteps]] = deque()
+        """Uploads with their runs."""
         self._may_have_rows = True
+
+    @property
+    def own_steps(self) -> int:
+        """The steps that this client has saved, and that it has not seen leave. Any thread may read it."""
+        return self._written_steps + self._unwritten_steps
 
     @property
     def exists(self) -> bool:
@@ -41,35 +50,43 @@ class SavedSteps:
         """Call it on joining a server that takes late steps. Those of another run mean nothing to it."""
         with self._database.ignoring_errors(), self._database.transaction() as db:
             self._drop(db, "run != ?", (run,), "stale")
+        while self._unwritten and self._unwritten[0][0] != run:
+            self._outbox.count_dropped("stale", self._pop_unwritten().steps)
         self._may_have_rows = True
 
     def discard(self) -> None:
         """Call it on joining a server that takes no late steps."""
         self._database.delete()
-        self._count_all_dropped("stale")
+        self._count_written_dropped("stale")
+        self._drop_unwritten("stale")
+
+    def close(self) -> None:
+        self._write()
+        self._drop_unwritten("cache_full")
 
     def recheck(self) -> None:
         """Lets `take` try again after an error, and notices if the file has been deleted."""
-        if self.own_steps:
+        if self._written_steps:
             self._may_have_rows = True
             if not self.exists:
-                self._count_all_dropped("cache_full")
+                self._count_written_dropped("cache_full")
 
     def save(self, run: bytes, uploads: Sequence[EncodedSteps]) -> None:
         """Appends the uploads. Past `MAX_BYTES`, the oldest ones are deleted."""
-        rows = [(run, self._client, each.steps, zlib.crc32(each.data), each.data) for each in uploads]
-        steps = sum(each.steps for each in uploads)
-        with self._database.ignoring_errors():
-            with self._database.transaction() as db:
-                db.executemany("INSERT INTO uploads VALUES (?, ?, ?, ?, ?)", rows)
-            self.own_steps, self._may_have_rows, steps = self.own_steps + steps, True, 0
-            with self._database.transaction() as db:
-                while _used_bytes(db) > MAX_BYTES:
-                    self._drop(db, "rowid = (SELECT min(rowid) FROM uploads)", (), "cache_full")
-        self._outbox.count_dropped("cache_full", steps)
+        self.recheck()  # Writing would make a deleted file anew.
+        self._unwritten.extend((run, each) for each in uploads)
+        self._unwritten_steps += sum(each.steps for each in uploads)
+        self._write()
+        excess = sum(len(each.data) for _, each in self._unwritten) - MAX_UNWRITTEN_BYTES
+        while excess > 0:
+            oldest = self._pop_unwritten()
+            self._outbox.count_dropped("cache_full", oldest.steps)
+            excess -= len(oldest.data)
 
     def take(self, run: bytes) -> EncodedSteps | None:
-        """Removes and returns the oldest upload. Once there is none, it looks no more until one is saved."""
+        """Removes and returns an upload. Once there is none, it looks no more until one is saved."""
+        if self._unwritten:
+            return self._pop_unwritten()
         if not self._may_have_rows:
             return None
         self._may_have_rows = False
@@ -77,7 +94,7 @@ class SavedSteps:
             with self._database.transaction() as db:
                 oldest = "SELECT rowid, client, steps, crc32, data FROM uploads WHERE run = ? ORDER BY rowid"
                 if (row := db.execute(oldest, (run,)).fetchone()) is None:
-                    self.own_steps = 0  # Another game has sent the rest.
+                    self._written_steps = 0  # Another game has sent the rest.
                     return None
                 rowid, client, steps, crc32, data = row
                 self._may_have_rows = True
@@ -85,20 +102,42 @@ class SavedSteps:
                     self._drop(db, "rowid = ?", (rowid,), "cache_full")
                     return None
                 db.execute("DELETE FROM uploads WHERE rowid = ?", (rowid,))
-            self.own_steps -= steps if client == self._client else 0
+            self._written_steps -= steps if client == self._client else 0
             return EncodedSteps(steps, data)
         return None
 
-    def _count_all_dropped(self, reason: str) -> None:
-        self._outbox.count_dropped(reason, self.own_steps)
-        self.own_steps = 0
+    def _write(self) -> None:
+        if not self._unwritten:
+            return
+        rows = ((run, self._client, x.steps, zlib.crc32(x.data), x.data) for run, x in self._unwritten)
+        with self._database.ignoring_errors():
+            with self._database.transaction() as db:
+                db.executemany("INSERT INTO uploads VALUES (?, ?, ?, ?, ?)", rows)
+            self._written_steps, self._unwritten_steps = self.own_steps, 0
+            self._unwritten, self._may_have_rows = deque(), True
+            with self._database.transaction() as db:
+                while _used_bytes(db) > MAX_BYTES:
+                    self._drop(db, "rowid = (SELECT min(rowid) FROM uploads)", (), "cache_full")
+
+    def _pop_unwritten(self) -> EncodedSteps:
+        _, oldest = self._unwritten.popleft()
+        self._unwritten_steps -= oldest.steps
+        return oldest
+
+    def _drop_unwritten(self, reason: str) -> None:
+        while self._unwritten:
+            self._outbox.count_dropped(reason, self._pop_unwritten().steps)
+
+    def _count_written_dropped(self, reason: str) -> None:
+        self._outbox.count_dropped(reason, self._written_steps)
+        self._written_steps = 0
 
     def _drop(self, db: sqlite3.Connection, where: str, values: tuple[object, ...], reason: str) -> None:
         own = f"SELECT coalesce(sum(steps), 0) FROM uploads WHERE {where} AND client = ?"
         (steps,) = db.execute(own, (*values, self._client)).fetchone()
         db.execute(f"DELETE FROM uploads WHERE {where}", values)
         self._outbox.count_dropped(reason, steps)
-        self.own_steps -= steps
+        self._written_steps -= steps
 
 
 def _used_bytes(db: sqlite3.Connection) -> int:

@@ -22,6 +22,8 @@ _MAX_SAVED_UP_STEPS = 8192
 """Replay that there was no time for is made up later, but only as much as this many new steps earn."""
 _ASSUMED_STEPS_PER_S, _SMOOTHING = 12_000.0, 0.2
 """The speed of replay until it has been measured, and the weight of each measurement."""
+_RECOVERY = 1.02
+"""Fresh updates measure nothing, so each raises a low speed by this factor, until replay is tried again."""
 _VERSION_STEPS, _VERSION_S, _MIN_VERSION_S = 128, 2.0, 0.25
 """A version is due after this many new steps or seconds, but not sooner than the last figure."""
 _VERSION_BYTES = 1500
@@ -46,7 +48,9 @@ class ReplaySchedule:
         self._batch_steps, self._max_reuse = settings.train.batch_size, settings.replay.max_reuse
         self._stored_steps = stored_steps
         self._steps_per_s, self._spacing = _ASSUMED_STEPS_PER_S, 1.0
-        self._has_begun = self._is_measured = False
+        self._has_begun = False
+        self._next_weight = 0.0 if stored_steps else 1.0
+        """The weight of the next measurement. The first update after a restart also loads the store."""
         self._collecting_since = math.inf
         """The time of the first step, of the latest fresh update's end, or of the latest replay's start."""
         self._filled_quickly: bool | None = None
@@ -99,14 +103,16 @@ class ReplaySchedule:
         self.allowance = max(self.allowance - replayed, 0) if train_s else 0
         if not self.is_replaying:
             self._collecting_since = now
+            if self._steps_per_s < _ASSUMED_STEPS_PER_S:
+                self._steps_per_s, self._next_weight = _RECOVERY * self._steps_per_s, 1.0
             return
         self._spacing = min(max(delta_bytes / _VERSION_BYTES, 1), max(self._batch_steps / _VERSION_STEPS, 1))
         if replayed >= ROUND_STEPS:
-            weight, self._is_measured = _SMOOTHING if self._is_measured else 1, True
-            self._steps_per_s += weight * (replayed / train_s - self._steps_per_s)
+            self._steps_per_s += self._next_weight * (replayed / train_s - self._steps_per_s)
+            self._next_weight = _SMOOTHING if self._next_weight else 1.0
 
     def forget_stored_play(self) -> None:
-        self._stored_steps = self.allowance = 0
+        self._stored_steps, self.allowance, self._filled_quickly = 0, 0, None
 
     @property
     def _min_replay_s(self) -> float:

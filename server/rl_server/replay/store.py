@@ -64,6 +64,7 @@ class ReplayStore:
         """Stores the records, in place of the oldest if need be. Raises `StorageError` if it cannot."""
         with self._writing():
             make_folder(self._folder)
+            self._make_room(0)  # The limit may have been lowered to less than any record.
             for record in records:
                 body = _HEADER.pack(0, len(record.data), record.steps, record.client)[4:] + record.data
                 encoded = struct.pack("<I", zlib.crc32(body)) + body

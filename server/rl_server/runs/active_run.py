@@ -3,6 +3,7 @@
 import asyncio
 from functools import partial
 
+from rl_server.replay.store import ReplayStore
 from rl_server.runs.exporter import PolicyExporter
 from rl_server.runs.factory import BuiltRun
 from rl_server.runs.metrics_logger import MetricsLogger
@@ -37,6 +38,17 @@ class ActiveRun:
     def notify_upload(self) -> None:
         self.training_loop.note_upload()
         self._exporter.wake()
+
+    async def clear_stored_play(self) -> int:
+        """Returns how many steps were stored. With replay off, an earlier start may have left some."""
+        if replay := self.run.replay:
+            steps = replay.store.steps
+            await self.training_loop.clear_stored_play()
+        else:
+            store = await asyncio.to_thread(ReplayStore, self.files.replay, max_bytes=0, step_bytes=1)
+            steps = store.steps
+            await asyncio.to_thread(store.clear)
+        return steps
 
     def _notify_change(self) -> None:
         self._exporter.wake()

@@ -4,9 +4,12 @@ import asyncio
 
 from rl_server.replay.store import Record, ReplayStore
 from rl_server.runs.health import Health, HealthMonitor
+from rl_server.runs.waiting import wait_at_most
 from rl_shared.errors import Error
 
 _MAX_WAITING_BYTES = 64 << 20
+_ROOM_CHECK_S = 2.0
+"""How often a store without new play gives way, if something else has filled the disk."""
 
 
 class ReplayWriter:
@@ -31,7 +34,8 @@ class ReplayWriter:
         while self._waiting or not self._closing:
             self._wakeup.clear()
             if not self._waiting:
-                await self._wakeup.wait()
+                if not await wait_at_most(self._wakeup, _ROOM_CHECK_S) and self._store.segments:
+                    await asyncio.to_thread(self._store.make_room)
                 continue
             records, self._waiting, self._waiting_bytes = self._waiting, [], 0
             with self._health.attempt(Health.PLAY_NOT_STORED):

@@ -199,8 +199,6 @@ class TrainingLoop:
             with self._run.health.attempt(Health.JOURNAL_FAILED):
                 await asyncio.to_thread(self._checkpointer.journal_job(update))
                 return True
-            if replay := self._run.replay:  # If the disk is full, old play gives way.
-                await asyncio.to_thread(replay.store.make_room)
             if await wait_at_most(self._closing, _JOURNAL_RETRY_S):
                 return False
 

@@ -72,8 +72,9 @@ def load_checkpoint(learner: Learner, stored: StoredRun) -> JournalState | None:
     with _naming_file(stored.checkpoint.path):
         learner.restore(section(stored, "learner."))
     state = learner.module.replay
-    if not state.steps and not state.warm_up:  # Replay has only now been turned on.
-        state.count_learned_otherwise(header.tally.trained + header.tally.cloned)
+    learned = header.tally.trained + header.tally.cloned
+    if learned and not state.steps and not state.warm_up:  # Replay has only now been turned on.
+        state.count_learned_otherwise(learned)
     if journal is None:
         return None
     try:

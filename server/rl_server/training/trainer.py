@@ -18,14 +18,14 @@ from rl_server.storage.recovery import StoredRun
 from rl_server.training import footprint, restore
 from rl_server.training.algo.imitation import demonstration_batch, warm_start
 from rl_server.training.algo.learner import Algorithm, Learner, TrainResult
-from rl_server.training.algo.replay_update import observe_new_play, replay_update
+from rl_server.training.algo.replay_update import finite_fragments, observe_new_play, replay_update
 from rl_server.training.algo.rollout_batch import RolloutBatch
 from rl_server.training.algo.update import update
 from rl_server.training.encoder.encoder import Encoder
 from rl_server.training.encoder.first_version import FirstVersion, first_version, resumed_version
 from rl_server.training.encoder.state_sample import StatePool
 from rl_server.training.interface import ImitationBatch, PolicyInfo, StoppingError, UpdateResult
-from rl_server.training.model.actor_critic import Actor, check_on_device
+from rl_server.training.model.actor_critic import Actor, DivergedError, check_on_device
 from rl_server.training.model.bodies import ModelError
 from rl_server.training.model.custom import CustomActor, Factory
 from rl_server.training.model.onnx_export import export_graph
@@ -97,6 +97,8 @@ class Trainer:
         self.last_progress_at = -math.inf
         """When the model last ran, by `time.monotonic()`. The event loop reads it to detect a hang."""
         self._steps, self._stopping = steps, False
+        self._has_diverged = False
+        """Whether an update has given NaN. The step that caused it is stored, so replay must avoid it."""
         self._before_update: dict[str, torch.Tensor] | None = None
         """The learner's state before an update that has neither succeeded nor been undone."""
         self._update: Callable[..., TrainResult] = (
@@ -164,6 +166,7 @@ class Trainer:
         try:
             result = self._learn_and_encode(learn, budget_bytes)
         except Exception as error:
+            self._has_diverged |= isinstance(error, DivergedError)
             release_frames(error)
             self._undo()
             raise
@@ -210,6 +213,8 @@ class Trainer:
             metrics = observe_new_play(learner, batch_of(new))
         for stored in rounds:
             rollout, new = batch_of([*new, *stored]), ()
+            if self._has_diverged:
+                rollout = batch_of(finite_fragments(learner, rollout) or rollout.fragments)
             weight = imitation.weight if imitation else 0.0
             result = self._update(replay_update, learner, rollout, self._steps, demonstrations, weight)
         return rollout, result._replace(metrics=metrics | result.metrics)

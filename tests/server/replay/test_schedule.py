@@ -86,6 +86,29 @@ def test_the_learner_rests_through_a_night(steps_per_s):
     assert 0 < done.replayed <= 96 * done.trained
 
 
+def test_replay_comes_back_after_a_spell_in_which_the_machine_was_slow():
+    simulation = Simulation(replay_steps_per_s=3000).run(120, 400)
+    assert not simulation.schedule.is_replaying
+    simulation.replay_steps_per_s = 15_000
+    fresh_updates = simulation.run(300, 400).updates[Update.FRESH]
+    assert simulation.run(300, 400).updates[Update.FRESH] == fresh_updates
+
+
+def test_loading_the_store_is_not_taken_for_slow_replay():
+    schedule = ReplaySchedule(Settings(), stored_steps=10**6)
+    schedule.note_waiting(100, 0)
+    schedule.begin(Update.REPLAY, 100, 0)
+    schedule.end(1024, 6, 200, 6)
+    assert schedule.next_update(1536, 0, 6)[0] is Update.REPLAY
+
+
+def test_a_full_batch_is_forgotten_with_the_stored_play():
+    schedule = ReplaySchedule(Settings(), stored_steps=0)
+    schedule.note_waiting(1536, 0)
+    schedule.forget_stored_play()
+    assert schedule.next_update(0, 0, 1)[1] == float("inf")
+
+
 @pytest.mark.parametrize("delta_bytes", [200, 1500, 10_000])
 def test_versions_stay_under_8_kbit_per_second_at_60_hz(delta_bytes):
     done = Simulation(delta_bytes=delta_bytes).run(600, 60)

@@ -22,6 +22,12 @@ def files(folder):
     return sorted((folder / "replay").iterdir())
 
 
+def test_a_limit_of_zero_frees_what_an_earlier_start_stored(tmp_path):
+    opened(tmp_path).append(RECORDS)
+    opened(tmp_path, max_bytes=0).append(RECORDS[:1])
+    assert files(tmp_path) == []
+
+
 def test_uploads_come_back_as_they_came_after_a_restart(tmp_path):
     opened(tmp_path).append(RECORDS[:10])
     (store := opened(tmp_path)).append(RECORDS[10:])

@@ -78,9 +78,7 @@ def routes(state: AppState) -> APIRouter:
     @router.delete("/api/replay")
     async def clear_stored_play(active: Named) -> schemas.Cleared:
         """Deletes a policy's stored play, as after a change to the game. What it has learned stays."""
-        steps = active.run.status().steps_stored
-        await active.training_loop.clear_stored_play()
-        return schemas.Cleared(steps=steps)
+        return schemas.Cleared(steps=await active.clear_stored_play())
 
     @router.post("/api/checkpoint")
     async def save_checkpoint(active: Named) -> schemas.Saved:

@@ -20,24 +20,26 @@ _MOVE_KL_SHARE = 0.25
 
 
 def add_rollout(
-    module: ActorCriticModule, rollout: RolloutBatch, train: TrainSettings
+    module: ActorCriticModule, rollout: RolloutBatch, train: TrainSettings, share: float = 1.0
 ) -> tuple[Tensor, dict[str, float]]:
-    """Adds new play to all the statistics. Returns its rewards [slots] to train on, and metrics."""
-    metrics = add_observations(module, rollout)
+    """Adds a `share` of a batch to all the statistics. Returns its rewards [slots] to learn, and metrics."""
+    metrics = add_observations(module, rollout, share)
     if not train.normalise_returns:
         return rollout.rewards, metrics
-    rewards, reward_metrics = clip_rewards(module, rollout, train.gamma)
+    rewards, reward_metrics = clip_rewards(module, rollout, train.gamma, share)
     return rewards, metrics | reward_metrics
 
 
-def add_observations(module: ActorCriticModule, rollout: RolloutBatch) -> dict[str, float]:
+def add_observations(
+    module: ActorCriticModule, rollout: RolloutBatch, share: float = 1.0
+) -> dict[str, float]:
     """Adds the rollout's observations to the running statistics, except for outliers. Returns metrics.
 
     The model still sees an outlier, clipped by its normaliser, so a rare but real value can be learned.
     """
     statistics = [each for _, each in module.normalisers()]
     bounds, resets, outliers = {}, 0, 0
-    for index, fences in _update_fences(module, rollout).items():
+    for index, fences in _update_fences(module, rollout, share).items():
         spoiled = (statistics[index].std > fences.max_std) & (statistics[index].count > 0)
         resets += int(spoiled.sum())
         statistics[index].reset(spoiled)
@@ -56,7 +58,7 @@ def add_observations(module: ActorCriticModule, rollout: RolloutBatch) -> dict[s
     return {"observation_outliers": outliers, "normalisers_reset": resets}
 
 
-def _update_fences(module: ActorCriticModule, rollout: RolloutBatch) -> dict[int, Fences]:
+def _update_fences(module: ActorCriticModule, rollout: RolloutBatch, share: float) -> dict[int, Fences]:
     """Samples the rollout, and returns the fences of each normaliser that needs them, by its index."""
     recent = list[Any](module.recent_observations)
     candidates: dict[int, list[Tensor]] = {i: [] for i, may in enumerate(module.may_have_outliers()) if may}
@@ -65,7 +67,7 @@ def _update_fences(module: ActorCriticModule, rollout: RolloutBatch) -> dict[int
         for index, drawn in candidates.items():
             drawn.append(RecentObservations.sample_changes(samples[index]))
     for index, drawn in candidates.items():
-        recent[index].add(drawn)
+        recent[index].add(drawn, share)
     return {index: recent[index].fences() for index in candidates}
 
 
@@ -103,14 +105,19 @@ def move_within_kl(
 
 
 def clip_rewards(
-    module: ActorCriticModule, rollout: RolloutBatch, gamma: float
+    module: ActorCriticModule, rollout: RolloutBatch, gamma: float, share: float
 ) -> tuple[Tensor, dict[str, float]]:
     """Returns the rewards [slots] with outliers clipped, and metrics. Resets a critic that they spoiled."""
-    limits = module.recent_rewards.add(rollout.rewards[rollout.is_step], int(rollout.terminated.sum()), gamma)
+    terminations = int(rollout.terminated.sum())
+    limits = module.recent_rewards.add(rollout.rewards[rollout.is_step], terminations, gamma, share)
     returns = module.critic.returns
     # Such a critic's errors are larger than any real return, so nothing that it predicts is worth keeping.
     if spoiled := bool(returns.count and returns.std > limits.max_std):
         module.critic.reset()
+    # Stored play may differ much from recent play, so Q is spoiled only past what clipped rewards add up to.
+    if module.action_critic is not None and (1 - gamma) * module.action_critic.std > limits.max_reward:
+        module.action_critic.reset()
+        spoiled = True
     rewards = rollout.rewards.double()
     metrics = {
         "reward_outliers": int((rewards.abs() > limits.max_reward).sum()),

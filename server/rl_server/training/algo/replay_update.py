@@ -25,13 +25,14 @@ from rl_server.training.algo.minibatches import Batch
 from rl_server.training.algo.returns import discounted_sums, explained_variance
 from rl_server.training.algo.rollout_batch import RolloutBatch
 from rl_server.training.model.action_critic import ActionCritic
-from rl_server.training.model.actor_critic import Network
+from rl_server.training.model.actor_critic import DivergedError, Network
 from rl_server.training.model.custom import MIN_LOGIT
 from rl_server.training.model.distribution import DistributionFactory
 from rl_server.training.rllib.learners import ACTION_CRITIC
 from rl_server.training.rllib.module import ACTION_MASK, TAKEN_ACTIONS
+from rl_shared.rollouts.fragment import Fragment
 
-_MINIBATCH_STEPS = 256
+_MAX_MINIBATCH_STEPS = 256
 _DRAWS = 8
 """How many actions the actor draws in each state."""
 _LAMBDA = 0.7
@@ -71,6 +72,8 @@ def replay_update(
 
     # 2. Run the actor and Q over the batch, and draw new actions.
     old = forward_pass(rollout, actor, module.coefficients, settings.model.memory_steps)
+    if not _is_finite(old).all():  # A draw from NaN would be an index out of range, which crashes a GPU.
+        raise DivergedError("the model gave numbers that are not finite for a stored step")
     policy = actor.distributions.from_logits(old.outputs[:, None])
     draws = policy.sample(_DRAWS)
     taken, advantages = critic.advantages(old.values, rollout.actions[:, None], draws)
@@ -78,7 +81,7 @@ def replay_update(
 
     # 3. Estimate returns, and fit Q's output scale to them.
     values = old.values[:, 0]
-    limit = module.recent_rewards.max_reward() if train.normalise_returns else math.inf
+    limit = module.recent_rewards.limits().max_reward if train.normalise_returns else math.inf
     rewards = rollout.rewards.double().clamp(-limit, limit)
     gamma = train.gamma if state.has_learned_otherwise else min(train.gamma, longest_discount(steps_before))
     returns = lambda_returns(rollout, rewards, critic.in_reward_units(values), gamma)
@@ -86,7 +89,8 @@ def replay_update(
     fit = explained_variance(returns[rollout.is_step], predicted[rollout.is_step])
     critic.rescale(returns[rollout.is_step])
     batch = _batch(rollout, old, draws, policy.logp(draws), advantages / scale, critic.standardised(returns))
-    minibatch_rows = minibatches.rows_for(batch, _MINIBATCH_STEPS // learner.world_size)
+    minibatch_steps = min(train.minibatch_size, _MAX_MINIBATCH_STEPS)
+    minibatch_rows = minibatches.rows_for(batch, minibatch_steps // learner.world_size)
     if learner.world_size > 1:
         batch = minibatches.shard(batch, learner.rank, learner.world_size)
         learner.reseed(int(state.steps), steps_before, learner.rank)
@@ -128,11 +132,26 @@ def replay_update(
 def observe_new_play(learner: Learner, rollout: RolloutBatch) -> dict[str, float]:
     """Brings the normalisers up to date with steps that no update has seen yet. Returns metrics."""
     module, settings = learner.module, learner.settings
-    _, metrics = normalisation.add_rollout(module, rollout, settings.train)
+    share = min(int(rollout.is_step.sum()) / settings.train.batch_size, 1)
+    _, metrics = normalisation.add_rollout(module, rollout, settings.train, share)
     if move := normalisation.plan_move(module):
         predict = partial(forward_pass, rollout, module.actor, None, settings.model.memory_steps)
         normalisation.move_within_kl(move, predict(), predict, rollout, module.actor, settings.train)
     return metrics
+
+
+def finite_fragments(learner: Learner, rollout: RolloutBatch) -> list[Fragment]:
+    """Returns the fragments for all of whose observations the actor and Q give finite numbers."""
+    module = learner.module
+    predictions = forward_pass(
+        rollout, module.actor, module.coefficients, learner.settings.model.memory_steps
+    )
+    slots = _is_finite(predictions).cpu().split([each.steps + 1 for each in rollout.fragments])
+    return [each for each, is_finite in zip(rollout.fragments, slots, strict=True) if is_finite.all()]
+
+
+def _is_finite(predictions: Predictions) -> Tensor:
+    return predictions.outputs.isfinite().all(1) & predictions.values.isfinite().all(1)
 
 
 def lambda_returns(rollout: RolloutBatch, rewards: Tensor, state_values: Tensor, gamma: float) -> Tensor:

@@ -142,6 +142,12 @@ class ActionCritic(nn.Module):
             self.last.bias.mul_(old_std / self.std)
             self.last.bias[0] = self.standardised(constant)
 
+    @torch.no_grad()
+    def reset(self) -> None:
+        """Forgets the statistics and all predictions. The body keeps its features."""
+        for each in self.mean, self.std, self.last.weight, self.last.bias:
+            each.zero_()
+
 
 def _sample_bounds(actions: ActionLayout) -> tuple[np.ndarray, np.ndarray]:
     """A client maps samples of -1 and 1 to a Box's bounds, where it has them."""

@@ -5,6 +5,7 @@ good. The classes here remember a little of the last 64 batches, and answer two 
 this batch to keep out of the running statistics, and whether those statistics are already far too wide.
 
 Both answers allow more while few batches have been seen, since a small sample can miss much of the range.
+Replay takes in new steps a few at a time, and each such part counts as its `share` of a batch.
 """
 
 import math
@@ -64,9 +65,11 @@ class RecentObservations(nn.Module):
         """Draws from consecutive `steps` [n, features] the candidates for `add`. NaN stands for none."""
         return _draw(steps[1:].where(steps[1:] != steps[:-1], torch.nan))
 
-    def add(self, candidates: Iterable[Tensor]) -> None:
+    def add(self, candidates: Iterable[Tensor], share: float = 1.0) -> None:
         """Takes in one batch, given as the result of `sample_changes` for each of its chunks."""
         drawn = _draw(torch.cat(list(candidates)))
+        if share < 1:
+            drawn = drawn[: int(share * _VALUES_PER_BATCH + torch.rand(()))]
         # Each feature's older values move down by as many places as it has new ones.
         new = (~drawn.isnan()).sum(0)
         place = torch.arange(len(self.values), device=new.device)[:, None]
@@ -121,8 +124,12 @@ class RecentRewards(nn.Module):
     def __init__(self) -> None:
         super().__init__()
         self.register_buffer("bounds", torch.zeros(_BATCHES, dtype=torch.float64))
+        self._newest_share = 1.0
+        """How much of a batch has come since the newest entry began. A restart ends that entry."""
+        self._first_usual = math.inf
+        """The usual return while there is only one entry."""
 
-    def add(self, rewards: Tensor, terminations: int, gamma: float) -> RewardLimits:
+    def add(self, rewards: Tensor, terminations: int, gamma: float, share: float = 1.0) -> RewardLimits:
         """Takes in one batch's `rewards` [steps], and returns the limits for that batch."""
         sizes = rewards.double().abs()
         horizon = 1 / (1 - gamma + terminations / len(sizes) + 1e-6)
@@ -130,21 +137,22 @@ class RecentRewards(nn.Module):
         def return_bound(sizes: Tensor) -> float:
             return float(sizes.max() + horizon * sizes.mean())
 
+        begins_entry = max(self._newest_share, share) >= 1 or not self.bounds[0]
+        self._newest_share += share
         if not sizes.any():
             return RewardLimits(math.inf, math.inf)
-        self.bounds.copy_(self.bounds.roll(1))
-        self.bounds[0] = return_bound(sizes)
-        count = int(self.bounds.count_nonzero())
-        if count == 1:  # With no batch to compare it with, the largest reward is compared with the others.
-            usual = return_bound(sizes.index_fill(0, sizes.argmax(), 0)) or float(self.bounds[0])
-        else:
-            usual = self._usual(count)
-        return RewardLimits(_MAX_REWARD * usual, _MAX_RETURN_STD * usual * (_BATCHES / count) ** 2)
+        if not self.bounds[0]:
+            # With no batch to compare it with, the largest reward is compared with the others.
+            self._first_usual = return_bound(sizes.index_fill(0, sizes.argmax(), 0)) or return_bound(sizes)
+        if begins_entry:
+            self.bounds.copy_(self.bounds.roll(1))
+            self.bounds[0], self._newest_share = 0, share
+        self.bounds[0].clamp_(min=return_bound(sizes))
+        return self.limits()
 
-    def max_reward(self) -> float:
-        """Returns the limit for stored rewards. It is infinite until two batches have had rewards."""
-        count = int(self.bounds.count_nonzero())
-        return _MAX_REWARD * self._usual(count) if count > 1 else math.inf
-
-    def _usual(self, count: int) -> float:
-        return float(self.bounds.topk(max(2, math.ceil(_USUAL_SHARE * count))).values[-1])
+    def limits(self) -> RewardLimits:
+        """Returns the limits as they stand, which stored rewards are held to."""
+        count, usual = int(self.bounds.count_nonzero()), self._first_usual
+        if count > 1:
+            usual = float(self.bounds.topk(max(2, math.ceil(_USUAL_SHARE * count))).values[-1])
+        return RewardLimits(_MAX_REWARD * usual, _MAX_RETURN_STD * usual * (_BATCHES / max(count, 1)) ** 2)

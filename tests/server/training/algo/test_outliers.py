@@ -26,12 +26,12 @@ class Statistics:
         self.normaliser, self.outliers, self.resets = self.module.actor.preprocessor.normalisers[0], 0, 0
         self._fragment = fragment(1, spaces)
 
-    def add(self, seen):
+    def add(self, seen, share=1.0):
         steps = {"observations": records([*seen, seen[-1]], self.spaces)}
         for name in ("actions", "rewards", "log_probs"):
             steps[name] = getattr(self._fragment, name).repeat(len(seen), 0)
         batch = RolloutBatch([fragment(1, self.spaces, **steps)], self.spaces, CPU)
-        metrics = normalisation.add_observations(self.module, batch)
+        metrics = normalisation.add_observations(self.module, batch, share)
         self.outliers += metrics["observation_outliers"]
         self.resets += metrics["normalisers_reset"]
         if move := normalisation.plan_move(self.module):
@@ -147,6 +147,24 @@ def test_a_reward_is_clipped_until_a_quarter_of_the_batches_have_one_like_it():
     limits = [recent.add(jackpot, terminations=100, gamma=1).max_reward for _ in range(16)]
     assert limits[:15] == pytest.approx([60] * 15, rel=1e-3)
     assert limits[15] > 1e6
+
+
+@pytest.mark.parametrize("part", [1536, 128, 24])
+def test_a_win_every_other_batch_is_not_clipped_however_few_steps_come_at_a_time(part):
+    recent, rewards = RecentRewards(), torch.zeros(20 * 1536)
+    rewards[::50], rewards[2999::3000] = 1, 1000
+    for each in rewards.split(part):
+        recent.add(each, int((each == 1000).sum()), 0.99, share=part / 1536)
+    assert 30_000 < recent.limits().max_reward < 100_000
+
+
+def test_a_position_that_grows_is_no_outlier_however_few_steps_come_at_a_time():
+    torch.manual_seed(0)
+    statistics, positions = Statistics(), np.arange(12_000.0)[:, None] * np.ones(SPACES.observation.shape)
+    for each in np.split(positions, 1000):
+        statistics.add(each, share=len(each) / 1536)
+    assert statistics.resets == 0
+    assert statistics.std == pytest.approx(positions.std(0), rel=0.1)
 
 
 def test_the_only_rewards_of_a_sparse_game_are_never_clipped():

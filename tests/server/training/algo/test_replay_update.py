@@ -164,6 +164,32 @@ def test_a_round_that_diverges_undoes_the_whole_update():
     np.testing.assert_equal(loop.trainer.state(), before)
 
 
+def test_a_stored_step_that_gives_nan_fails_one_update_and_is_then_avoided():
+    loop, good, bad = Loop(DISCRETE, "model.normalise=false"), fragment(8), fragment(4)
+    bad.observations.view(np.float32)[5] = 1e30
+    with pytest.raises(DivergedError):
+        loop.replay([bad], [[good]])
+    loop.replay([good], 3 * [[bad, good]])
+    assert loop.trainer.learner.module.replay.steps == 4 * 8
+
+
+@pytest.mark.parametrize("other_rewards", [0, 1])
+def test_a_glitch_in_the_first_rewards_does_not_spoil_the_action_critic(other_rewards):
+    loop, rewards = Loop(DISCRETE, "train.batch_size=64"), np.full(64, other_rewards, np.float32)
+    rewards[5] = 1e9
+    first = fragment(64, rewards=rewards)
+    for new in first, fragment(64):
+        loop.replay([new], [[first]])
+    assert loop.trainer.learner.module.action_critic.std < 1000
+
+
+@pytest.mark.parametrize(("minibatch_size", "gradient_steps"), [(32, 16), (1024, 2)])
+def test_replay_keeps_to_a_small_minibatch_size(minibatch_size, gradient_steps):
+    made = learner(f"train.minibatch_size={minibatch_size}")
+    replay_update.replay_update(made, RolloutBatch([fragment(512)], DISCRETE, CPU), 0)
+    assert made.snapshot()["adam.actor.network.last.bias.step"] == gradient_steps
+
+
 def test_replay_may_be_turned_on_and_off_between_starts():
     on, off = learner(), learner("train.replay=off")
     assert off.module.action_critic is None
