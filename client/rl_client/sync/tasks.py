@@ -4,6 +4,8 @@ import asyncio
 from collections.abc import Coroutine
 from typing import Any
 
+_CANCEL_AGAIN_S = 0.5
+
 
 async def first_of(*work: Coroutine[Any, Any, None]) -> None:
     """Runs the coroutines until one returns or raises, does the same, and cancels the others."""
@@ -14,6 +16,7 @@ async def first_of(*work: Coroutine[Any, Any, None]) -> None:
             if task.done():
                 task.result()
     finally:
-        for task in tasks:
-            task.cancel()
+        # Before Python 3.12, `asyncio.wait_for` loses a cancellation that comes just as its work ends.
+        while running := [task for task in tasks if task.cancel()]:
+            await asyncio.wait(running, timeout=_CANCEL_AGAIN_S)
         await asyncio.gather(*tasks, return_exceptions=True)
