@@ -43,6 +43,7 @@ TASKS = {
 _LONGER = {("CartPole", "replay"): 10_000}
 """CartPole plays on, to show whether its score stays."""
 _MAX_STEPS_WITHOUT_REPLAY, _NIGHT_S = 200_000, 600
+_FIRST_UPDATE_STEPS = 1024
 _LEARNERS = "replay", "off", "sb3-ppo", "sb3-off-policy"
 _SEEDS = range(1, 6)
 
@@ -57,7 +58,7 @@ def run(name, learner, seed):
     game = RealTimeRun(task.make, seed, [*task.settings, *([] if has_replay else ["train.replay=off"])])
     scores, last = [], _LONGER.get((name, learner), task.steps)
     while game.steps < last or not (
-        has_replay or game.steps >= _MAX_STEPS_WITHOUT_REPLAY or max(x for _, x in scores) >= task.goal
+        has_replay or game.steps >= _MAX_STEPS_WITHOUT_REPLAY or scores[-1][1] >= task.goal
     ):
         game.play_until(game.steps + max(task.stride, game.steps // 5 * (game.steps >= last)))
         scores.append((game.steps, game.score(task.episodes)))
@@ -76,16 +77,19 @@ def _spread(values):
     return f"{statistics.median(values):.{digits}f} ({min(values):.{digits}f})"
 
 
+def _steps_to(goal, scores):
+    """An untrained policy may balance a pole by luck, so only scores after the first update count."""
+    reached = (steps for steps, score in scores if score >= goal and steps > _FIRST_UPDATE_STEPS)
+    return min(reached, default=float("inf"))
+
+
 def _row(name, learner, runs):
     task = TASKS[name]
     row = [f"{name}, {task.goal} by {task.steps:,}", learner, len(runs)]
     row.append(_spread([dict(each["scores"])[task.steps] for each in runs]))
     if learner.startswith("sb3"):
         return [*row, *[""] * 5]
-    firsts = sorted(
-        min((steps for steps, score in each["scores"] if score >= task.goal), default=float("inf"))
-        for each in runs
-    )
+    firsts = sorted(_steps_to(task.goal, each["scores"]) for each in runs)
     median, worst = (
         f"{x:,}" if x < float("inf") else "never" for x in (statistics.median_high(firsts), firsts[-1])
     )

@@ -115,6 +115,11 @@ class ReplaySchedule:
         self._stored_steps, self.allowance, self._filled_quickly = 0, 0, None
 
     @property
+    def is_behind(self) -> bool:
+        """Whether more than a batch of steps has not been replayed as often as it may be."""
+        return self.allowance > self._batch_steps * self._max_reuse
+
+    @property
     def _min_replay_s(self) -> float:
         """How long it takes to replay a batch's worth of steps `_MIN_REUSE` times."""
         return _MIN_REUSE * self._batch_steps / self._steps_per_s

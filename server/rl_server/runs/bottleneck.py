@@ -36,10 +36,13 @@ class BottleneckDetector:
         """Each connection adds its client when it joins, and removes it when it leaves."""
         self._troubles: dict[MonitoredClient, Trouble] = {}
         self._samples: deque[LimitedBy] = deque(maxlen=_SAMPLES)
-        self._replaying = False
+        self._replaying = self._is_behind = False
 
-    def sample(self, *, learner_busy: bool, paused: bool, replaying: bool = False) -> None:
-        self._replaying = replaying
+    def sample(
+        self, *, learner_busy: bool, paused: bool, replaying: bool = False, behind: bool = False
+    ) -> None:
+        """`behind` says that replay has no time for all the reuse that the settings allow."""
+        self._replaying, self._is_behind = replaying, behind
         self._troubles = {each: trouble for each in self.clients if (trouble := each.trouble())}
         if paused:
             return
@@ -61,7 +64,8 @@ class BottleneckDetector:
             return Bottleneck("steps", "Waiting for steps from the games that have just joined.")
         counts = Counter(self._samples)
         # Games play while the learner trains, so it is the limit only when it hardly ever waits.
-        if (busy := counts["learner"] / len(self._samples)) >= 0.8:
+        busy = counts["learner"] / len(self._samples)
+        if busy >= 0.8 and (self._is_behind or not self._replaying):
             advice = "More compute would help" + (", and so would more play." if self._replaying else ".")
             return Bottleneck(
                 "learner", f"The learner is the limit: it is busy {busy:.0%} of the time. {advice}"
@@ -73,6 +77,8 @@ class BottleneckDetector:
                 "link", f"The link is the limit: {idle}, while weights or steps are on their way.{cause}"
             )
         advice = "so more or faster games would help, and more compute would not"
+        if self._replaying and not self._is_behind:
+            return Bottleneck("steps", f"Play is the limit: replay keeps up, {advice}.")
         return Bottleneck("steps", f"Waiting for steps: {idle}, {advice}.")
 
     def _working(self) -> set[MonitoredClient]:

@@ -96,7 +96,10 @@ class Run:
         inbox = self.intake.inbox
         busy = inbox.training or not inbox.room
         self.stats.detector.sample(
-            learner_busy=busy, paused=self.progress.paused, replaying=inbox.is_replaying
+            learner_busy=busy,
+            paused=self.progress.paused,
+            replaying=inbox.is_replaying,
+            behind=bool(self.replay and self.replay.schedule.is_behind),
         )
 
     def counters(self) -> Counters:

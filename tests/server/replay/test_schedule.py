@@ -1,11 +1,13 @@
 """The schedule beside a game and a learner of given speeds, under a simulated clock."""
 
 from collections import Counter
+from unittest.mock import Mock
 
 import pytest
 
 from rl_server.config.settings import Settings
 from rl_server.replay.schedule import ReplaySchedule, Update
+from rl_server.runs.bottleneck import BottleneckDetector
 
 TICK_S = 0.05
 
@@ -107,6 +109,16 @@ def test_a_full_batch_is_forgotten_with_the_stored_play():
     schedule.note_waiting(1536, 0)
     schedule.forget_stored_play()
     assert schedule.next_update(0, 0, 1)[1] == float("inf")
+
+
+@pytest.mark.parametrize(("replay_steps_per_s", "limit"), [(6200, "steps"), (3000, "learner")])
+def test_a_busy_learner_is_called_the_limit_only_if_replay_falls_behind(replay_steps_per_s, limit):
+    schedule, detector = Simulation(replay_steps_per_s).run(120, 60).schedule, BottleneckDetector()
+    detector.clients.add(Mock(trouble=lambda: None))
+    detector.sample(
+        learner_busy=True, paused=False, replaying=schedule.is_replaying, behind=schedule.is_behind
+    )
+    assert detector.bottleneck().limited_by == limit
 
 
 @pytest.mark.parametrize("delta_bytes", [200, 1500, 10_000])
