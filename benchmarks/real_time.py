@@ -1,8 +1,9 @@
-"""Plays one game at 60 Hz against the real trainer, schedule and weight stream, on a simulated clock.
+"""Plays one game in real time against the real trainer, schedule and weight stream, on a simulated clock.
 
-The clock advances 16 ms for each played step, and during an update by the CPU time that the update takes. The
-game plays on with its old version until the update is over. So a run has the lag and the compute of a real
-one, without the waiting. There is no network: uploads and deltas are encoded and decoded, and take no time.
+The clock advances by a fixed time for each played step, and during an update by the CPU time that the update
+takes. The game plays on with its old version until the update is over. So a run has the lag and the compute
+of a real one, without the waiting. There is no network: uploads and deltas are encoded and decoded, and take
+no time.
 """
 
 import tempfile
@@ -26,7 +27,8 @@ EVALUATION_SEED = 1_000_000
 
 
 class RealTimeRun:
-    def __init__(self, make_env, seed, assignments):
+    def __init__(self, make_env, seed, assignments, step_s=STEP_S):
+        self._step_s = step_s
         self._make_env, self._env = make_env, make_env()
         spaces = Spaces(self._env.observation_space, self._env.action_space)
         defaults = config.load()
@@ -35,11 +37,12 @@ class RealTimeRun:
         self._loop = Loop(spaces, *full_size, f"seed={seed}", *assignments)
         self._loop.rng.bit_generator.state = np.random.default_rng(seed).bit_generator.state
         self._settings, memory = self._loop.trainer.learner.settings, self._loop.policy.memory_size
+        spaces = self._loop.spaces
         self._folder, self._replay = tempfile.TemporaryDirectory(), None
         if self._settings.train.replay != "off":
             store = ReplayStore(Path(self._folder.name), 0, 1)  # These runs fit in the buffer.
             self._replay = Replay(store, self._settings, spaces, memory)
-        self._upload_steps = round((5 if memory else 1) / STEP_S)
+        self._upload_steps = round((5 if memory else 1) / step_s)
         self.steps = self.replayed = self.stream_bytes = 0
         self.learner_s = 0.0
         self._waiting, self._update, self._done_at = [], None, 0.0
@@ -51,12 +54,12 @@ class RealTimeRun:
             self._step()
             if self.steps % self._upload_steps == 0:
                 self._waiting += self._loop.upload()
-            self._learn(self.steps * STEP_S)
+            self._learn(self.steps * self._step_s)
 
     def wait(self, seconds):
         """Lets the learner go on while the game is stopped. The game cannot be played after that."""
-        for tick in range(round(seconds / STEP_S)):
-            self._learn((self.steps + tick) * STEP_S)
+        for tick in range(round(seconds / self._step_s)):
+            self._learn((self.steps + tick) * self._step_s)
 
     def score(self, episodes):
         def start():
@@ -106,7 +109,13 @@ class RealTimeRun:
         self._done_at = clock()
         self.learner_s, self.replayed = self.learner_s + self._done_at - now, self.replayed + update.replayed
         if replay is not None:
-            replay.schedule.end(update.replayed, self._done_at - now, len(update.encoded.data), self._done_at)
+            replay.schedule.end(
+                update.replayed,
+                self._done_at - now,
+                len(update.encoded.data),
+                self._done_at,
+                update.metrics["encode_s"],
+            )
 
 
 def greedy_score(make_env, start, episodes):

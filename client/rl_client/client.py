@@ -23,6 +23,7 @@ from rl_client.episode import Episode
 from rl_client.errors import FORKED, ClosedError, UnreachableError
 from rl_client.pace import Pace
 from rl_client.sync.cache import Cache
+from rl_client.sync.frame_quality import Frames
 from rl_client.sync.network_thread import FLUSH_S, NetworkThread
 from rl_client.sync.saved_steps import SavedSteps
 from rl_client.sync.session import Session
@@ -30,6 +31,7 @@ from rl_shared.errors import InputError, RefusedError
 from rl_shared.protocol.link import Link
 from rl_shared.protocol.messages import PROTOCOL, Hello
 from rl_shared.protocol.rates import parse_rate
+from rl_shared.rollouts.observation_codec import EXACT
 from rl_shared.spaces.description import describe
 from rl_shared.spaces.layout import Spaces
 from rl_shared.spaces.old_gym import to_gymnasium
@@ -76,6 +78,10 @@ class Status:
     """Ended episodes whose return and metrics were never uploaded, as after a long outage."""
     values_repaired: int = 0
     """Invalid values that `invalid="repair"` has replaced."""
+    frame_quality: int = EXACT
+    """100 while pictures are uploaded exactly. Anything lower is the quality in use, on WebP's scale."""
+    preview: bool = False
+    """Whether the game acts with a rough copy of the policy, while a long first download goes on."""
 
 
 class Client:
@@ -106,6 +112,7 @@ class Client:
         frame_stack: int = 1,
         previous_actions: int = 0,
         fps: float | None = None,
+        frames: Frames = "auto",
     ) -> None:
         """Connects to the server, and returns once there is a policy to act with.
 
@@ -126,6 +133,7 @@ class Client:
         - `frame_stack`, `previous_actions`: how many of the latest observations and actions the model sees.
           The game still passes one observation. A client without spaces does as the policy's first did.
         - `fps`: the steps per second of `pace()`. The first client's goes into the policy's exports.
+        - `frames`: "auto" lets pictures lose detail if the link cannot carry them, and "exact" never does.
 
         Raises `InputError` for a bad argument, `RefusedError` for a wrong token, certificate, protocol
         version or spaces, `InstallationError` if onnxruntime does not load, and `UnreachableError` if no
@@ -166,7 +174,7 @@ class Client:
         self._episodes: weakref.WeakValueDictionary[int, Episode] = weakref.WeakValueDictionary()
         self._closed = False
         self._outbox = Outbox()
-        self._session = session = Session(hello, self._outbox, upload_bps)
+        self._session = session = Session(hello, self._outbox, upload_bps, frames)
         self._get_policy: Callable[[], Policy | None] = lambda: session.policy
         cache = Cache(Path(folder).expanduser(), server.url, hello.policy)
         self._saved = SavedSteps(cache.path.with_suffix(".unsent"), hello.client, self._outbox)
@@ -233,6 +241,7 @@ class Client:
         """
         self._require_open()
         session = self._session
+        session.uploader.frames.game_can_wait = True
         if session.wants_steps:
             return True
         satisfied = self._network.wait_until(lambda: session.wants_steps or session.finished, timeout)
@@ -268,6 +277,8 @@ class Client:
             error=self._network.problem or uploader.unstored.problem or None,
             returns_dropped=self._outbox.outcomes_dropped,
             values_repaired=self._context.invalid.count,
+            frame_quality=uploader.frames.quality,
+            preview=self._session.plays_preview,
         )
 
     def close(self, timeout: float = FLUSH_S) -> None:

@@ -8,12 +8,14 @@ import numpy as np
 from rl_client.acting import inputs
 from rl_client.acting.context import EpisodeContext
 from rl_client.acting.policy import Policy
+from rl_client.acting.recorder import Recorder
 from rl_client.buffer.outbox import Outbox
 from rl_client.buffer.steps import PendingStep, Step
 from rl_client.errors import FORKED, ClosedError
 from rl_shared.errors import InputError
 from rl_shared.packing import Array
 from rl_shared.protocol.messages import DEMONSTRATION, EVALUATION, TRAINING, Outcome
+from rl_shared.spaces import images
 
 _NO_MEMORY = np.zeros(0, np.float32)
 
@@ -46,6 +48,7 @@ class Episode:
         self._training = training
         self._kind = TRAINING if training else EVALUATION
         self._policy = get_policy()
+        self._recorder = context.recorder(())
         self._memory: Array = _NO_MEMORY
         self._pending: PendingStep | None = None
         """The last action, which collects rewards until the next observation completes its step."""
@@ -69,15 +72,18 @@ class Episode:
         `mask` has a 1 for each legal choice and a 0 for each illegal one. An `action_mask` entry in a Dict
         observation is applied too. The arguments are copied, so the game may reuse its buffers.
         """
+        self._take_newest_policy()
         observation, encoded = self._validate(observation)
         legal = self._context.masks.legal(observation, mask)
         outputs, memory = self._run_model(encoded)
         sample, log_prob = self._context.distribution.choose(outputs, legal, self._rng)
         run, version = (None, 0) if self._policy is None else (self._policy.run, self._policy.version)
         self._acted_at_random |= self._policy is None
-        self._begin_step(PendingStep(run, version, encoded, memory, legal, sample, log_prob))
+        self._begin_step(
+            PendingStep(run, version, encoded, memory, legal, sample, log_prob, self._recorder.layout)
+        )
         action = self._context.distribution.to_action(sample)
-        if self._context.stacker is not None:
+        if self._recorder.stacker is not None:
             self._stacked = encoded, inputs.as_record(self._context.inputs.action(action))
         return action
 
@@ -87,6 +93,7 @@ class Episode:
         The server stores the step as a demonstration, and trains the policy to imitate it. The episode's
         return is then reported separately from those of training and evaluation.
         """
+        self._take_newest_policy()
         observation, encoded = self._validate(observation)
         allowed, leaves = self._context.masks.allowed(observation, mask), self._context.inputs.action(action)
         sample = self._context.distribution.to_sample(leaves, allowed)
@@ -94,8 +101,11 @@ class Episode:
         # The model runs on recorded steps too, so that its memory is up to date if `act` is called next.
         self._run_model(encoded)
         self._kind = DEMONSTRATION
-        self._begin_step(PendingStep(None, 0, encoded, _NO_MEMORY, legal, sample, 0.0, demonstrated=True))
-        if self._context.stacker is not None:
+        layout = self._recorder.layout
+        self._begin_step(
+            PendingStep(None, 0, encoded, _NO_MEMORY, legal, sample, 0.0, layout, demonstrated=True)
+        )
+        if self._recorder.stacker is not None:
             self._stacked = encoded, inputs.as_record(leaves)
 
     def reward(self, value: object) -> None:
@@ -159,6 +169,7 @@ class Episode:
 
         If a time limit's is unusable, the learner estimates what would have followed from the one before.
         """
+        self._require_running()
         if truncated and self._pending is not None:
             try:
                 last = self._validate(observation)[1]
@@ -176,21 +187,31 @@ class Episode:
 
     def _validate(self, observation: object) -> tuple[object, bytes]:
         """Returns the fields of the observation that the policy takes, and the record that the model sees."""
-        self._require_running()
         context = self._context
         if context.select is not None:
             observation = context.select(observation)
-        record = context.inputs.observation(observation)
-        if (stacker := context.stacker) is not None:
-            record = stacker.next(*self._stacked, record) if self._stacked else stacker.first(record)
-        return observation, record
+        return observation, self._recorder.record(context.inputs.observation(observation), self._stacked)
+
+    def _take_newest_policy(self) -> None:
+        """An evaluation keeps its version, so that its return is that version's score."""
+        self._require_running()
+        if self._training or self._policy is None:
+            self._policy = self._get_policy()
+        if self._policy is not None and self._policy.image_sizes != self._recorder.image_sizes:
+            self._change_recorder(self._context.recorder(self._policy.image_sizes))
+
+    def _change_recorder(self, new: Recorder) -> None:
+        """Brings the records that the episode holds to the image sizes of its new policy."""
+        old, self._recorder = self._recorder, new
+        if self._stacked is not None:
+            self._stacked = images.converted(self._stacked[0], old.layout, new.layout), self._stacked[1]
+        if (pending := self._pending) is not None:
+            pending.observation = images.converted(pending.observation, old.layout, new.layout)
+            pending.layout = new.layout
 
     def _run_model(self, observation: bytes) -> tuple[Array, Array]:
         """Runs the model on one observation. Returns its output, and its memory from before this step."""
-        # An evaluation keeps its version, so that its return is that version's score.
-        if self._training or self._policy is None:
-            self._policy = self._get_policy()
-        policy, layout = self._policy, self._context.spaces.observations
+        policy, layout = self._policy, self._recorder.layout
         if policy is None:
             return self._context.distribution.default_outputs, _NO_MEMORY
         memory = (

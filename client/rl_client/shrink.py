@@ -4,15 +4,15 @@ from numbers import Integral
 from typing import Any
 
 import numpy as np
-from gymnasium.spaces import Box, Dict, Space, Tuple
+from gymnasium.spaces import Box, Space
 
 from rl_client.acting.inputs import finite, shaped, split
 from rl_client.acting.invalid import InvalidValues, Mode
 from rl_shared.errors import InputError
 from rl_shared.packing import Array
-from rl_shared.spaces.description import Path, children
+from rl_shared.spaces.description import Path
 from rl_shared.spaces.images import channels_last
-from rl_shared.spaces.layout import Leaf, assemble, leaves
+from rl_shared.spaces.layout import Leaf, assemble, leaves, with_parts
 from rl_shared.spaces.old_gym import to_gymnasium
 
 
@@ -46,7 +46,7 @@ class Shrink:
         }
         if not self._images:
             raise InputError(f"there is no image to shrink in {space!s:.200}")
-        self.space: Space[Any] = self._shrunk_space(space, ())
+        self.space: Space[Any] = with_parts(space, {path: each.space for path, each in self._images.items()})
         """The space of the shrunk observations."""
 
     def __call__(self, observation: object) -> Any:
@@ -55,14 +55,6 @@ class Shrink:
         values = dict(zip(paths, split(self._original, observation, "observation"), strict=True))
         values |= {path: image(values[path]) for path, image in self._images.items()}
         return assemble(self._original, values.__getitem__)
-
-    def _shrunk_space(self, space: Space[Any], path: Path) -> Space[Any]:
-        parts: dict[Any, Space[Any]] = {
-            key: self._shrunk_space(part, (*path, key)) for key, part, _ in children(space, "")
-        }
-        if isinstance(space, Dict | Tuple):
-            return Dict(parts) if isinstance(space, Dict) else Tuple(parts.values())
-        return self._images[path].space if path in self._images else space
 
 
 class _ImageShrinker:

@@ -152,6 +152,8 @@ class Client(Schema):
     """Steps that the server dropped as they arrived, by reason."""
     steps_skipped: dict[str, int]
     """Steps that the client never uploaded, by reason, as of its last upload."""
+    frame_quality: int = 100
+    """100 while its pictures arrive exactly. Anything lower is the WebP quality that fits its link."""
     trouble: Trouble | None = None
     """The worst thing that is wrong with it now."""
 

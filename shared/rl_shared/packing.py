@@ -55,6 +55,12 @@ class PlaneReader:
         planes, self._unread = self._unread[:size], self._unread[size:]
         return planes.reshape(little_endian.itemsize, -1).T.copy().view(little_endian).reshape(shape)
 
+    def skip_if(self, expected: bytes) -> bool:
+        """Reads past these bytes if they come next, and returns whether they did."""
+        if found := self._unread[: len(expected)].tobytes() == expected:
+            self._unread = self._unread[len(expected) :]
+        return found
+
     def finish(self) -> None:
         """Raises `ProtocolError` if any bytes are still unread."""
         if self._unread.size:

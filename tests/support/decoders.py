@@ -12,6 +12,8 @@ from rl_shared.protocol import wire
 from rl_shared.protocol.link import Link
 from rl_shared.protocol.messages import PROTOCOL, Hello, Outcome, Part, Upload
 from rl_shared.rollouts import fragment
+from rl_shared.rollouts.observation_codec import EXACT
+from rl_shared.spaces.images import shrink
 from rl_shared.spaces.layout import Spaces
 from rl_shared.weights import delta, edits
 from rl_shared.weights.replica import Replica, TensorSpec
@@ -26,6 +28,7 @@ _SPECS = (
 )
 _ORIGIN = Replica.seeded(_SPECS, b"seed")
 _FRAMES = Spaces(Box(0, 1, (4, 8, 8), np.float32), Discrete(2))
+_PICTURES = Spaces(Box(0, 1, (24, 32, 4), np.float32), Discrete(2))
 
 
 def _message(data):
@@ -40,16 +43,17 @@ def _spaces(data):
         Spaces.described(hello.observation_space, hello.action_space, hello.real_time)
 
 
-def _fragments(spaces, memory_size):
+def _fragments(spaces, memory_size, quality=EXACT):
     """The columns are given plain, or nearly every change would end at zstd's own checks."""
 
     def decode(data):
+        fragment.summaries(compress(data), spaces, memory_size)
         for piece in fragment.decode(compress(data), spaces, memory_size):
             assert len(piece.observations) - 1 == len(piece.actions) == piece.steps > 0
             fragment.invalid_reason(piece, spaces)
 
     pieces = [games.fragment(steps, spaces, steps, memory_size) for steps in (2, 1)]
-    return decode, decompress(fragment.encode(pieces, spaces), fragment.MAX_BYTES)
+    return decode, decompress(fragment.encode(pieces, spaces, quality), fragment.MAX_BYTES)
 
 
 def _edits(data):
@@ -68,6 +72,8 @@ DECODERS = {
     "spaces": (_spaces, wire.encode(_HELLO)),
     "nested fragments": _fragments(games.NESTED, 2),
     "image fragments": _fragments(_FRAMES, 0),
+    "shrunk fragments": _fragments(shrink(_PICTURES, 16), 0),
+    "lossy fragments": _fragments(shrink(_PICTURES, 16), 0, quality=30),
     "zstd": (lambda data: decompress(data, 1 << 16), compress(msgpack.packb([*range(99)] * 3))),
     "edits": (_edits, delta.encode(random_edits(_SPECS[:2], seed=3), _SPECS)),
     "link": (

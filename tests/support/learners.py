@@ -59,7 +59,8 @@ class Loop:
         self.receiver = WeightReceiver(b"run", self.trainer.policy.model)
         self.receiver.apply(self.trainer.policy.keyframe)
         self.policy = self.receiver.policy()
-        self.spaces, self.rng, self.outbox, self.sizes = spaces, np.random.default_rng(0), Outbox(), []
+        self.spaces = self.trainer.policy.spaces
+        self.rng, self.outbox, self.sizes = np.random.default_rng(0), Outbox(), []
         start = self.trainer.policy
         self.history = History(start.replica, start.model.seed, start.keyframe)
         self.outbox.set_filter(b"run", 0)

@@ -135,3 +135,9 @@ def pointer_and_critic(observation_space, action_space, critic_space):
             return torch.cat([self.trunk(seen["units"]).flatten(1), seen["secret"]], dim=1)
 
     return Actor(), Critic()
+
+
+def wide_model(observation_space, _):
+    return nn.Sequential(
+        nn.Linear(observation_space.shape[0], 512), nn.Tanh(), nn.Linear(512, 512), nn.Tanh()
+    )

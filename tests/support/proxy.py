@@ -12,10 +12,11 @@ SEGMENT, HEADERS = 1448, 52
 
 
 class Proxy:
-    def __init__(self, target_port, down_bps=None):
+    def __init__(self, target_port, down_bps=None, up_bps=None):
         self.down_bps = down_bps  # Shared by all connections, as a server's uplink is. It may be changed.
+        self.up_bps = up_bps
         self._wire = threading.Lock()
-        self._free_at = 0.0
+        self._free_at = {"down_bps": 0.0, "up_bps": 0.0}
         self.up, self.down = [], []  # (time, bytes), towards the server and from it
         self.connections = 0
         self._target_port = target_port
@@ -69,17 +70,18 @@ class Proxy:
     def _pump(self, source, sink, log):
         with contextlib.suppress(OSError):
             sink.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-            while data := source.recv(SEGMENT if log is self.down and self.down_bps else 65536):
+            rate = "down_bps" if log is self.down else "up_bps"
+            while data := source.recv(SEGMENT if getattr(self, rate) else 65536):
                 self._flowing.wait()
-                if log is self.down and (bps := self.down_bps):
-                    self._queue_for(8 * (len(data) + HEADERS * math.ceil(len(data) / SEGMENT)) / bps)
+                if bps := getattr(self, rate):
+                    self._queue_for(rate, 8 * (len(data) + HEADERS * math.ceil(len(data) / SEGMENT)) / bps)
                 log.append((time.monotonic(), len(data)))
                 sink.sendall(data)
         _shut(source, sink)
 
-    def _queue_for(self, seconds):
+    def _queue_for(self, rate, seconds):
         with self._wire:
-            self._free_at = done = max(self._free_at, time.monotonic()) + seconds
+            self._free_at[rate] = done = max(self._free_at[rate], time.monotonic()) + seconds
         time.sleep(max(0, done - time.monotonic()))
 
 

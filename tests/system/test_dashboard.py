@@ -27,6 +27,7 @@ from tests.support.path_proxy import RECIPES, PathProxy
 from tests.support.prerequisites import require
 from tests.support.programs import started
 from tests.support.proxy import HEADERS, Proxy, total
+from tests.support.screens import SCREEN, play_screens
 from tests.support.server import TOKEN
 from tests.support.waiting import eventually
 
@@ -321,3 +322,29 @@ def test_the_page_opens_at_a_proxys_path_without_its_final_slash(page, serve, st
         page.goto(f"{address}#policy=a")
         expect(page.get_by_text("No game has joined yet")).to_be_visible()
         assert page.url == f"{address}/#policy=a"
+
+
+def test_an_episode_plays_in_its_true_colours_and_costs_nothing_until_asked_for(serve, join, page, visit):
+    server, asked = serve("model.image_size=48"), []
+    client = join(server, SCREEN)
+    for reward in 1, 3, 2:
+        play_screens(client, 14, reward)
+    eventually(lambda: server.policy()["steps_stored"] == 42)
+    page.on("request", lambda request: "episode" in request.url and asked.append(request.url))
+    visit(server)
+    expect(page.locator("#clients [data-label=Frames]")).to_have_text("exact")
+    assert asked == []
+
+    page.get_by_role("button", name="The best").click()
+    expect(page.locator("#episode-title")).to_have_text("Return 42 in 14 steps")
+    expect(page.locator("#episode-figures dd").first).to_have_text("13")
+    expect(page.locator("#episode-play")).to_have_text("Play")
+    expect(page.locator("#episode-charts h2")).to_have_text(["Reward", "Critic's value", "action"])
+    pixel = "(canvas, x) => [...canvas.getContext('2d').getImageData(x, 18, 1, 1).data]"
+    left, right = (page.locator("#episode-frames canvas").evaluate(pixel, x) for x in (0, 47))
+    assert min(left[0], right[2]) > 200 > 60 > max(left[2], right[0])
+
+    page.locator("#episode-step").fill("4")
+    expect(page.locator("#episode-figures dd").first).to_have_text("4")
+    page.get_by_role("button", name="Close").click()
+    expect(page.locator("#episode")).to_be_hidden()

@@ -10,9 +10,10 @@ import numpy as np
 import pytest
 from gymnasium.spaces import Box, Discrete
 
+from rl_server.gateway.ws import previews
 from rl_shared.protocol.link import Link
 from rl_shared.spaces.layout import Spaces
-from tests.support.games import play_until
+from tests.support.games import play, play_until
 from tests.support.programs import run
 from tests.support.proxy import total
 from tests.support.server import TOKEN
@@ -105,3 +106,29 @@ def test_play_shows_a_long_download_and_outlasts_its_timeout_while_bytes_come(tr
     )
     assert (played.returncode, played.stderr) == (0, "")
     assert re.search(r"(?s)Downloading the policy: \d+% of [\d,]+ kB\n.*connected", played.stdout)
+
+
+def test_a_new_pc_plays_a_preview_while_the_rest_arrives(serve, between, join, tmp_path, monkeypatch):
+    monkeypatch.setattr(previews, "_MAX_WAIT_S", 2)
+    monkeypatch.setattr(previews, "_PREVIEW_S", 0.2)
+    # A custom model's first weights come from no seed, so even a young policy has a long first download.
+    settings = f"data_dir={tmp_path / 'data'}", "model.custom=tests.support.models:wide_model"
+    first = serve(*settings)
+    client = join(first, cache_dir=tmp_path / "first")
+    play_until(client, lambda: client.status().version >= 2)
+    first.stop()
+    server = serve(*settings)
+    size = join(server, cache_dir=tmp_path / "second").status().bytes_received
+    proxy = between(server, down_bps=8 * size / 30)
+
+    late = join(proxy, cache_dir=tmp_path / "third")
+    status, trained = late.status(), server.policy()["steps_trained"]
+    assert (status.preview, status.version) == (True, server.policy()["version"])
+    assert status.bytes_received < size / 3
+    play(late, 130, wait=True)
+    eventually(lambda: server.policy()["steps_trained"] > trained)
+    assert late.status().preview
+
+    proxy.down_bps = None
+    eventually(lambda: not late.status().preview and late.status().version == server.policy()["version"])
+    assert late.status().error is None

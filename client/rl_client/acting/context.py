@@ -9,10 +9,11 @@ from rl_client.acting.distributions import Distribution
 from rl_client.acting.inputs import Inputs
 from rl_client.acting.invalid import InvalidValues
 from rl_client.acting.masks import Masks
-from rl_client.acting.stacking import Stacker
+from rl_client.acting.recorder import Recorder
 from rl_shared.errors import InputError
 from rl_shared.spaces.description import MASK_KEY
 from rl_shared.spaces.layout import Spaces
+from rl_shared.spaces.resizing import ImageSize
 
 
 class EpisodeContext:
@@ -30,11 +31,17 @@ class EpisodeContext:
         self.invalid = invalid or InvalidValues()
         self.inputs = Inputs(spaces.game, self.invalid)
         self.masks = Masks(spaces.game, self.invalid)
-        self.stacker = None if spaces.game is spaces else Stacker(spaces)
+        self._recorders: dict[tuple[ImageSize, ...], Recorder] = {(): Recorder(spaces)}
         self.distribution = Distribution(spaces)
         if spaces.mask_entries is not None and spaces.actions.choices and not spaces.has_mask_entry:
             size = f"it has {spaces.mask_entries} entries, but needs {spaces.actions.mask_needs}"
             self.invalid.warn_once(MASK_KEY, f"observation[{MASK_KEY!r}] is not used as a mask: {size}.")
+
+    def recorder(self, image_sizes: tuple[ImageSize, ...]) -> Recorder:
+        """Returns the recorder for a model that takes its images at these sizes."""
+        if image_sizes not in self._recorders:
+            self._recorders[image_sizes] = Recorder(self.spaces.shrunk(image_sizes))
+        return self._recorders[image_sizes]
 
     def check(self, observation: object, mask: object = None, *action: object) -> None:
         """Raises `InputError` if an episode would refuse these values, or this optional recorded action."""

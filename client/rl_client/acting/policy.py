@@ -15,6 +15,7 @@ import numpy as np
 from rl_client.errors import InstallationError
 from rl_shared.errors import ProtocolError
 from rl_shared.spaces.layout import Spaces
+from rl_shared.spaces.resizing import ImageSize
 from rl_shared.weights.replica import Floats
 
 _EXTERNAL_DATA = re.compile(rb"(?:\x08|\x88[\x80-\xff]{0,8}[\x00-\x7f])location")
@@ -41,6 +42,8 @@ class Policy:
     memory_size: int
     shared: bool = True
     """Whether the weights are from the shared stream. A detour's weights only approximate the version."""
+    image_sizes: tuple[ImageSize, ...] = ()
+    """The images that the runtime takes shrunk."""
 
     def __call__(self, observation: Floats, memory: Floats) -> tuple[Floats, Floats]:
         """Runs the model on an observation [1, width] and a memory [memory_size].

@@ -46,6 +46,8 @@ class Outbox:
         self.keeps_late = False
         self.steps_put = 0
         """How many steps have entered the queue of fresh ones."""
+        self.steps_played = 0
+        """How many steps of any kind the game has handed over."""
         self.demonstrations_dropped = self.outcomes_dropped = 0
         self.is_inherited = False
         """Whether this is a forked child's copy, which no thread uploads from."""
@@ -73,6 +75,7 @@ class Outbox:
         In a full queue of steps the oldest one is late. A full queue of demonstrations drops the new one.
         """
         with self._lock:
+            self.steps_played += 1
             if step.decision.demonstrated:
                 queued_bytes = self.demonstrations * (len(step.next_observation) + _STEP_OBJECT_BYTES)
                 if queued_bytes < MAX_DEMONSTRATION_BYTES:

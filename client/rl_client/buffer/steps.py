@@ -8,7 +8,8 @@ import numpy as np
 
 from rl_shared.packing import Array
 from rl_shared.rollouts.fragment import Fragment
-from rl_shared.spaces.layout import Spaces
+from rl_shared.spaces import images
+from rl_shared.spaces.layout import ObservationLayout, Spaces
 
 
 @dataclass(slots=True)
@@ -30,6 +31,8 @@ class PendingStep:
     sample: Array
     """[branches + numbers]: the action as it was sampled, before scaling and clipping."""
     log_prob: float
+    layout: ObservationLayout | None = None
+    """That of the step's records. By the time it is uploaded, the model may take images at other sizes."""
     reward: float = 0.0
     demonstrated: bool = False
 
@@ -67,6 +70,12 @@ def to_fragments(steps: Iterable[Step], spaces: Spaces, memory_grid: float = 0.0
     return [_fragment(group, spaces, memory_grid) for group in groups]
 
 
+def _at_size(record: bytes, layout: ObservationLayout | None, spaces: Spaces) -> bytes:
+    if layout is None or layout.width == spaces.observations.width:
+        return record
+    return images.converted(record, layout, spaces.observations)
+
+
 def _fragment(steps: list[Step], spaces: Spaces, memory_grid: float) -> Fragment:
     decisions = [step.decision for step in steps]
     masks = None
@@ -76,13 +85,14 @@ def _fragment(steps: list[Step], spaces: Spaces, memory_grid: float) -> Fragment
     memory = decisions[0].memory
     if memory_grid:  # Adding zero turns -0.0 into 0.0, which compresses better.
         memory = np.rint(memory / memory_grid) * np.float32(memory_grid) + np.float32(0)
-    records = b"".join([*(d.observation for d in decisions), steps[-1].next_observation])
+    records = [_at_size(d.observation, d.layout, spaces) for d in decisions]
+    records.append(_at_size(steps[-1].next_observation, decisions[-1].layout, spaces))
     return Fragment(
         episode=steps[0].episode,
         start=steps[0].position,
         version=decisions[0].version,
         terminated=steps[-1].terminated,
-        observations=np.frombuffer(records, spaces.observations.dtype),
+        observations=np.frombuffer(b"".join(records), spaces.observations.dtype),
         actions=np.array([d.sample for d in decisions]),
         rewards=np.array([d.reward for d in decisions], np.float32),
         log_probs=np.array([d.log_prob for d in decisions], np.float32),

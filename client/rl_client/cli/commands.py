@@ -27,6 +27,7 @@ from rl_client.errors import UnreachableError
 from rl_client.exported import ExportedPolicy
 from rl_shared.errors import Error, InputError
 from rl_shared.protocol.link import Link
+from rl_shared.rollouts.observation_codec import EXACT
 from rl_shared.spaces.real_time import RealTime
 
 _WAIT_SLICE_S = 0.5
@@ -82,7 +83,7 @@ def _join(envs: SingleEnv | EnvPool, options: argparse.Namespace, progress: Prog
         progress.show(f"Downloading the policy: {received / total:.0%} of {total / 1000:,.0f} kB")
 
     names = "token", "policy", "name", "max_upload", "max_download", "cache_dir", "seed", "timeout"
-    more = "invalid", "frame_stack", "previous_actions", "fps"
+    more = "invalid", "frame_stack", "previous_actions", "fps", "frames"
     given = {name: getattr(options, name) for name in (*names, *more)}
     given |= {"observation_space": envs.observation_space, "action_space": envs.action_space}
     if progress.is_terminal:
@@ -157,10 +158,11 @@ def _status_line(status: Status, returns: Sequence[float]) -> str:
     return "  ".join(
         (
             "connected" if status.connected else "offline",
-            f"version {status.version}",
+            f"version {status.version}{' (preview)' if status.preview else ''}",
             f"return {statistics.fmean(returns):.1f}" if returns else "return -",
             f"steps sent {status.steps_sent:,} skipped {status.steps_dropped:,}",
             *([f"repaired {status.values_repaired:,}"] if status.values_repaired else []),
+            *([f"frame quality {status.frame_quality}"] if status.frame_quality < EXACT else []),
             f"up {status.bytes_sent / 1000:,.1f} kB down {status.bytes_received / 1000:,.1f} kB",
         )
     )
@@ -198,6 +200,12 @@ def _parser() -> argparse.ArgumentParser:
     add("--token", help="needed if the link has none (default: RL_TOKEN)")
     add("--max-upload", metavar="RATE", help="cap on what this client sends, such as 256kbit")
     add("--max-download", metavar="RATE", help="cap on what the server sends to this client")
+    add(
+        "--frames",
+        choices=("auto", "exact"),
+        default="auto",
+        help="auto lets pictures lose detail if the link cannot carry them, where exact loses steps",
+    )
     add("--downscale", metavar="N", type=natural, default=1, help="divide the sides of images by this")
     add("--bits", metavar="N", type=natural, default=8, help="keep this many bits of each pixel, 1 to 8")
     add("--fps", metavar="N", type=positive, help="play in real time (default: as fast as the learner takes)")

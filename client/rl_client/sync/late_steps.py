@@ -49,6 +49,7 @@ class LateSteps:
         while self._played[0][0] <= now - self._max_fresh_s:
             self._outbox.keep_fresh(self._outbox.steps_put - self._played.popleft()[1])
         self._saved.recheck()
+        self._uploader.frames.note_play(now, self._outbox.steps_played, has_late_steps=self.has_more_to_send)
         if not self._outbox.late:
             self._save_at = now + _SAVE_S
         elif now >= self._save_at or self._outbox.late >= min(_SAVE_STEPS, self._outbox.capacity // 4):

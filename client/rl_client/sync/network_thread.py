@@ -280,7 +280,7 @@ class NetworkThread:
         if applied and session.receiver is not None:
             self._cache.store(session.receiver, applied)
             self._download_lock.write_progress(session.receiver.download)
-        if session.caught_up:
+        if session.caught_up and not session.plays_preview:
             self._download_lock.release()
         self.problem, self._has_joined = None, True
 

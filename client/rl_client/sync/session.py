@@ -6,6 +6,7 @@ from collections.abc import Iterator
 
 from rl_client.acting.policy import Policy
 from rl_client.buffer.outbox import Outbox
+from rl_client.sync.frame_quality import Frames
 from rl_client.sync.uploader import Uploader
 from rl_client.sync.weight_receiver import WeightReceiver, Weights
 from rl_shared.errors import ProtocolError, RefusedError
@@ -36,11 +37,13 @@ class Session:
     The game's threads read `policy`, which is replaced whole and never changed in place.
     """
 
-    def __init__(self, hello: Hello, outbox: Outbox, max_upload_bps: int | None = None) -> None:
+    def __init__(
+        self, hello: Hello, outbox: Outbox, max_upload_bps: int | None = None, frames: Frames = "auto"
+    ) -> None:
         self.policy: Policy | None = None
         self.spaces: Spaces | None = None
         self.receiver: WeightReceiver | None = None
-        self.uploader = Uploader(outbox, max_upload_bps)
+        self.uploader = Uploader(outbox, max_upload_bps, frames)
         self.finished = False
         """Whether the server has stopped training. The server reports that only after the last version."""
         self.retry_s = 0.0
@@ -61,7 +64,14 @@ class Session:
         self._hello = dataclasses.replace(self._hello, max_download_bps=self.max_download_bps)
         holding = self.receiver.holding if self.receiver else None
         with_features = dataclasses.replace(
-            self._hello, receipts=True, detours=True, pulses=True, confirmations=True, late_steps=True
+            self._hello,
+            receipts=True,
+            detours=True,
+            previews=True,
+            pulses=True,
+            confirmations=True,
+            late_steps=True,
+            images=True,
         )
         return dataclasses.replace(with_features, holding=holding, acknowledged=self.uploader.acknowledged)
 
@@ -91,6 +101,12 @@ class Session:
         """Whether the client is connected, and has reached the version that the `Welcome` named."""
         welcome, version = self._welcome, self.receiver.version if self.receiver else None
         return welcome is not None and version is not None and version >= welcome.version
+
+    @property
+    def plays_preview(self) -> bool:
+        """Whether the policy is a rough copy, while the exact one downloads. Any thread may read it."""
+        receiver = self.receiver
+        return receiver is not None and receiver.is_preview
 
     @property
     def wants_steps(self) -> bool:
@@ -155,14 +171,16 @@ class Session:
         if receiver is None or receiver.run != welcome.run:
             raise ProtocolError("the welcome to a new run has no model")
         self._switch_run(receiver)
+        self.uploader.frames.welcome(takes_lossy=welcome.lossy_images)
         self._welcome, self.retry_s = welcome, welcome.retry_s
         self._set_policy_if_caught_up(receiver)
 
     def _switch_run(self, receiver: WeightReceiver) -> None:
         if self._run == receiver.run:
+            self.uploader.set_spaces(receiver.shrunk_spaces, receiver.model.memory)
             return
         self._run, self.spaces = receiver.run, receiver.spaces
-        self.uploader.begin(receiver.run, receiver.spaces, receiver.model.memory)
+        self.uploader.begin(receiver.run, receiver.shrunk_spaces, receiver.model.memory)
         # Every later hello names these spaces, so that a server restarted for another game refuses this
         # client.
         observation, action = receiver.spaces.descriptions

@@ -17,6 +17,11 @@ _WORTHWHILE_STEPS, _LONGEST_UPLOAD_S = 12, 1.0
 """Each upload starts with a whole extra observation, so one of few steps may take longer than is usual."""
 
 
+def worthwhile_bytes(bytes_per_step: float, rate: float) -> float:
+    """Returns the least that an upload of large steps should hold, at `rate` bytes per second."""
+    return min(_WORTHWHILE_STEPS * bytes_per_step, _LONGEST_UPLOAD_S * rate)
+
+
 class UploadWindow:
     """The rate estimate and the send window of one connection's uploads. The network thread owns it."""
 
@@ -40,8 +45,7 @@ class UploadWindow:
         """Returns the size of an upload that should take about `seconds` on this link."""
         if (rate := self._meter.rate) is None:
             return _FIRST_UPLOAD_BYTES if self._has_answer else math.inf
-        worthwhile = min(_WORTHWHILE_STEPS * bytes_per_step, _LONGEST_UPLOAD_S * rate)
-        return max(seconds * rate, worthwhile, _MIN_TIMED_BYTES)
+        return max(seconds * rate, worthwhile_bytes(bytes_per_step, rate), _MIN_TIMED_BYTES)
 
     def sent(self, now: float, size: int) -> bool:
         """Records an upload that began at `now`, and returns whether a ping must follow it."""

@@ -7,12 +7,14 @@ arrived. Late steps are sent one upload at a time, as the server asks, and only 
 import dataclasses
 import math
 from collections import deque
+from functools import partial
 from typing import NamedTuple
 
 from rl_client.buffer.outbox import Outbox
 from rl_client.buffer.steps import Step, to_fragments
+from rl_client.sync.frame_quality import FrameQuality, Frames
 from rl_client.sync.unstored import UnstoredDemonstrations
-from rl_client.sync.upload_window import UploadWindow
+from rl_client.sync.upload_window import UploadWindow, worthwhile_bytes
 from rl_shared.protocol.messages import Acknowledged, Confirmation, Grant, Upload, Welcome
 from rl_shared.rollouts import fragment
 from rl_shared.spaces.layout import Spaces
@@ -23,6 +25,8 @@ _MAX_UPLOAD_BYTES = 8 << 20
 _UPLOAD_S = 0.25
 """An upload is sized to take about this long on the link. Steps would go stale during a longer one."""
 _MIN_UPLOAD_BYTES = 256
+_MAX_WAITING_S = 3.0
+"""A game that can wait plays only as far ahead of its link as this, so that its steps are not late."""
 _MAX_LATE_STEPS, _MAX_LATE_BYTES = 1024, 32 << 10
 """The size of an upload of late steps. It may be saved first, and then sent on a link of unknown speed."""
 
@@ -52,7 +56,8 @@ class Uploader:
     The game's threads read its counters, and may call `close` once the network thread has ended.
     """
 
-    def __init__(self, outbox: Outbox, max_bps: int | None) -> None:
+    def __init__(self, outbox: Outbox, max_bps: int | None, frames: Frames = "auto") -> None:
+        self.frames = FrameQuality(frames)
         self.steps_sent = 0
         self.steps_unsent = 0
         """Steps that were taken from the outbox, and are not yet completely written to a socket."""
@@ -88,8 +93,14 @@ class Uploader:
 
     @property
     def has_room(self) -> bool:
-        """Whether one more step fits in both the outbox and the remaining credit of the grant."""
-        return len(self._outbox) < min(self._credit, self._outbox.capacity)
+        """Whether one more step fits in the outbox, the grant's credit, and what the link can send soon."""
+        sendable = max(_MAX_WAITING_S * self._link_rate / self._bytes_per_step, 1)
+        return len(self._outbox) < min(self._credit, self._outbox.capacity, sendable)
+
+    @property
+    def _link_rate(self) -> float:
+        """Bytes per second. It is infinite if there is no cap, and nothing has been measured yet."""
+        return min(self.window.rate, (self.max_bps or math.inf) / 8)
 
     @property
     def wants_saved_steps(self) -> bool:
@@ -121,6 +132,12 @@ class Uploader:
         self.run, self.acknowledged = run, None
         self._unacknowledged = deque(pending for pending in self._unacknowledged if pending.demonstrations)
         self._outbox.set_filter(run, 0)
+        self.set_spaces(spaces, memory_size)
+
+    def set_spaces(self, spaces: Spaces, memory_size: int) -> None:
+        """Within a run they change only if a cached model that did not shrink images has been replaced."""
+        if spaces is self._spaces:
+            return
         self._spaces = spaces
         # At worst each step is a fragment of its own, and holds two observations and a memory.
         step_bytes = 2 * spaces.observations.dtype.itemsize + 4 * (spaces.actions.outputs + memory_size) + 64
@@ -235,11 +252,7 @@ class Uploader:
 
     def _next_fresh(self, welcome: Welcome, version: int, now: float, *, flush: bool) -> Upload | None:
         is_store_full = welcome.confirmations and self.unstored.uploads
-        budget_bytes = min(
-            max(_UPLOAD_S * (self.max_bps or math.inf) / 8, _MIN_UPLOAD_BYTES),
-            self.window.upload_bytes(_UPLOAD_S, self._bytes_per_step),
-        )
-        outbox, budget_steps = self._outbox, max(1, budget_bytes / self._bytes_per_step)
+        outbox, budget_steps = self._outbox, max(1, self._upload_bytes() / self._bytes_per_step)
         full_steps = int(min(welcome.fragment_steps, self._max_upload_steps, budget_steps))
         steps, demonstration_steps = (
             min(full_steps, self._credit, len(outbox)),
@@ -259,6 +272,13 @@ class Uploader:
         if due or 0 < steps == min(full_steps, self._credit):
             return self._upload(version, steps, demonstrations=False)
         return None
+
+    def _upload_bytes(self) -> float:
+        """Returns the size of an upload that neither the cap nor the link holds up for long."""
+        cap, step_bytes = (self.max_bps or math.inf) / 8, self._bytes_per_step
+        least = worthwhile_bytes(step_bytes, cap) if step_bytes > _MIN_UPLOAD_BYTES else 0
+        capped = max(_UPLOAD_S * cap, least, _MIN_UPLOAD_BYTES)
+        return min(capped, self.window.upload_bytes(_UPLOAD_S, step_bytes))
 
     def transmitted(self, upload: Upload) -> None:
         """Counts an upload's steps as sent, after it has been completely written to the socket."""
@@ -283,7 +303,7 @@ class Uploader:
         self.demonstrations_unacknowledged += demonstration_steps
         self._credit -= steps
         self._sequence += 1
-        data = self._encode(taken)
+        data = self._encode(taken, min(len(self._outbox), self._credit) + self._outbox.demonstrations)
         if demonstrations:
             upload = Upload(self._sequence, version, demonstrations=data)
         else:
@@ -302,9 +322,15 @@ class Uploader:
         taken = self._outbox.take_late(count)
         return EncodedSteps(len(taken), self._encode(taken))
 
-    def _encode(self, steps: list[Step]) -> bytes:
+    def _encode(self, steps: list[Step], steps_behind: int | None = None) -> bytes:
+        """`steps_behind` more wait for the link. Late steps give None, and take the quality of fresh ones."""
+        if not steps:
+            return b""
         assert self._spaces is not None
-        data = fragment.encode(to_fragments(steps, self._spaces, self._memory_grid), self._spaces)
-        if steps:
-            self._bytes_per_step = len(data) / len(steps)
+        encode = partial(fragment.encode, to_fragments(steps, self._spaces, self._memory_grid), self._spaces)
+        if steps_behind is None:
+            data = encode(self.frames.quality)
+        else:
+            data = self.frames.fit(encode, len(steps), steps_behind, self._link_rate)
+        self._bytes_per_step = len(data) / len(steps)
         return data

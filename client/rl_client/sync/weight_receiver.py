@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from typing import NamedTuple
 
 from rl_client.acting.policy import Policy, load_runtime
@@ -35,15 +35,19 @@ class WeightReceiver:
         self.run = run
         self.model = model
         self.spaces = Spaces.described(model.observation_space, model.action_space, model.real_time)
+        self.shrunk_spaces = self.spaces.shrunk(model.shrunk.sizes if model.shrunk else ())
+        """The spaces of what the runtime takes, and what uploads hold."""
         self.shared: VersionedReplica | None = None
         """The newest replica of the shared stream, which all clients receive."""
         self.detour: VersionedReplica | None = None
         """An approximation of a later version, which the server made for this client alone."""
+        self.is_preview = False
+        """Whether the detour stands in while a long download goes on. Any thread may read it."""
         self.postponed: list[Delta] = []
         """Cached deltas that follow `shared`. Applying them is slow, and needless if a keyframe comes."""
         self._partial_keyframe: Keyframe | None = None
         self._chunks = bytearray()
-        self._runtime = load_runtime(decompress(model.graph, _MAX_GRAPH_BYTES))
+        self._runtime = load_runtime(decompress((model.shrunk or model).graph, _MAX_GRAPH_BYTES))
 
     @property
     def version(self) -> int | None:
@@ -71,11 +75,12 @@ class WeightReceiver:
             if self._partial_keyframe is None
             else Begun(self._partial_keyframe.version, len(self._chunks))
         )
+        holding = partial(Holding, self.run, begun=begun, shrunk=self.model.shrunk is not None)
         if self.shared is None:
-            return Holding(self.run, begun=begun)
+            return holding()
         if self.postponed:
-            return Holding(self.run, self.postponed[-1].version, self.postponed[-1].checksum, begun)
-        return Holding(self.run, self.shared.version, self.shared.replica.checksum, begun)
+            return holding(self.postponed[-1].version, self.postponed[-1].checksum)
+        return holding(self.shared.version, self.shared.replica.checksum)
 
     def apply(self, message: Weights) -> None:
         """Applies one message. If it is invalid, raises `ProtocolError` and leaves the weights unchanged."""
@@ -83,7 +88,11 @@ class WeightReceiver:
             self.replay([message])
         elif isinstance(message, Detour):
             self.replay([])
-            self.detour = _apply_edits(self.shared if message.fork else self.detour, [message])
+            base = self.shared if message.fork else self.detour
+            self._set_detour(
+                _apply_edits(VersionedReplica(0, self._seeded) if message.from_seed else base, [message]),
+                message.preview,
+            )
         elif (whole := self._assemble(message)) is not None:
             self._set_shared(_apply_edits(VersionedReplica(0, self._seeded), [whole]))
 
@@ -115,9 +124,8 @@ class WeightReceiver:
         return newest
 
     def _policy_of(self, versioned: VersionedReplica, *, shared: bool) -> Policy:
-        return Policy(
-            self.run, versioned.version, self._runtime, versioned.replica.floats(), self.model.memory, shared
-        )
+        weights, sizes = versioned.replica.floats(), self.shrunk_spaces.image_sizes
+        return Policy(self.run, versioned.version, self._runtime, weights, self.model.memory, shared, sizes)
 
     @cached_property
     def _seeded(self) -> Replica:
@@ -128,11 +136,18 @@ class WeightReceiver:
         return Replica.seeded(self.model.tensors, self.model.seed)
 
     def _set_shared(self, shared: VersionedReplica) -> None:
-        if self.shared is None:
-            self._policy_of(shared, shared=True).validate(self.spaces)
+        self._validate_first(shared)
         self.shared, self.postponed = shared, []
         if self.detour is not None and self.detour.version <= shared.version:
-            self.detour = None
+            self.detour, self.is_preview = None, False
+
+    def _set_detour(self, detour: VersionedReplica, is_preview: bool) -> None:
+        self._validate_first(detour)
+        self.detour, self.is_preview = detour, is_preview
+
+    def _validate_first(self, weights: VersionedReplica) -> None:
+        if self.shared is None and self.detour is None:
+            self._policy_of(weights, shared=True).validate(self.shrunk_spaces)
 
     def _assemble(self, chunk: Keyframe) -> Keyframe | None:
         """Adds a chunk, and returns the whole keyframe if that was its last."""

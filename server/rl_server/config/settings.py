@@ -6,7 +6,7 @@ All classes here are frozen, so any thread may read them.
 import re
 from functools import partial
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 from gymnasium import Space
 from pydantic import (
@@ -23,6 +23,7 @@ from pydantic import (
 from rl_server.config.schedule import Schedule
 from rl_shared.protocol.link import DEFAULT_PORT, Link
 from rl_shared.protocol.rates import parse_rate
+from rl_shared.spaces.images import SMALLEST_GREY_SIDE
 from rl_shared.spaces.parse import parse_space
 
 
@@ -65,6 +66,12 @@ def _importable(name: str) -> str:
 def _valid_link_address(address: str) -> str:
     Link.parse(address)
     return address
+
+
+def _usable_image_size(side: int) -> int:
+    if side and side < SMALLEST_GREY_SIDE:
+        raise ValueError(f"should be at least {SMALLEST_GREY_SIDE}, or 0 for the game's own size")
+    return side
 
 
 def _on_or_off(value: object) -> object:
@@ -172,6 +179,8 @@ class ModelSettings(Section):
     """How many steps attention sees, and how far back PPO's gradients reach."""
     images: Annotated[Literal["auto", "channels_first", "channels_last", "none"], AnyCase] = "auto"
     """How to read images: auto, channels_first, channels_last, or none for no convolutions."""
+    image_size: Annotated[int, AfterValidator(_usable_image_size)] | None = None
+    """The longer side that new policies shrink images to, or 0 for none. If unset, 84, or 0 if `custom`."""
     pool_grids: bool | None = None
     """Pools the features of images of up to 256 cells. If unset, it is on unless `train.replay` is off."""
     normalise: bool = True
@@ -182,6 +191,13 @@ class ModelSettings(Section):
     """Fields of the observation that only the critic sees, such as `enemy.cards,deck`."""
     custom: Importable | None = None
     """`module:factory` for your own torch modules, in place of the built-in actor, critic or both."""
+    has_first_image_layers: ClassVar[bool] = False
+
+
+class FirstImageModelSettings(ModelSettings):
+    """For stored weights whose convolutions have fixed strides, and whose other fields have no own layers."""
+
+    has_first_image_layers: ClassVar[bool] = True
 
 
 class ImitationSettings(Section):

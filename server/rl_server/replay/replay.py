@@ -6,6 +6,7 @@ import numpy as np
 
 from rl_server.config.settings import Settings
 from rl_server.replay.buffer import ReplayBuffer
+from rl_server.replay.episodes import StoredEpisodes
 from rl_server.replay.schedule import ReplaySchedule
 from rl_server.replay.store import ReplayStore
 from rl_server.training.interface import UpdateResult
@@ -20,6 +21,7 @@ class Replay:
         self.store, self._shapes = store, (spaces, memory_size)
         self.schedule = ReplaySchedule(settings, store.steps)
         self.buffer = ReplayBuffer(store, *self._shapes)
+        self.episodes = StoredEpisodes(store, *self._shapes)
 
     def rounds(
         self, seed: int, clock: Callable[[], float], must_yield: Callable[[], bool]
@@ -37,9 +39,11 @@ class Replay:
         if update is None:
             self.schedule.end(0, 0, 0, now)
         else:
-            self.schedule.end(update.replayed, update.metrics["train_s"], len(update.encoded.data), now)
+            train_s, encode_s = update.metrics["train_s"], update.metrics["encode_s"]
+            self.schedule.end(update.replayed, train_s, len(update.encoded.data), now, encode_s)
 
     def forget(self) -> None:
         """Starts again with an empty buffer. Call it between updates, once the store has been cleared."""
         self.buffer = ReplayBuffer(self.store, *self._shapes)
+        self.episodes = StoredEpisodes(self.store, *self._shapes)
         self.schedule.forget_stored_play()

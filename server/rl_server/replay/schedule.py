@@ -28,6 +28,8 @@ _VERSION_STEPS, _VERSION_S, _MIN_VERSION_S = 128, 2.0, 0.25
 """A version is due after this many new steps or seconds, but not sooner than the last figure."""
 _VERSION_BYTES = 1500
 """After a larger delta the first two figures grow in proportion. That is 6 kbit/s for a game at 60 Hz."""
+_VERSION_ENCODE_S = 0.16
+"""They grow likewise if encoding took longer than this, which keeps that to 8% of the time."""
 
 
 class Update(enum.Enum):
@@ -97,7 +99,7 @@ class ReplaySchedule:
         has_time = elapsed_s < time_limit_s and self._filled_quickly is None
         return ROUND_STEPS if has_time and replayed + ROUND_STEPS <= self.allowance else 0
 
-    def end(self, replayed: int, train_s: float, delta_bytes: int, now: float) -> None:
+    def end(self, replayed: int, train_s: float, delta_bytes: int, now: float, encode_s: float = 0.0) -> None:
         """Call it after each update. For one that failed, the figures are 0."""
         # After a failure, replay is not tried until new steps come.
         self.allowance = max(self.allowance - replayed, 0) if train_s else 0
@@ -106,7 +108,8 @@ class ReplaySchedule:
             if self._steps_per_s < _ASSUMED_STEPS_PER_S:
                 self._steps_per_s, self._next_weight = _RECOVERY * self._steps_per_s, 1.0
             return
-        self._spacing = min(max(delta_bytes / _VERSION_BYTES, 1), max(self._batch_steps / _VERSION_STEPS, 1))
+        wanted = max(delta_bytes / _VERSION_BYTES, encode_s / _VERSION_ENCODE_S, 1)
+        self._spacing = min(wanted, max(self._batch_steps / _VERSION_STEPS, 1))
         if replayed >= ROUND_STEPS:
             self._steps_per_s += self._next_weight * (replayed / train_s - self._steps_per_s)
             self._next_weight = _SMOOTHING if self._next_weight else 1.0

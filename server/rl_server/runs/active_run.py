@@ -16,6 +16,7 @@ class ActiveRun:
 
     def __init__(self, built: BuiltRun, thread: TrainingThread, on_update: UpdateCallback | None) -> None:
         self.run, self.files, self.started_by = built.run, built.files, built.started_by
+        self.trainer = built.trainer
         self.subscribers: set[asyncio.Event] = set()
         """One event for each connection. All are set when an update begins or ends."""
         self.training_loop = TrainingLoop(

@@ -94,7 +94,8 @@ class Checkpointer:
             action_space=run.policy.model.action_space,
             settings=recorded_settings(run.settings),
             tally=counters,
-            real_time=run.policy.spaces.real_time,
+            real_time=run.policy.model.real_time,
+            image_size=run.policy.spaces.image_size,
         )
 
         def write() -> None:

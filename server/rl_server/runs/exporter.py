@@ -107,7 +107,12 @@ class PolicyExporter:
             tuple(spec.name for spec in replica.specs),
         )
         manifest = Manifest(FORMAT, run.name, *spaces, model.memory, names, version, steps)
-        manifest = replace(manifest, real_time=model.real_time, critic_only=run.settings.model.critic_only)
+        manifest = replace(
+            manifest,
+            real_time=model.real_time,
+            critic_only=run.settings.model.critic_only,
+            image_size=run.policy.spaces.image_size,
+        )
         if score is not None:
             manifest = replace(
                 manifest, evaluation_return=score.return_mean, evaluation_episodes=score.episodes

@@ -69,7 +69,7 @@ class RunFactory:
         for files in self._folder.policies():
             if stored := recover(files, self._settings):
                 header = stored.checkpoint.header
-                name, spaces = header.policy, stored.spaces
+                name, spaces = header.policy, stored.spaces.full
                 counters = stored.journal.counters if stored.journal else header.tally
                 source: Source = stored
             elif files.latest.exists():
@@ -89,7 +89,7 @@ class RunFactory:
         if isinstance(source, StoredRun) and policy.resumed:
             journal, backlog = source.journal, source.backlog()
         max_bytes = self._settings.imitation.max_size
-        demonstrations = Demonstrations(files.demonstrations, spaces, counters.trained, max_bytes)
+        demonstrations = Demonstrations(files.demonstrations, policy.spaces, counters.trained, max_bytes)
         store = None
         if self._settings.train.replay != "off":
             store = ReplayStore(files.replay, self._settings.replay.max_size, policy.step_bytes)

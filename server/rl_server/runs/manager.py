@@ -18,6 +18,7 @@ from rl_server.runs.training_loop import UpdateCallback
 from rl_server.runs.training_thread import TrainingThread
 from rl_server.storage.data_folder import StorageError
 from rl_server.training.interface import StoppingError
+from rl_server.training.turns import Turns
 from rl_shared.errors import Error, InputError, RefusedError
 from rl_shared.protocol.messages import Hello
 from rl_shared.spaces.description import build
@@ -32,7 +33,7 @@ _CREATING = "starting a new policy"
 
 
 class RunManager:
-    """All runs, and the training thread that they share. The event loop owns it."""
+    """All runs, and their training threads. The event loop owns it."""
 
     def __init__(
         self, make_trainer: MakeTrainer, settings: Settings, on_update: UpdateCallback | None
@@ -42,7 +43,9 @@ class RunManager:
         self.monitor = HealthMonitor()
         """The faults that belong to no one run."""
         self._settings, self._on_update = settings, on_update
-        self._thread = TrainingThread()
+        self.side_thread = TrainingThread(Turns())
+        """It builds new policies, and does other short jobs that must not wait for a whole update."""
+        self._threads = [self.side_thread]
         self._creating, self._closing = asyncio.Lock(), False
         self._disk_full_until, self._disk_problem = -math.inf, ""
         self._factory = RunFactory(make_trainer, settings)
@@ -56,7 +59,8 @@ class RunManager:
     async def close(self) -> None:
         """Returns once everything is on disk, except for a policy whose training has hung."""
         self._closing = True
-        self._thread.close()
+        for thread in self._threads:
+            thread.close()
         for each in self.runs.values():
             each.training_loop.close()
         deadline = time.monotonic() + _STOP_S
@@ -72,7 +76,7 @@ class RunManager:
     @property
     def is_training_thread_busy(self) -> bool:
         """If this is still true after `close`, the process would wait for that thread when it exits."""
-        return self._thread.busy_since is not None
+        return self._busy_since is not None
 
     def health(self) -> Health:
         """Returns the worst health of the server and its runs."""
@@ -102,12 +106,16 @@ class RunManager:
             await asyncio.shield(self._create_once(hello, player))
         return self.runs[hello.policy]
 
+    @property
+    def _busy_since(self) -> float | None:
+        return min(filter(None, (each.busy_since for each in self._threads)), default=None)
+
     def _monitors(self) -> list[HealthMonitor]:
         return [self.monitor, *(each.run.health for each in self.runs.values())]
 
     def _check_for_hang(self) -> None:
-        """Reports a hang to the server and to every run, since they share the thread, or clears it."""
-        since = self._thread.busy_since
+        """Reports a hang to the server and to every run, since they take turns, or clears it."""
+        since = self._busy_since
         progress = (each.training_loop.last_progress_at for each in self.runs.values())
         hung = since is not None and time.monotonic() - max([since, *progress]) > _HUNG_AFTER_S
         for monitor in self._monitors():
@@ -162,7 +170,7 @@ class RunManager:
         if time.monotonic() >= self._disk_full_until:
             try:
                 create = partial(self._factory.create, name, spaces, player)
-                return self._activate(await self._thread.run(create))
+                return self._activate(await self.side_thread.run(create))
             except StorageError as error:
                 self._disk_full_until, self._disk_problem = time.monotonic() + _DISK_FULL_S, str(error)
             except StoppingError as error:
@@ -177,6 +185,8 @@ class RunManager:
         raise RefusedError("storage", "the server cannot write to its disk; see its log")
 
     def _activate(self, built: BuiltRun) -> None:
-        active = self.runs[built.run.name] = ActiveRun(built, self._thread, self._on_update)
+        self._threads.append(thread := TrainingThread(self.side_thread.turns))
+        active = self.runs[built.run.name] = ActiveRun(built, thread, self._on_update)
         if self._closing:
+            thread.close()
             active.training_loop.close()

@@ -42,7 +42,7 @@ class TrainingLoop:
     ) -> None:
         """`on_change` is called when an update begins and when it ends, since clients need a new grant."""
         self._run, self._trainer, self._checkpointer, self._thread = run, trainer, checkpointer, thread
-        self._on_update, self._on_change = on_update, on_change
+        self._on_update, self._on_change, trainer.turns = on_update, on_change, thread.turns
         self._wakeup, self._closing = asyncio.Event(), asyncio.Event()
         self._checkpoint_wanted, self._checkpoint_done = False, asyncio.Event()
         self._checkpointed_version = 0
@@ -174,7 +174,7 @@ class TrainingLoop:
                 run, self._trainer, kind, self._warm_start_steps(demonstration_steps), self._must_yield
             )
             self._on_change()
-            update = await self._thread.run(job, urgent=kind is not Update.REPLAY)
+            update = await self._thread.run(job)
         if run.replay and kind is not None:
             run.replay.end(update, time.monotonic())
         if update is None and self._closing.is_set():
@@ -190,8 +190,7 @@ class TrainingLoop:
 
     def _must_yield(self) -> bool:
         """Whether replay should end early. The training thread calls it."""
-        waits_here = self._checkpoint_wanted or self._must_forget or self._run.progress.paused
-        return waits_here or self._thread.urgent_jobs > 0
+        return self._checkpoint_wanted or self._must_forget or self._run.progress.paused
 
     async def _write_journal(self, update: UpdateResult) -> bool:
         """Retries until the journal has the update. Returns False if the server stops first."""

@@ -41,6 +41,8 @@ class CheckpointHeader:
     settings: dict[str, str]
     tally: Counters
     real_time: RealTime | None = None
+    image_size: int = 0
+    """The longer side that the model shrinks large images to, or 0 if it shrinks none."""
 
 
 @dataclass(frozen=True)

@@ -69,7 +69,7 @@ class Demonstrations:
         self, path: Path, spaces: Spaces, trained_steps: int = 0, max_bytes: float = math.inf
     ) -> None:
         self._path, self._spaces, self._max_bytes = path, spaces, max_bytes
-        self._description = json.dumps(spaces.descriptions)
+        self._description = json.dumps(spaces.full.descriptions)
         self._lock = threading.Lock()
         self.steps = 0
         """The steps in the file, including the damaged ones."""

@@ -2,14 +2,13 @@
 
 from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import groupby
 from pathlib import Path
 
-import numpy as np
 import onnx
 import zstandard
 from google.protobuf.message import DecodeError
 
+from rl_server.storage import graph_inputs
 from rl_server.storage.data_folder import DataFolder, write_atomically
 from rl_shared.errors import Error, InputError
 from rl_shared.protocol.messages import Model
@@ -18,8 +17,6 @@ from rl_shared.spaces.description import describe
 from rl_shared.spaces.layout import Spaces
 from rl_shared.weights.manifest import KEY, Manifest
 from rl_shared.weights.replica import Floats, Replica
-
-_INPUT, _WHOLE_INPUT = "observation", "observation.whole"
 
 
 @dataclass(frozen=True)
@@ -55,33 +52,10 @@ def write(path: Path, model: Model, replica: Replica, manifest: Manifest) -> Non
 
 
 def _drop_critic_fields(graph: onnx.GraphProto, manifest: Manifest) -> Manifest:
-    """Narrows the graph's input to the fields that the actor reads, and returns the manifest that says so.
-
-    The clients' graph takes whole observations. New first nodes widen the input again, with zeros.
-    """
+    """Narrows the graph's input to the fields that the actor reads, and returns the manifest that says so."""
     spaces = manifest.training_spaces()
     hidden = fields.find(spaces.game.observation, manifest.critic_only, "critic_only")
-    runs = groupby(spaces.observations.leaves, lambda leaf: leaf.path not in hidden)
-    spans = [(read, sum(leaf.size for leaf in leaves)) for read, leaves in runs]
-    names = [f"observation.part{index}" for index in range(len(spans))]
-    for node in graph.node:
-        node.input[:] = [_WHOLE_INPUT if name == _INPUT else name for name in node.input]
-
-    def constant(name: str, values: list[int]) -> str:
-        graph.initializer.append(onnx.numpy_helper.from_array(np.array(values, np.int64), name))
-        return name
-
-    make_node, parts = onnx.helper.make_node, list(zip(names, spans, strict=True))
-    sizes = constant("observation.sizes", [size for read, size in spans if read])
-    nodes = [make_node("Split", [_INPUT, sizes], [name for name, (read, _) in parts if read], axis=1)]
-    for name, (read, size) in parts:
-        if not read:
-            nodes.append(make_node("ConstantOfShape", [constant(f"{name}.shape", [1, size])], [name]))
-    nodes += [make_node("Concat", names, [_WHOLE_INPUT], axis=1), *graph.node]
-    del graph.node[:]
-    graph.node.extend(nodes)
-    (port,) = (port for port in graph.input if port.name == _INPUT)
-    port.type.tensor_type.shape.dim[1].dim_value = sum(size for read, size in spans if read)
+    graph_inputs.leave_out(graph, spaces, hidden)
     own = describe(fields.space_without(spaces.observation, hidden))
     return replace(manifest, observation_space=own, training_space=manifest.observation_space)
 

@@ -13,6 +13,7 @@ from rl_server.storage.data_folder import PolicyFiles
 from rl_server.storage.database import DamagedError
 from rl_server.storage.journal import Journal, JournalState
 from rl_shared.errors import InputError
+from rl_shared.spaces import images
 from rl_shared.spaces.layout import Spaces
 
 _log = logging.getLogger(__name__)
@@ -20,6 +21,7 @@ _log = logging.getLogger(__name__)
 _RECORDED_PREFIXES = ("algo", "model.", "train.", "replay.", "stream.", "imitation.")
 _FIXED_PREFIXES = ("algo", "model.", "train.normalise_returns", "stream.mode")
 """The stored state is only valid under these settings. Any other setting may change between starts."""
+_KEPT_BY_EACH_POLICY = "model.image_size"
 _WHEN_ABSENT = {"model.critic_only": "[]"}
 """What a checkpoint that does not record a setting was trained with."""
 
@@ -30,6 +32,7 @@ class StoredRun:
 
     checkpoint: Checkpoint
     spaces: Spaces
+    """With images at the size that the model sees."""
     journal: JournalState | None
     """The same run's journal, at the checkpoint's version or later. If None, a new run must begin."""
 
@@ -60,6 +63,7 @@ def recover(files: PolicyFiles, settings: Settings) -> StoredRun | None:
     _check_settings(checkpoint, settings)
     header = checkpoint.header
     spaces = Spaces.described(header.observation_space, header.action_space, header.real_time)
+    spaces = images.shrink(spaces, header.image_size, settings.model.images)
     return StoredRun(checkpoint, spaces, _read_journal(files, checkpoint))
 
 
@@ -89,7 +93,9 @@ def _check_settings(checkpoint: Checkpoint, settings: Settings) -> None:
     differences = [
         f"{key} is {current[key]} now, but was {stored}"
         for key, stored in (_WHEN_ABSENT | checkpoint.header.settings).items()
-        if key.startswith(_FIXED_PREFIXES) and current.get(key, stored) != stored
+        if key.startswith(_FIXED_PREFIXES)
+        and key != _KEPT_BY_EACH_POLICY
+        and current.get(key, stored) != stored
     ]
     if differences:
         problem = f"the settings do not fit policy {checkpoint.header.policy!r} in {settings.data_dir}:"

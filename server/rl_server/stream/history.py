@@ -45,7 +45,7 @@ class History:
         self.replica = replica
         """The weights of the newest version."""
         self.encode_detour: DetourEncoder | None = None
-        """Leads towards the newest version. None in a lossless stream, and until the first update."""
+        """Leads towards the newest version. None in a lossless stream, and until a run's first update."""
         self._seed = seed
         self._keyframes = deque([keyframe])
         self._deltas: dict[int, Delta] = {}
@@ -106,7 +106,24 @@ class History:
 
         `begun` is a keyframe that the client has in part, with the number of its bytes that have been sent.
         """
+        return self._cheapest_way(version, begun)[0]
 
+    def bytes_after(self, version: int | None, begun: tuple[Keyframe, int] | None = None) -> int:
+        """Returns the size of the whole way that `after` begins."""
+        return self._cheapest_way(version, begun)[1]
+
+    def seeded(self) -> Replica:
+        """Returns the replica that keyframes start from. That is slow, and any thread may do it."""
+        return Replica.seeded(self.replica.specs, self._seed)
+
+    def rebuilder(self, version: int) -> Callable[[], Replica]:
+        """Returns a function that computes this version's replica. That is slow, and any thread may do it."""
+        newest = self.replica
+        return (lambda: newest) if version == self.version else self._from_keyframe(version)
+
+    def _cheapest_way(
+        self, version: int | None, begun: tuple[Keyframe, int] | None
+    ) -> tuple[Delta | Keyframe, int]:
         def cost(keyframe: Keyframe) -> int:
             sent = begun[1] if begun and begun[0] is keyframe else 0
             return keyframe.size - sent + self._delta_bytes_since(keyframe.version)
@@ -115,13 +132,8 @@ class History:
         if version in self._versions and (
             best.version <= version or self._delta_bytes_since(version) <= cost(best)
         ):
-            return self._deltas[version + 1]
-        return best
-
-    def rebuilder(self, version: int) -> Callable[[], Replica]:
-        """Returns a function that computes this version's replica. That is slow, and any thread may do it."""
-        newest = self.replica
-        return (lambda: newest) if version == self.version else self._from_keyframe(version)
+            return self._deltas[version + 1], self._delta_bytes_since(version)
+        return best, cost(best)
 
     def _add(self, newest: Delta, keyframe: Keyframe | None) -> int:
         size = len(wire.encode(newest))
@@ -145,7 +157,7 @@ class History:
         )
         chain = [start.data, *(self._deltas[later + 1].data for later in range(start.version, version))]
         return lambda: edits.apply(
-            Replica.seeded(specs, self._seed), (edit for data in chain for edit in delta.decode(data, specs))
+            self.seeded(), (edit for data in chain for edit in delta.decode(data, specs))
         )
 
     def _delta_bytes_since(self, version: int) -> int:

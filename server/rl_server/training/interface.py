@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from rl_server.stream.history import EncodedVersion
+from rl_server.training.turns import Turns
 from rl_shared.errors import Error
 from rl_shared.packing import Array
 from rl_shared.protocol.messages import Keyframe, Model
@@ -29,6 +30,7 @@ class PolicyInfo:
     """What a trainer reports about the policy that it has built. Immutable, so any thread may read it."""
 
     spaces: Spaces
+    """With images at the size that the model sees. Clients join with `spaces.full`."""
     model: Model
     """The ONNX graph and the tensor list that clients download."""
     replica: Replica
@@ -75,6 +77,7 @@ class TrainerInterface(Protocol):
 
     policy: PolicyInfo
     last_progress_at: float
+    turns: Turns
 
     def train(
         self,
@@ -93,6 +96,8 @@ class TrainerInterface(Protocol):
         budget_bytes: float,
         /,
     ) -> UpdateResult: ...
+
+    def values(self, fragments: Sequence[Fragment], /) -> list[float]: ...
 
     def state(self) -> dict[str, Array]: ...
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import re
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -10,7 +11,7 @@ import zstandard
 from torch import Tensor
 
 from rl_server.config.critic_only import actor_space
-from rl_server.config.settings import Settings
+from rl_server.config.settings import FirstImageModelSettings, ModelSettings, Settings
 from rl_server.storage.journal import JournalState
 from rl_server.storage.policy_file import SavedPolicy
 from rl_server.storage.recovery import StoredRun
@@ -20,12 +21,31 @@ from rl_server.training.model.embeddings import embedded_counts
 from rl_server.training.model.image_layers import is_grid
 from rl_server.training.model.onnx_export import check_graph
 from rl_server.training.model.preprocessor import InputLayout
+from rl_shared.spaces.images import shrink
+from rl_shared.spaces.layout import Spaces
 
 _log = logging.getLogger(__name__)
 
+DEFAULT_IMAGE_SIZE = 84
+
+
+def model_spaces(
+    spaces: Spaces, model: ModelSettings, source: StoredRun | SavedPolicy | None, *, is_custom: bool
+) -> Spaces:
+    """Shrinks the game's large images. Stored weights keep the size that they were trained at.
+
+    A user's module may be written for the game's own frames, so it gets those unless the setting is given.
+    """
+    size = model.image_size
+    if source is not None:
+        size = (source.checkpoint.header if isinstance(source, StoredRun) else source.manifest).image_size
+    elif size is None:
+        size = 0 if is_custom else DEFAULT_IMAGE_SIZE
+    return shrink(spaces, size, model.images)
+
 
 def with_stored_inputs(settings: Settings, source: StoredRun | SavedPolicy | None) -> Settings:
-    """Settles how the built-in model reads wide choices and grids. Stored weights have the last word."""
+    """Settles how the built-in model reads wide choices and images. Stored weights have the last word."""
     model = settings.model
     pool_grids = settings.train.replay != "off" if model.pool_grids is None else model.pool_grids
     embeddings = model.embeddings
@@ -33,10 +53,11 @@ def with_stored_inputs(settings: Settings, source: StoredRun | SavedPolicy | Non
         layout, names = _stored_bodies(source, model.images)
         if "table" in names and "embeddings.0.table" not in names and embedded_counts(layout.counts):
             embeddings = False
-        if any(name.startswith("convolutions.") for name in names) and any(
-            is_grid(x.shape) for x in layout.images
-        ):
-            pool_grids = any(name.endswith(".pooled.weight") for name in names)
+        if any(name.startswith("convolutions.") for name in names):
+            if any(is_grid(x.shape) for x in layout.images):
+                pool_grids = any(name.endswith(".pooled.weight") for name in names)
+            if not any(re.match(r"fields\.|convolutions\.\d+\.layers\.", name) for name in names):
+                model = FirstImageModelSettings(**dict(model))
     model = model.model_copy(update={"embeddings": embeddings, "pool_grids": pool_grids})
     return settings.model_copy(update={"model": model})
 
@@ -47,7 +68,8 @@ def _stored_bodies(source: StoredRun | SavedPolicy, images: str) -> tuple[InputL
         names, spaces = [*source.checkpoint.arrays], source.spaces
         bodies = ["learner.module.actor.network.body.", "learner.module.critic.body."]
     else:
-        names, spaces, bodies = [*source.manifest.tensors], source.actor_spaces, ["network.body."]
+        names, bodies = [*source.manifest.tensors], ["network.body."]
+        spaces = shrink(source.actor_spaces, source.manifest.image_size, images)
     within = {name.removeprefix(body) for name in names for body in bodies if name.startswith(body)}
     return InputLayout.of(spaces.observations.starts(), images), within
 
@@ -55,7 +77,7 @@ def _stored_bodies(source: StoredRun | SavedPolicy, images: str) -> tuple[InputL
 def load_actor(learner: Learner, saved: SavedPolicy) -> None:
     """Loads an exported actor. The critic and the optimisers stay new."""
     # Only what the actor sees must match, so the critic's own fields may come and go.
-    seen = actor_space(learner.spaces, learner.settings.model)
+    seen = actor_space(learner.spaces.full, learner.settings.model)
     if found := saved.actor_spaces.difference(seen, learner.spaces.action):
         raise ModelError("{} is {!s} in this game, but {!s} in {}".format(*found, saved.path))
     weights = {
@@ -78,7 +100,7 @@ def load_checkpoint(learner: Learner, stored: StoredRun) -> JournalState | None:
     if journal is None:
         return None
     try:
-        check_graph(zstandard.decompress(journal.model.graph), learner.module.actor)
+        check_graph(zstandard.decompress((journal.model.shrunk or journal.model).graph), learner.module.actor)
     except ModelError:
         _log.warning("Policy %r: the model's code has changed, so a new run begins.", header.policy)
         return None

@@ -1,21 +1,25 @@
 """Joins one policy's learner to its delta encoder: a batch of steps goes in, and a new version comes out."""
 
+import contextlib
 import copy
 import dataclasses
 import hashlib
 import math
 import secrets
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 
 from rl_server.config.settings import Settings
+from rl_server.storage.graph_inputs import take_full_size
 from rl_server.storage.policy_file import SavedPolicy
 from rl_server.storage.recovery import StoredRun
 from rl_server.training import footprint, restore
+from rl_server.training.algo.forward_pass import forward_pass
 from rl_server.training.algo.imitation import demonstration_batch, warm_start
 from rl_server.training.algo.learner import Algorithm, Learner, TrainResult
 from rl_server.training.algo.replay_update import finite_fragments, observe_new_play, replay_update
@@ -31,8 +35,9 @@ from rl_server.training.model.custom import CustomActor, Factory
 from rl_server.training.model.onnx_export import export_graph
 from rl_server.training.out_of_memory import naming_settings, release_frames
 from rl_server.training.parallel.distributed_learner import DistributedLearner
+from rl_server.training.turns import Turns
 from rl_shared.packing import Array, compress
-from rl_shared.protocol.messages import MAX_MEMORY, Model
+from rl_shared.protocol.messages import MAX_MEMORY, Model, ShrunkModel
 from rl_shared.rollouts.fragment import Fragment
 from rl_shared.spaces.layout import Spaces
 from rl_shared.weights.replica import MAX_WEIGHTS
@@ -43,8 +48,8 @@ _Learn = Callable[[], tuple[RolloutBatch, TrainResult]]
 class Trainer:
     """Trains one policy and encodes its versions. The training thread owns it, and its calls block.
 
-    The exceptions are `interrupt`, which any thread may call, and `state`, which a disk thread calls between
-    updates.
+    The exceptions are `interrupt`, which any thread may call, `values`, which any thread may call in its
+    turn, and `state`, which a disk thread calls between updates.
     """
 
     @naming_settings()
@@ -60,6 +65,7 @@ class Trainer:
     ) -> None:
         """Starts from nothing, an exported actor or a checkpoint, which has been trained on `steps` steps."""
         settings = restore.with_stored_inputs(settings, source)
+        spaces = restore.model_spaces(spaces, settings.model, source, is_custom=factory is not None)
         if factory is None:
             # The meta device has shapes and no storage, so a huge model is refused without being allocated.
             with torch.device("meta"):
@@ -93,6 +99,8 @@ class Trainer:
             encoder_state = restore.section(stored, "encoder.")
             self._encoder.restore(encoder_state, checkpoint_is_current=stored.checkpoint_is_current)
             self._state_pool.restore(restore.section(stored, "sample."))
+            if not self._state_pool.is_empty and settings.stream.mode != "lossless":
+                journal.history.encode_detour = self._encoder.resumed_detours(self._state_pool.sample())
 
         self.last_progress_at = -math.inf
         """When the model last ran, by `time.monotonic()`. The event loop reads it to detect a hang."""
@@ -101,10 +109,10 @@ class Trainer:
         """Whether an update has given NaN. The step that caused it is stored, so replay must avoid it."""
         self._before_update: dict[str, torch.Tensor] | None = None
         """The learner's state before an update that has neither succeeded nor been undone."""
-        self._update: Callable[..., TrainResult] = (
-            partial(distributed.update, self._heartbeat) if distributed else _run_here
-        )
-        actor.network.register_forward_pre_hook(lambda *_: self._heartbeat())
+        self._distributed, self._has_replayed = distributed, False
+        self.turns = Turns()
+        """Shared with the other policies, once the training loop has replaced it."""
+        actor.network.register_forward_pre_hook(lambda *_: self._before_forward_pass())
 
     def train(
         self,
@@ -134,6 +142,17 @@ class Trainer:
             partial(self._replay, fragments, rounds, imitation), fragments, budget_bytes
         )
         return dataclasses.replace(result, replayed=int(self.learner.module.replay.steps) - before)
+
+    def values(self, fragments: Sequence[Fragment]) -> list[float]:
+        """Returns the value of each step's observation, by the critic that has been trained last."""
+        learner, module = self.learner, self.learner.module
+        rollout = RolloutBatch(fragments, learner.spaces, learner.device)
+        predict = partial(forward_pass, rollout, module.actor, row_steps=learner.settings.model.memory_steps)
+        if module.action_critic is not None and (self._has_replayed or not module.critic.returns.count):
+            values = module.action_critic.in_reward_units(predict(module.coefficients).values[:, 0])
+        else:
+            values = predict(module.state_values).values
+        return values[rollout.is_step].tolist()
 
     @naming_settings()
     def state(self) -> dict[str, Array]:
@@ -219,14 +238,34 @@ class Trainer:
             result = self._update(replay_update, learner, rollout, self._steps, demonstrations, weight)
         return rollout, result._replace(metrics=metrics | result.metrics)
 
+    def _update(self, algorithm: Algorithm, *arguments: Any) -> TrainResult:
+        self._has_replayed = algorithm is replay_update
+        if self._distributed is None:
+            return algorithm(*arguments)
+        with self._passing_turn():
+            return self._distributed.update(self._heartbeat, algorithm, *arguments)
+
+    def _before_forward_pass(self) -> None:
+        if self.turns.is_over:
+            with self._passing_turn():
+                pass
+        self._heartbeat()
+
+    @contextlib.contextmanager
+    def _passing_turn(self) -> Iterator[None]:
+        """Keeps the random generators' states, so that an update is the same whatever runs in between."""
+        device, numpy_state = self.learner.device, np.random.get_state()
+        with torch.random.fork_rng([device] if device.type == "cuda" else []):
+            try:
+                with self.turns.passed_on():
+                    yield
+            finally:
+                np.random.set_state(numpy_state)
+
     def _heartbeat(self) -> None:
         self.last_progress_at = time.monotonic()
         if self._stopping:
             raise StoppingError
-
-
-def _run_here(algorithm: Algorithm, *arguments: Any) -> TrainResult:
-    return algorithm(*arguments)
 
 
 def _begin_stream(learner: Learner, *, untrained: bool) -> tuple[Model, FirstVersion]:
@@ -242,10 +281,13 @@ def _begin_stream(learner: Learner, *, untrained: bool) -> tuple[Model, FirstVer
     lossless = learner.settings.stream.mode == "lossless"
     first = first_version(actor.weights(), seed, seeded=comes_from_seed, lossless=lossless)
     learner.set_actor_weights(first.weights)
-    graph = compress(export_graph(actor))
-    spaces = learner.spaces
+    graph, spaces, shrunk = export_graph(actor), learner.spaces, None
+    if spaces.image_sizes:
+        graph, shrunk = take_full_size(graph, spaces), ShrunkModel(spaces.image_sizes, compress(graph))
+    weights = first.replica.specs, seed
+    full = spaces.full
     return Model(
-        *spaces.descriptions, graph, first.replica.specs, seed, actor.memory_size, spaces.real_time
+        *full.descriptions, compress(graph), *weights, actor.memory_size, full.real_time, shrunk
     ), first
 
 

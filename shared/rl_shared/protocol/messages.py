@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 
 from rl_shared.spaces.description import Description
 from rl_shared.spaces.real_time import RealTime
+from rl_shared.spaces.resizing import ImageSize
 from rl_shared.weights.replica import TensorSpec
 
 PROTOCOL = 1
@@ -31,13 +32,14 @@ class Holding:
     """Part of `Hello`: what the client already has, so that the server sends only what is missing.
 
     The client has the model of `run`. It may also have a version of the shared stream, and part of a
-    keyframe.
+    keyframe. `shrunk` says whether its model has that field.
     """
 
     run: bytes
     version: int | None = None
     checksum: bytes = b""
     begun: Begun | None = None
+    shrunk: bool = False
 
 
 @dataclass(frozen=True)
@@ -56,8 +58,9 @@ class Acknowledged:
 class Hello:
     """The client's first message on each connection. It authenticates the client and names a policy to join.
 
-    `receipts`, `detours`, `pulses` and `confirmations` opt in to those messages, and `late_steps` to sending
-    steps that are no longer fresh. With `probing` set, the client joins no policy and only measures the link.
+    `receipts`, `detours`, `previews`, `pulses` and `confirmations` opt in to those messages, and `late_steps`
+    to sending steps that are no longer fresh. `images` offers to shrink images and to code them lossily. With
+    `probing` set, the client joins no policy and only measures the link.
     """
 
     protocol: int
@@ -77,6 +80,16 @@ class Hello:
     confirmations: bool = False
     real_time: RealTime | None = None
     late_steps: bool = False
+    images: bool = False
+    previews: bool = False
+
+
+@dataclass(frozen=True)
+class ShrunkModel:
+    """Part of `Model`: the sizes that the model shrinks images to, and a graph that takes them so."""
+
+    sizes: tuple[ImageSize, ...]
+    graph: bytes
 
 
 @dataclass(frozen=True)
@@ -90,6 +103,7 @@ class Model:
     seed: bytes
     memory: int = 0
     real_time: RealTime | None = None
+    shrunk: ShrunkModel | None = None
 
 
 @dataclass(frozen=True)
@@ -109,6 +123,7 @@ class Welcome:
     retry_s: float = 0.0
     confirmations: bool = False
     late_steps: bool = False
+    lossy_images: bool = False
 
 
 @dataclass(frozen=True)
@@ -140,13 +155,16 @@ class Detour:
     """Coarser edits that the server sends to one client whose connection is too slow for the shared deltas.
 
     They give an approximation of this version. They apply to the client's last detour or, if `fork` is set,
-    to its last version of the shared stream.
+    to its last version of the shared stream. A `preview` stands in during a long download, and the first one
+    may apply to the seeded replica instead.
     """
 
     version: int
     checksum: bytes
     data: bytes
     fork: bool = False
+    preview: bool = False
+    from_seed: bool = False
 
 
 @dataclass(frozen=True)

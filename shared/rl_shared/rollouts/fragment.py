@@ -2,12 +2,14 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
 from rl_shared.errors import ProtocolError
 from rl_shared.packing import Array, PlaneReader, compress, decompress, to_planes
-from rl_shared.rollouts import image_codec
+from rl_shared.rollouts import observation_codec
+from rl_shared.rollouts.observation_codec import EXACT
 from rl_shared.spaces.layout import Spaces
 
 MAX_BYTES = 24 << 20
@@ -44,6 +46,8 @@ class Fragment:
     """[steps, choices], true where a choice was legal."""
     memory: Array
     """[memory size]: the model's recurrent state before the first step. It is empty if the model has none."""
+    quality: int = EXACT
+    """The lowest quality at which any of its pictures has travelled."""
 
     @property
     def steps(self) -> int:
@@ -52,6 +56,16 @@ class Fragment:
     @property
     def nbytes(self) -> int:
         return sum(value.nbytes for value in vars(self).values() if isinstance(value, np.ndarray))
+
+
+class Summary(NamedTuple):
+    """A fragment's place in its episode, and the sum of its rewards. Any thread may read it."""
+
+    episode: int
+    start: int
+    steps: int
+    terminated: bool
+    total: float
 
 
 def joined_masks(fragments: Sequence[Fragment]) -> Array | None:
@@ -64,18 +78,20 @@ def joined_masks(fragments: Sequence[Fragment]) -> Array | None:
     return np.concatenate(masks) if choices else None
 
 
-def encode(fragments: Sequence[Fragment], spaces: Spaces) -> bytes:
-    """Encodes fragments as the compressed data of one upload. docs/protocol.md gives the format."""
+def encode(fragments: Sequence[Fragment], spaces: Spaces, quality: int = EXACT) -> bytes:
+    """Encodes fragments as the compressed data of one upload. docs/protocol.md gives the format.
+
+    Below the quality `EXACT`, pictures lose detail.
+    """
     if not fragments:
         return b""
     headers = [(f.episode, f.start, f.steps, f.version, f.terminated, f.masks is not None) for f in fragments]
     observations = np.concatenate([f.observations for f in fragments])
     choices, numbers = np.hsplit(np.concatenate([f.actions for f in fragments]), [spaces.actions.branches])
-    fields = zip(spaces.observations.leaves, spaces.observations.fields, strict=True)
     columns = [
         np.array([len(fragments)], np.uint32),
         np.array(headers, np.uint32),
-        *(part for leaf, name in fields for part in image_codec.pack(observations[name], leaf)),
+        *observation_codec.pack(observations, spaces.observations, quality),
         choices.astype(np.int32),
         numbers,
         np.concatenate([f.rewards for f in fragments]),
@@ -91,15 +107,9 @@ def decode(data: bytes, spaces: Spaces, memory_size: int) -> list[Fragment]:
     if not data:
         return []
     reader = PlaneReader(decompress(data, MAX_BYTES))
-    count = int(reader.take(np.uint32, 1)[0])
-    headers = reader.take(np.uint32, count, 6).astype(np.int64)
+    headers, action_layout = _read_headers(reader), spaces.actions
     lengths, masked = headers[:, 2], headers[:, 5] != 0
-    steps = int(lengths.sum())
-    if not 1 <= steps <= MAX_STEPS or not lengths.all():
-        raise ProtocolError(f"an upload holds 1 to {MAX_STEPS} steps, and each fragment at least one")
-    observation_layout, action_layout = spaces.observations, spaces.actions
-    if (steps + count) * observation_layout.dtype.itemsize > MAX_BYTES:
-        raise ProtocolError(f"the observations of an upload may take {MAX_BYTES:,} bytes once unpacked")
+    count, steps = len(headers), int(lengths.sum())
     if masked.any() and not action_layout.choices:
         raise ProtocolError("Box actions have no masks")
 
@@ -107,10 +117,8 @@ def decode(data: bytes, spaces: Spaces, memory_size: int) -> list[Fragment]:
         # The parts are copied, because a view of one short fragment would keep the whole upload in memory.
         return [part.copy() for part in np.split(column, np.cumsum(rows)[:-1])]
 
-    fields = [
-        image_codec.unpack(reader, steps + count, leaf).view(np.uint8) for leaf in observation_layout.leaves
-    ]
-    observations = split(np.hstack(fields).view(observation_layout.dtype)[:, 0], lengths + 1)
+    records, quality = observation_codec.unpack(reader, steps + count, spaces.observations, MAX_BYTES)
+    observations = split(records, lengths + 1)
     samples = (
         reader.take(np.int32, steps, action_layout.branches),
         reader.take(np.float32, steps, action_layout.numbers),
@@ -129,9 +137,35 @@ def decode(data: bytes, spaces: Spaces, memory_size: int) -> list[Fragment]:
             *(observations[i], actions[i], rewards[i], log_probs[i]),
             masks=masks[i] if masked[i] else None,
             memory=memories[i].copy(),
+            quality=quality,
         )
         for i, (episode, start, _, version, terminated, _) in enumerate(headers.tolist())
     ]
+
+
+def summaries(data: bytes, spaces: Spaces, memory_size: int) -> list[Summary]:
+    """Describes an upload's fragments without decoding their observations. May raise `ProtocolError`."""
+    headers = _read_headers(PlaneReader(planes := decompress(data, MAX_BYTES)))
+    lengths, masked = headers[:, 2], headers[:, 5] != 0
+    steps = int(lengths.sum())
+    # Only arrays of known sizes follow the rewards, so those are found from the end.
+    tail = 8 * steps + int(lengths[masked].sum()) * spaces.actions.choices + 4 * len(headers) * memory_size
+    rewards = PlaneReader(planes[-tail:]).take(np.float32, steps)
+    with np.errstate(invalid="ignore"):
+        totals = np.add.reduceat(rewards.astype(np.float64), lengths.cumsum() - lengths)
+    return [
+        Summary(episode, start, length, terminated != 0, total)
+        for (episode, start, length, _, terminated, _), total in zip(
+            headers.tolist(), totals.tolist(), strict=True
+        )
+    ]
+
+
+def _read_headers(reader: PlaneReader) -> Array:
+    headers = reader.take(np.uint32, int(reader.take(np.uint32, 1)[0]), 6).astype(np.int64)
+    if not (1 <= headers[:, 2].sum() <= MAX_STEPS and headers[:, 2].all()):
+        raise ProtocolError(f"an upload holds 1 to {MAX_STEPS} steps, and each fragment at least one")
+    return headers
 
 
 def invalid_reason(fragment: Fragment, spaces: Spaces) -> str | None:

@@ -1,9 +1,22 @@
-"""Decides from its shape whether a part of an observation is an image, and where its channels are."""
+"""Decides which parts of an observation are images, which are pictures, and how far to shrink them."""
 
-from rl_shared.spaces.layout import Leaf
+import re
+from collections.abc import Iterator
+from dataclasses import replace
 
+import numpy as np
+
+from rl_shared.packing import Array
+from rl_shared.spaces.layout import Leaf, ObservationLayout, Spaces, can_shrink
+from rl_shared.spaces.resizing import ImageSize, resize
+
+PICTURE_RANGES = (0.0, 1.0), (0.0, 255.0), (-1.0, 1.0), (-0.5, 0.5)
+"""The bounds that colours are usually scaled to."""
+_NAMES_OF_DATA = re.compile(
+    r"categor|class|depth|label|mask|segment|semantic|(?<![a-z])(id|seg|tile)s?(?![a-z])"
+)
 _SMALLEST_SIDE = 5
-_SMALLEST_GREY_SIDE = 16
+SMALLEST_GREY_SIDE = 16
 """A 2D array with a shorter side than this is more often a table of features than an image."""
 
 
@@ -21,7 +34,7 @@ def channels_last(leaf: Leaf, setting: str = "auto") -> bool | None:
     ):
         return None
     if len(shape) == 2:
-        return False if min(shape) >= _SMALLEST_GREY_SIDE else None
+        return False if min(shape) >= SMALLEST_GREY_SIDE else None
     first, middle, last = shape[-3:]
     if setting != "auto":
         return setting == "channels_last"
@@ -29,3 +42,52 @@ def channels_last(leaf: Leaf, setting: str = "auto") -> bool | None:
     # axes holds the channels.
     is_last = first == middle or (middle != last and last <= first)
     return is_last if min(middle, first if is_last else last) >= _SMALLEST_SIDE else None
+
+
+def is_picture(leaf: Leaf) -> bool:
+    """Whether an image holds colours, which may be blended, and not categories or distances.
+
+    Its bounds must be those of colours, and its name must not say otherwise.
+    """
+    if not leaf.is_box or _NAMES_OF_DATA.search(" ".join(map(str, leaf.path)).lower()):
+        return False
+    bounds = float(leaf.space.low.min()), float(leaf.space.high.max())
+    return bounds in PICTURE_RANGES if leaf.dtype.kind == "f" else bounds == (0, 255)
+
+
+def shrink(spaces: Spaces, longest: int, setting: str = "auto") -> Spaces:
+    """Shrinks each image that has a side above `longest`. If that is 0, nothing is shrunk.
+
+    Every cell of a board or a table may matter, so one that is no picture stays whole unless it also has more
+    cells than a square of that side.
+    """
+    return spaces.shrunk([*_sizes_within(spaces, longest, setting)] if longest else [])
+
+
+def _sizes_within(spaces: Spaces, longest: int, setting: str) -> Iterator[ImageSize]:
+    for index, leaf in enumerate(spaces.observations.leaves):
+        if (is_last := channels_last(leaf, setting)) is None or spaces.source_of(leaf)[0]:
+            continue
+        height, width = sides = leaf.shape[-3:-1] if is_last else leaf.shape[-2:]
+        scaled = (max(round(side * longest / max(sides)), min(side, SMALLEST_GREY_SIDE)) for side in sides)
+        size = ImageSize(index, is_last, next(scaled), next(scaled), is_picture(leaf))
+        if max(sides) > longest and (size.averaged or height * width > longest**2) and can_shrink(leaf, size):
+            yield size
+
+
+def converted(record: bytes, old: ObservationLayout, new: ObservationLayout) -> bytes:
+    """Converts one observation between two layouts that differ only in the sizes of their images."""
+    values, parts = np.frombuffer(record, old.dtype)[0], []
+    for name, before, after in zip(old.fields, old.leaves, new.leaves, strict=True):
+        parts.append(at_size_of(after, values[name].reshape(before.shape), before.shrunk_to).tobytes())
+    return b"".join(parts)
+
+
+def at_size_of(leaf: Leaf, images: Array, present: ImageSize | None) -> Array:
+    """Resizes images for the leaf. `present` is their size now, or None if they have not been shrunk."""
+    if leaf.shrunk_to is not None:
+        return resize(images, leaf.shrunk_to)
+    if present is None:
+        return images
+    height, width = (leaf.shape[axis] for axis in present.axes)
+    return resize(images, replace(present, height=height, width=width))

@@ -4,7 +4,7 @@ No object here changes after it is constructed, so any thread may read one.
 """
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import accumulate
@@ -27,6 +27,7 @@ from rl_shared.spaces.description import (
     listed_values,
 )
 from rl_shared.spaces.real_time import RealTime
+from rl_shared.spaces.resizing import ImageSize
 
 MAX_OBSERVATION_BYTES = 8_000_000
 """The limit on one observation. A one-step fragment holds two observations, and must fit in one upload."""
@@ -34,6 +35,8 @@ MAX_DESCRIPTION_BYTES = 1_500_000
 """The limit on both descriptions, which must fit in a `Hello`. Only per-element bounds come near it."""
 MAX_VOCABULARY = 1 << 24
 """The most values of one discrete element of an observation. A float32 holds each index exactly."""
+MIN_IMAGE_ELEMENTS = 256
+"""A Box with fewer elements than this is never shrunk, and is uploaded as a plain column."""
 MAX_CHOICES = 1 << 20
 MAX_OUTPUTS = 1 << 17
 UNBOUNDED = 1e9
@@ -48,7 +51,10 @@ class Leaf:
         self.shape: tuple[int, ...] = space.shape
         self.size = math.prod(self.shape)
         self.frame_shape = self.shape
-        """The shape without the axis that `RealTime` stacks on, if it has added one."""
+        """The shape that the game hands over, before any stacking or shrinking."""
+        self.full_shape = self.shape
+        """The shape before any shrinking."""
+        self.shrunk_to: ImageSize | None = None
         self.is_box, self.is_binary = isinstance(space, Box), isinstance(space, MultiBinary)
         self.counts = _counts(space).astype(np.int64).ravel()
         """[size]: how many values each element can take. It is empty for a Box."""
@@ -89,6 +95,16 @@ def assemble(space: Space[Any], value_at: Callable[[Path], Any], path: Path = ()
     if isinstance(space, Tuple):
         return tuple(assemble(part, value_at, (*path, i)) for i, part in enumerate(space.spaces))
     return value_at(path)
+
+
+def with_parts(space: Space[Any], replacements: Mapping[Path, Space[Any]], path: Path = ()) -> Space[Any]:
+    """Returns the space with other leaves at these paths."""
+    if not isinstance(space, Dict | Tuple):
+        return replacements.get(path, space)
+    parts: list[Any] = [
+        (key, with_parts(part, replacements, (*path, key))) for key, part, _ in children(space, "")
+    ]
+    return Dict(parts) if isinstance(space, Dict) else Tuple(part for _, part in parts)
 
 
 class ObservationLayout:
@@ -162,10 +178,13 @@ class Spaces:
     """
 
     observation: Space[Any]
-    """What the model sees, which includes the frames and actions that `real_time` stacks."""
+    """What the model sees, with the frames and actions that `real_time` stacks, and with shrunk images."""
     action: Space[Any]
     real_time: RealTime | None = None
     _game: "Spaces | None" = field(default=None, repr=False, compare=False)
+    image_sizes: tuple[ImageSize, ...] = ()
+    """The images that have been shrunk."""
+    _full: "Spaces | None" = field(default=None, repr=False, compare=False)
     descriptions: tuple[Description, Description] = field(init=False, repr=False, compare=False)
     observations: ObservationLayout = field(init=False, repr=False, compare=False)
     actions: ActionLayout = field(init=False, repr=False, compare=False)
@@ -215,14 +234,49 @@ class Spaces:
             leaf.frame_shape = stacked.source_of(leaf)[1].shape
         return stacked
 
+    def shrunk(self, sizes: Sequence[ImageSize]) -> "Spaces":
+        """Returns the spaces of a model that sees these images smaller. Raises if the sizes do not fit."""
+        if not sizes:
+            return self
+        boxes, own = {}, self.observations.leaves
+        for size in sizes:
+            if not (size.leaf < len(own) and can_shrink(own[size.leaf], size)):
+                raise ProtocolError(f"the observation has no image that can be shrunk to {size}")
+            is_action, leaf = self.source_of(own[size.leaf])
+            if is_action or len(leaf.shape) < -size.axes[0] or leaf.path in boxes:
+                raise ProtocolError(f"{own[size.leaf].name} cannot be shrunk to {size}")
+            shape, box = size.applied_to(leaf.shape), leaf.space
+            boxes[leaf.path] = Box(
+                np.full(shape, box.low.min()), np.full(shape, box.high.max()), shape, box.dtype
+            )
+        small = Spaces(with_parts(self.game.observation, boxes), self.action).with_real_time(self.real_time)
+        small = replace(small, image_sizes=tuple(sizes), _full=self)
+        for leaf, full in zip(small.observations.leaves, own, strict=True):
+            leaf.frame_shape, leaf.full_shape = full.frame_shape, full.shape
+        for size in sizes:
+            leaf = small.observations.leaves[size.leaf]
+            leaf.shrunk_to = small.source_of(leaf)[1].shrunk_to = size
+        return small
+
+    @property
+    def image_size(self) -> int:
+        """The longer side of the images that have been shrunk, or 0 if there are none."""
+        return max((max(each.height, each.width) for each in self.image_sizes), default=0)
+
+    @property
+    def full(self) -> "Spaces":
+        """The spaces before any shrinking, which are those that clients join with."""
+        return self._full or self
+
     @property
     def game(self) -> "Spaces":
         """The spaces of what the game hands over, before any stacking."""
         return self._game or self
 
     def source_of(self, leaf: Leaf) -> tuple[bool, Leaf]:
-        """For a leaf of a stacked observation, returns whether it stacks actions, and the game's leaf."""
-        assert self.real_time is not None
+        """For a leaf of the observation, returns whether it stacks actions, and the game's leaf."""
+        if self.real_time is None or self._game is None:
+            return False, leaf
         own = self.game.observation
         if leaf.path[:1] == (self.real_time.actions_key(own),):
             return True, self.actions.by_path[leaf.path[1:]]
@@ -271,6 +325,14 @@ class Spaces:
             raise InputError(
                 f"observation_space[{MASK_KEY!r}] has {entries} entries, but needs {actions.mask_needs}"
             )
+
+
+def can_shrink(leaf: Leaf, size: ImageSize) -> bool:
+    """Whether the leaf is a Box that uploads treat as an image, and is at least this high and wide."""
+    if not leaf.is_box or math.prod(leaf.full_shape) < MIN_IMAGE_ELEMENTS or len(leaf.shape) < -size.axes[0]:
+        return False
+    sides = zip(size.axes, (size.height, size.width), strict=True)
+    return all(0 < side <= leaf.full_shape[axis] for axis, side in sides)
 
 
 def _require_size(what: str, size: int, minimum: int, maximum: int) -> None:

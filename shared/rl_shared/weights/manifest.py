@@ -37,6 +37,8 @@ class Manifest:
     """The names of the fields that only the critic saw."""
     training_space: Description | None = None
     """The observation space with those fields, if there are any."""
+    image_size: int = 0
+    """The longer side that the graph shrinks large images to, or 0 if it shrinks none."""
 
     def training_spaces(self) -> Spaces:
         """Returns the spaces that clients joined the policy with."""

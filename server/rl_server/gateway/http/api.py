@@ -1,18 +1,15 @@
 """The admin's routes. Each is async, so that FastAPI runs it on the event loop, which owns the state."""
 
 import asyncio
-from collections.abc import AsyncIterator
 from typing import Annotated, Any
 
 from fastapi import APIRouter, Depends, HTTPException, Query, Request, Response
-from fastapi.responses import StreamingResponse
 from prometheus_client import CONTENT_TYPE_LATEST
 
-from rl_server.gateway.http import prometheus, schemas
+from rl_server.gateway.http import episode_api, prometheus, schemas
 from rl_server.gateway.http.admin_guard import AdminGuard
-from rl_server.gateway.listener import AcceptedSocket
+from rl_server.gateway.http.paced import paced_response
 from rl_server.gateway.state import AppState
-from rl_server.gateway.uplink import ClientUplink
 from rl_server.runs.active_run import ActiveRun
 from rl_server.runs.factory import DEFAULT_POLICY
 from rl_server.status import Limits, LostClient, Status
@@ -102,19 +99,11 @@ def routes(state: AppState) -> APIRouter:
         except FileNotFoundError:
             why = "no version has been evaluated" if best else "the policy is not on disk"
             raise HTTPException(404, f"{why} yet") from None
-        if (socket := state.listener.socket_for(request.scope)) is None:
-            return Response()
-        state.listener.lift_limits(socket)
         name = active.files.latest.parent.name + ("-best" if best else "")
-        headers = {
-            "Content-Disposition": f'attachment; filename="{name}.onnx"',
-            "Content-Length": str(len(data)),
-            "Content-Encoding": "identity",
-            "Connection": "close",
-        }
-        return StreamingResponse(
-            _paced(data, ClientUplink(uplink), socket), headers=headers, media_type=_BINARY
-        )
+        headers = {"Content-Disposition": f'attachment; filename="{name}.onnx"'}
+        return paced_response(state, request, data, _BINARY, headers)
+
+    episode_api.add_routes(router, state, named)
 
     @router.get("/metrics", response_class=Response, responses={200: {"content": {"text/plain": {}}}})
     async def prometheus_metrics() -> Response:
@@ -124,11 +113,3 @@ def routes(state: AppState) -> APIRouter:
         return Response(page, media_type=CONTENT_TYPE_LATEST)
 
     return router
-
-
-async def _paced(data: bytes, uplink: ClientUplink, socket: AcceptedSocket) -> AsyncIterator[bytes]:
-    end = 0
-    while chunk := data[end : (end := end + uplink.frame_bytes())]:
-        await socket.wait_until_writable()
-        await uplink.wait_to_send(len(chunk), catching_up=True)
-        yield chunk

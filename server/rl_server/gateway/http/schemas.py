@@ -53,6 +53,39 @@ class Cleared(Schema):
     steps: int
 
 
+class Episode(Schema):
+    """A training episode in the stored play."""
+
+    id: str
+    first_step: int
+    end_step: int
+    """One more than the index of its last stored step."""
+    total: float
+    """The sum of its stored rewards."""
+    is_whole: bool
+    """Whether it is over, and every step is there."""
+    images: list[str]
+    """The names of the first four images in its observations."""
+    fps: float | None
+    """The policy's steps per second, if its first client gave them."""
+    page_steps: int
+    """How many steps /api/episode/steps gives at once."""
+
+
+class Steps(Schema):
+    """Consecutive steps of an episode. Each list has one entry for each step that is stored."""
+
+    steps: list[int]
+    """Their indices in the episode."""
+    rewards: list[float | None]
+    values: list[float | None]
+    """What the critic now expects from each step on, in the game's reward units."""
+    actions: dict[str, list[float | None]]
+    """Up to 24 elements of the action, by name. A Box's are as drawn, with its bounds at -1 and 1."""
+    fields: dict[str, list[float | None]]
+    """Up to 24 elements of the observation that are not part of an image, by name."""
+
+
 class Failure(Schema):
     """A request that did not work."""
 

@@ -5,6 +5,7 @@ matters most at that moment. So a slow client costs no memory, and is never sent
 """
 
 import enum
+from dataclasses import replace
 
 from rl_server import status
 from rl_server.gateway.ws.upload_job import UploadJob
@@ -25,6 +26,7 @@ from rl_shared.protocol.messages import (
     Upload,
     Welcome,
 )
+from rl_shared.rollouts.observation_codec import has_pictures
 from rl_shared.spaces.description import build
 from rl_shared.spaces.real_time import RealTime
 
@@ -59,11 +61,20 @@ class Session:
         """The cap that the client asks for."""
         self._run, self._sends_receipts, self.meter = run, hello.receipts, LinkMeter()
         holding = hello.holding
-        if holding and (holding.run != run.id or run.stream.history.contradicts(holding)):
+        shrinks = hello.images and run.policy.model.shrunk is not None
+        # A client that has been upgraded may hold a model that lacks the graph for shrunk images.
+        if holding and (
+            holding.run != run.id or run.stream.history.contradicts(holding) or shrinks > holding.shrunk
+        ):
             holding = None
         self._turn, self._welcome = Turn.WELCOME, _welcome(run, hello, other_clients, with_model=not holding)
         self.weights = WeightSender(
-            run.stream, run.progress, self.meter, holding, takes_detours=hello.detours
+            run.stream,
+            run.progress,
+            self.meter,
+            holding,
+            takes_detours=hello.detours,
+            takes_previews=hello.previews,
         )
         self.uploads = UploadReceiver(
             run,
@@ -147,11 +158,13 @@ class Session:
             steps_received=uploads.steps_received,
             steps_dropped=dict(uploads.steps_dropped),
             steps_skipped=uploads.steps_skipped,
+            frame_quality=uploads.frame_quality,
         )
 
 
 def _welcome(run: Run, hello: Hello, other_clients: int, *, with_model: bool) -> Welcome:
     train, model = run.settings.train, run.policy.model
+    model = model if hello.images else replace(model, shrunk=None)
     return Welcome(
         PROTOCOL,
         run.id,
@@ -163,12 +176,13 @@ def _welcome(run: Run, hello: Hello, other_clients: int, *, with_model: bool) ->
         retry_s=other_clients * _RETRY_SLOT_S,
         confirmations=hello.confirmations,
         late_steps=hello.late_steps and run.replay is not None,
+        lossy_images=hello.images and has_pictures(run.policy.spaces.observations),
     )
 
 
 def _check_spaces(hello: Hello, run: Run) -> None:
     given = (None if each is None else build(each) for each in (hello.observation_space, hello.action_space))
-    difference = run.policy.spaces.difference(*given)
+    difference = run.policy.spaces.full.difference(*given)
     asked, stored = hello.real_time or RealTime(), run.policy.spaces.real_time or RealTime()
     # Stacked spaces that match are enough, since a game may stack by its own means.
     if not difference and (hello.observation_space or asked.is_met_by(stored)):

@@ -17,6 +17,7 @@ from rl_server.runs.run import Run
 from rl_server.storage.demonstrations import StoreFullError
 from rl_shared.errors import ProtocolError, RefusedError
 from rl_shared.protocol.messages import Acknowledged, Confirmation, Grant, Upload
+from rl_shared.rollouts.observation_codec import EXACT
 
 _log = logging.getLogger(__name__)
 
@@ -71,6 +72,7 @@ class UploadReceiver:
         self.steps_dropped: Counter[str] = Counter()
         self.steps_skipped: dict[str, int] = {}
         """The steps that the client says it has never uploaded, by reason."""
+        self.frame_quality = EXACT
         self.invalid_reason: str | None = None
         """What was wrong with the last invalid fragment."""
         self.confirmations: deque[Confirmation] = deque(maxlen=_MAX_UNSENT_CONFIRMATIONS)
@@ -115,6 +117,8 @@ class UploadReceiver:
         if queued and (writer := self._run.intake.replay_writer):
             writer.put(Record(self._client, queued, upload.data))
         self._count_play_time(queued, now, late=upload.late)
+        if result.played and not upload.late:
+            self.frame_quality = result.played[0].fragment.quality
         for outcome in upload.outcomes:
             self._run.stats.add_outcome(outcome, self._run.stream.version)
 

@@ -5,6 +5,7 @@ import enum
 from collections.abc import Callable
 from typing import NamedTuple
 
+from rl_server.gateway.ws.previews import Previews
 from rl_server.runs.progress import Progress
 from rl_server.stream.history import EncodedVersion
 from rl_server.stream.weight_stream import WeightStream
@@ -26,6 +27,8 @@ class State(enum.Enum):
     DETOUR     -> REJOINING   its link is fast enough to catch up, or training has finished
     REJOINING  -> DETOUR      its link has slowed again
     REJOINING  -> SHARED      the shared stream has reached its detour's version
+
+    A client that is playing a preview counts as REJOINING.
     """
 
     SHARED = enum.auto()
@@ -41,6 +44,8 @@ class DetourJob(NamedTuple):
 
     version: int
     encode: Callable[[], EncodedVersion]
+    preview: bool = False
+    from_seed: bool = False
 
 
 class _SentDetour(NamedTuple):
@@ -64,6 +69,7 @@ class WeightSender:
         holding: Holding | None,
         *,
         takes_detours: bool,
+        takes_previews: bool = False,
     ) -> None:
         """`holding` is what the client says that it has already."""
         self._history, self._budget, self._progress = stream.history, stream.budget, progress
@@ -71,6 +77,7 @@ class WeightSender:
         self.version = holding.version if holding and self._history.knows(holding) else None
         """The last version of the shared stream that the client has been sent in full."""
         self._detour: _SentDetour | None = None
+        self._previews = Previews(wanted=takes_detours and takes_previews and not self.is_up_to_date)
         self._partial: _PartialKeyframe | None = None
         begun = holding.begun if holding else None
         if begun and (keyframe := self._history.keyframe(begun.version)) and begun.received < keyframe.size:
@@ -79,15 +86,17 @@ class WeightSender:
     @property
     def state(self) -> State:
         """The state follows from the link's measured rate, so it is worked out whenever it is needed."""
-        history, rate = self._history, self._meter.rate
-        may_detour = self._takes_detours and history.encode_detour is not None and not self._progress.finished
+        history, rate, may_detour = self._history, self._meter.rate, self._may_detour
         if self._detour is not None:
-            return State.DETOUR if may_detour and not self._can_catch_up() else State.REJOINING
+            return (
+                State.DETOUR
+                if may_detour and not (self._previews.have_begun or self._can_catch_up())
+                else State.REJOINING
+            )
         if not may_detour or rate is None or self.version is None:
             return State.SHARED
         is_behind = history.oldest <= self.version <= history.version - 2
-        has_memory = (len(self._budget.detours) + 1) * history.replica.size <= _MAX_DETOUR_WEIGHTS
-        return State.DETOUR if is_behind and rate < self._budget.stream_rate and has_memory else State.SHARED
+        return State.DETOUR if is_behind and rate < self._budget.stream_rate else State.SHARED
 
     @property
     def has_detour(self) -> bool:
@@ -111,12 +120,24 @@ class WeightSender:
 
     def next_message(self) -> Delta | Keyframe | DetourJob:
         """Call it only when `has_message` is true."""
-        return self._detour_job() if self.state is State.DETOUR else self._next_shared()
+        if self.state is State.DETOUR:
+            return self._detour_job(self._budget.budget_bytes(self._meter.rate))
+        if (rate := self._meter.rate) and self._may_detour:
+            is_outdated = self._detour is not None and self._detour.version < self._history.version
+            if self._previews.is_due(
+                self._history.bytes_after(self.version, self._partial), rate, is_outdated=is_outdated
+            ):
+                return self._detour_job(self._previews.budget_bytes(rate))._replace(preview=True)
+        weights = self._next_shared()
+        self._previews.note_download(len(weights.data), is_complete=self.is_up_to_date)
+        return weights
 
     def finish_detour(self, job: DetourJob, encoded: EncodedVersion) -> Detour:
         """Returns the message for an encoded detour."""
         fork, self._detour = self._detour is None, _SentDetour(job.version, encoded.replica)
-        return Detour(job.version, encoded.replica.checksum, encoded.data, fork)
+        if job.preview:
+            self._previews.note_preview(len(encoded.data))
+        return Detour(job.version, encoded.replica.checksum, encoded.data, fork, job.preview, job.from_seed)
 
     def note_arrival(self, at: float) -> None:
         """Records that the oldest unconfirmed message has arrived, and reports the link's rate."""
@@ -126,6 +147,17 @@ class WeightSender:
 
     def close(self) -> None:
         self._budget.forget(self)
+
+    @property
+    def _may_detour(self) -> bool:
+        history, others = self._history, len(self._budget.detours) - (self in self._budget.detours)
+        has_memory = (others + 1) * history.replica.size <= _MAX_DETOUR_WEIGHTS
+        return (
+            self._takes_detours
+            and history.encode_detour is not None
+            and not self._progress.finished
+            and has_memory
+        )
 
     def _next_shared(self) -> Delta | Keyframe:
         """Returns the next delta, or the next chunk of a keyframe."""
@@ -158,11 +190,14 @@ class WeightSender:
     def _can_catch_up(self) -> bool:
         return (self._meter.rate or 0) > _CATCH_UP_MARGIN * self._budget.stream_rate
 
-    def _detour_job(self) -> DetourJob:
-        history, last = self._history, self._detour
-        encode, budget_bytes = history.encode_detour, self._budget.budget_bytes(self._meter.rate)
+    def _detour_job(self, budget_bytes: float) -> DetourJob:
+        history, last, encode = self._history, self._detour, self._history.encode_detour
         assert encode is not None
-        assert self.version is not None
-        base = history.rebuilder(self.version) if last is None else lambda: last.replica
+        shared = None if self.version is None or self.version < history.oldest else self.version
+        first_base = history.seeded if last or shared is None else history.rebuilder(shared)
         self._budget.detours.add(self)
-        return DetourJob(history.version, lambda: encode(base(), budget_bytes))
+        return DetourJob(
+            history.version,
+            lambda: encode(last.replica if last else first_base(), budget_bytes),
+            from_seed=not last and shared is None,
+        )

@@ -20,7 +20,7 @@ from rl_shared.packing import Array
 from rl_shared.rollouts.fragment import Fragment, joined_masks
 from rl_shared.spaces.layout import Spaces
 
-_CHUNK_FLOATS, _MAX_CHUNK_SLOTS = 1 << 23, 4096
+_CHUNK_FLOATS, _MAX_CHUNK_SLOTS = 1 << 21, 4096
 
 
 class Rows(NamedTuple):

@@ -17,7 +17,7 @@ One update takes these steps:
 import copy
 import math
 import threading
-from functools import partial
+from functools import cache, partial
 from typing import NamedTuple
 
 import torch
@@ -116,6 +116,19 @@ class Encoder:
         self._rate.restore(state["rate"].tolist(), evaluate_last_delta=checkpoint_is_current)
         if len(state) > 1:
             self._before_previous = {name: state[f"earlier.{name}"] for name in self._previous}
+
+    def resumed_detours(self, sample: StateSample) -> DetourEncoder:
+        """Returns a detour encoder for the version that a stored run goes on from, until its next update."""
+        weights, damping, step_size = self._previous, self._rate.damping, self._rate.step_size
+
+        @cache
+        def target() -> Target:
+            with self._detour_lock:
+                return self._detour_coder.make_target(weights, sample)
+
+        return lambda replica, budget_bytes: self._encode_detour(
+            target(), damping, step_size, replica, budget_bytes
+        )
 
     def _encode_detour(
         self, target: Target, damping: float, step_size: float, replica: Replica, budget_bytes: float

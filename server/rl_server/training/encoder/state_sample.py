@@ -89,7 +89,14 @@ class StatePool:
                 length: (new + [stored[at] for at in torch.randperm(len(stored))])[:capacity]
             }
             fresh += new[:renewed]
-        return StateSample.of(fresh, 1), StateSample.of([*chain(*self._segments.values())], self._groups)
+        return StateSample.of(fresh, 1), self.sample()
+
+    @property
+    def is_empty(self) -> bool:
+        return not any(self._segments.values())
+
+    def sample(self) -> StateSample:
+        return StateSample.of([*chain(*self._segments.values())], self._groups)
 
     def state(self) -> dict[str, Tensor]:
         """Returns the tensors that a checkpoint stores for the pool."""

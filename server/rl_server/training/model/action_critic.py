@@ -60,12 +60,14 @@ class ActionCritic(nn.Module):
             inputs = critic.body.width + actor.network.body.width + remembered
         else:
             layout = actor.preprocessor.layout.joined(critic.preprocessor.layout)
-            self.body, inputs = bounded_built_in(layout, settings, remembered, layer_norm=True), width
+            self.body = bounded_built_in(layout, settings, remembered, layer_norm=True)
+            inputs = self.body.width
         self.head: nn.Module = nn.Identity()
         if own_actor is not None or isinstance(self.body, CustomCritic):
             inputs += own_actor.width if own_actor else 0
             self.head = nn.Sequential(dense(inputs, width), nn.LayerNorm(width), nn.ReLU())
-        self.last = dense(width, self.size, gain=0.01)
+            inputs = width
+        self.last = dense(inputs, self.size, gain=0.01)
         logit_columns = np.array(own_actor.logit_columns if own_actor else [], np.int64)
 
         low, high = _sample_bounds(actions)

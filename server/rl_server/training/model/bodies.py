@@ -46,6 +46,9 @@ class BuiltIn(nn.Module):
 
     Each image goes through its own convolutions, and each wide choice through its vocabulary's embedding.
     Dense layers then read those outputs, the numbers and the other choices, which are one-hot.
+
+    An image gives those layers thousands of inputs, among which a few other fields would be lost. So beside
+    an image the other fields also get dense layers of their own, whose features follow the rest.
     """
 
     one_hot: Tensor
@@ -59,7 +62,7 @@ class BuiltIn(nn.Module):
         """`extra` is the width of further inputs to the first dense layer, such as a memory's output."""
         super().__init__()
         hidden, counts = settings.hidden, layout.counts
-        stacks = [image_layers(image.shape, pool_grids=bool(settings.pool_grids)) for image in layout.images]
+        stacks = [image_layers(image.shape, settings) for image in layout.images]
         self.convolutions = nn.ModuleList(stack for stack, _ in stacks)
         vocabularies = embedded_counts(counts) if settings.embeddings else []
         if len(vocabularies) > _MAX_VOCABULARIES:
@@ -86,7 +89,10 @@ class BuiltIn(nn.Module):
             nn.Sequential(nn.LayerNorm(width), nn.ReLU()) if layer_norm else activation for width in hidden
         )
         self.rest = nn.ModuleList(dense(a, b, 2**0.5 if stacks else 1.0) for a, b in pairwise(hidden))
-        self.width = hidden[-1]
+        self.fields = None
+        if stacks and (layout.numbers or layout.choices) and not settings.has_first_image_layers:
+            self.fields = BuiltIn(layout._replace(images=[]), settings, layer_norm=layer_norm)
+        self.width = hidden[-1] * (1 if self.fields is None else 2)
 
     def forward(self, inputs: Preprocessed, *extra: Tensor) -> BodyOutput:
         terms = []
@@ -102,6 +108,8 @@ class BuiltIn(nn.Module):
         features: Tensor = first_activation(sum(terms[1:], terms[0]))
         for layer, activation in zip(self.rest, activations, strict=True):
             features = activation(layer(features))
+        if self.fields is not None:
+            features = torch.cat([features, self.fields(inputs._replace(images=[])).features], dim=1)
         return BodyOutput(features)
 
 

@@ -5,8 +5,11 @@ import math
 import torch
 from torch import Tensor, nn
 
+from rl_server.config.settings import ModelSettings
+
+_MAX_FIRST_CELLS, _MAX_STRIDE = 512, 8
+"""The first convolution's stride leaves about this many cells, so the time hardly depends on the shape."""
 _LARGE_IMAGE_SIDE = 48
-"""If both sides of an image have at least this many pixels, the first convolution has a stride of 4."""
 _MAX_CELLS = 100
 """Feature maps are halved down to this many cells, so the model's size hardly depends on the image's."""
 _MAX_GRID_CELLS = 256
@@ -20,11 +23,28 @@ def is_grid(shape: tuple[int, int, int]) -> bool:
     return shape[1] * shape[2] <= _MAX_GRID_CELLS
 
 
-def image_layers(shape: tuple[int, int, int], *, pool_grids: bool) -> tuple[nn.Module, int]:
+def image_layers(shape: tuple[int, int, int], settings: ModelSettings) -> tuple[nn.Module, int]:
     """Returns the layers for an image of these channels, height and width, and their output width."""
-    if pool_grids and is_grid(shape):
+    if settings.pool_grids and is_grid(shape):
         return PooledGrid(*shape), _POOLED + math.prod(shape)
-    return _convolutions(*shape)
+    _, height, width = shape
+    if settings.has_first_image_layers:
+        return _convolutions(*shape, first_stride=4 if min(height, width) >= _LARGE_IMAGE_SIDE else 1)
+    stride = min(math.ceil(math.sqrt(height * width / _MAX_FIRST_CELLS)), _MAX_STRIDE, height, width)
+    layers, features = _convolutions(*shape, first_stride=stride)
+    return ChannelsLast(layers), features
+
+
+class ChannelsLast(nn.Module):
+    """Runs convolutions with the channels last in memory, which is faster. Its network's thread owns it."""
+
+    def __init__(self, layers: nn.Module) -> None:
+        super().__init__()
+        self.layers = layers
+
+    def forward(self, image: Tensor) -> Tensor:
+        features: Tensor = self.layers(image.contiguous(memory_format=torch.channels_last))
+        return features
 
 
 class PooledGrid(nn.Module):
@@ -72,7 +92,7 @@ def _convolution(
     return layer
 
 
-def _convolutions(channels: int, height: int, width: int) -> tuple[nn.Sequential, int]:
+def _convolutions(channels: int, height: int, width: int, *, first_stride: int) -> tuple[nn.Sequential, int]:
     sides, layers = [height, width], list[nn.Module]()
 
     def add(outputs: int, strides: tuple[int, int]) -> None:
@@ -81,7 +101,7 @@ def _convolutions(channels: int, height: int, width: int) -> tuple[nn.Sequential
         layers.extend((_convolution(channels, outputs, kernel, strides), nn.ReLU()))
         channels, sides = outputs, [math.ceil(n / stride) for n, stride in zip(sides, strides, strict=True)]
 
-    add(16, (4, 4) if min(sides) >= _LARGE_IMAGE_SIDE else (1, 1))
+    add(16, (first_stride, first_stride))
     while math.prod(sides) > _MAX_CELLS:
         add(32, (2 if sides[0] > 4 else 1, 2 if sides[1] > 4 else 1))
     add(32, (1, 1))

@@ -28,6 +28,7 @@ from rl_server.training.algo.rollout_batch import RolloutBatch, Rows
 from rl_server.training.model.actor_critic import DivergedError
 from rl_server.training.parallel import cluster
 from rl_server.training.parallel.worker import Job, JobResult, LearnerWorker, Progress, to_arrays, to_tensors
+from rl_server.training.turns import Turns
 from rl_shared.errors import Error
 
 _log = logging.getLogger(__name__)
@@ -44,7 +45,7 @@ class LearnerGroupError(Error):
 
 
 class DistributedLearner:
-    """Starts, watches and replaces the workers, which all policies share. The training thread owns it."""
+    """Starts, watches and replaces the workers, which run one update of any policy at a time."""
 
     def __init__(self, size: int, *, on_gpus: bool) -> None:
         self.workers: list[status.Learner] = []
@@ -52,6 +53,7 @@ class DistributedLearner:
         self._size, self._on_gpus = size, on_gpus
         self._group: Any = None
         self._placement: Any = None
+        self._turns = Turns()
 
     def update(
         self,
@@ -77,11 +79,13 @@ class DistributedLearner:
             demonstrations=demonstrations.fragments if demonstrations else (),
             imitation_weight=imitation_weight,
         )
-        try:
-            results = self._run(job, heartbeat)
-        except LearnerGroupError as error:
-            _log.warning("Replacing the learners, and doing the update again: %s", error)
-            results = self._run(job, heartbeat)
+        with self._turns.taken():
+            heartbeat()  # The server may have begun to stop while this update waited.
+            try:
+                results = self._run(job, heartbeat)
+            except LearnerGroupError as error:
+                _log.warning("Replacing the learners, and doing the update again: %s", error)
+                results = self._run(job, heartbeat)
         first = results[0]
         learner.restore(to_tensors(first.state, learner.device))
         metrics = {name: statistics.fmean(each.metrics[name] for each in results) for name in first.metrics}

@@ -104,4 +104,9 @@ export class Charts {
     }
     for (const { chart, keys } of this.#plots) chart.setData([across, ...keys.map((key) => series[key])]);
   }
+
+  // Puts every chart's cursor on this place of the horizontal axis.
+  point(across) {
+    for (const { chart } of this.#plots) chart.setCursor({ left: chart.valToPos(across, "x"), top: 0 });
+  }
 }

@@ -3,6 +3,7 @@ import { element } from "./dom.js";
 import { count, rate, tenths, time } from "./format.js";
 
 const WINDOW_S = 30;
+const POOR_QUALITY = 30;
 const COLUMNS = [...document.querySelectorAll("thead th")].slice(2).map((heading) => heading.textContent);
 const REASONS = {
   stale: "too old",
@@ -59,6 +60,7 @@ function row(client, policy) {
     [bits("bytes_sent")],
     [bits("bytes_received")],
     [rate(client.link_bps)],
+    [client.frame_quality < 100 ? `quality ${client.frame_quality}` : "exact", client.frame_quality < POOR_QUALITY],
     [
       lost.map(([where, counts]) => `${where}: ${formatDropReasons(counts)}`).join("\n") || "none",
       "invalid" in client.steps_dropped,

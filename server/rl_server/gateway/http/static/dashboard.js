@@ -10,6 +10,7 @@ import { callApi, resetSpentBytes, silentSince, waitForNextPoll } from "./link.j
 const charts = new Charts(byId("charts"), chartsBySteps);
 const score = new Charts(byId("score"), scoreChart);
 const histories = new Map();
+let viewer; // Its code is fetched when the first episode is asked for.
 let status, shownName, pollFailure, noticeTimer;
 let [lastAsked, lastAnswered] = [0, 0];
 
@@ -33,6 +34,7 @@ async function show() {
   const name = names.includes(chosen) ? chosen : names[0];
   const hasSwitched = name !== shownName;
   shownName = name;
+  if (hasSwitched) viewer?.closeEpisode();
   showFrame(names);
   if (name === undefined) return;
   if (!histories.has(name)) histories.set(name, new History(name));
@@ -78,6 +80,7 @@ function showPolicy(policy) {
   byId("download").href = `api/export?${query()}`;
   Object.assign(byId("download-best"), { href: `api/export?${query({ best: true })}`, hidden: !policy.best });
   update(byId("tiles"), tiles(policy));
+  byId("watch").hidden = !policy.steps_stored;
   const lost = ofPolicy(status.lost_clients, shownName);
   update(byId("clients"), clientRows(ofPolicy(status.clients, shownName), lost, policy));
   byId("forget").hidden = !lost.length;
@@ -155,6 +158,14 @@ byId("forget").onclick = (event) =>
     await callApi(`lost-clients?${query()}`, "DELETE");
     return "The lost clients are off the list.";
   });
+
+for (const button of document.querySelectorAll("[data-which]")) {
+  button.onclick = () =>
+    runAction(button, async () => {
+      viewer ??= await import("./episode.js");
+      await viewer.openEpisode(shownName, button.dataset.which);
+    });
+}
 
 byId("limits").onsubmit = (event) => {
   event.preventDefault();

@@ -36,11 +36,18 @@ export async function callApi(path, method = "GET", body = undefined) {
   const headers = { "Content-Type": "application/json", "X-Dashboard": "1" };
   const [response, text] = await fetchText(`api/${path}`, { method, headers, body: JSON.stringify(body) });
   if (response.status === 401) location.reload();
-  spentBytes += OVERHEAD_BYTES + Number(response.headers.get("Content-Length") ?? text.length);
+  // The server paces an episode's steps itself, so they need not delay the next poll.
+  if (!path.startsWith("episode/")) spentBytes += OVERHEAD_BYTES + Number(response.headers.get("Content-Length") ?? text.length);
   // A reverse proxy that cannot reach the server answers with a page of its own.
   const answer = response.headers.get("Content-Type") === "application/json" ? JSON.parse(text) : null;
   if (!response.ok) throw new Error(answer?.detail ?? `the answer was HTTP ${response.status}`);
   return answer;
+}
+
+export async function fetchPicture(path) {
+  const response = await fetch(`api/${path}`).catch(() => Promise.reject(new Error("the server cannot be reached")));
+  if (!response.ok) throw new Error((await response.json().catch(() => null))?.detail ?? `the answer was HTTP ${response.status}`);
+  return createImageBitmap(await response.blob());
 }
 
 // Called after the first load, whose bytes should not delay the next poll.
