@@ -118,6 +118,24 @@ def pong():
     return atari("Pong")
 
 
+def doom(scenario):
+    """320 x 240 colour frames and a number, such as health. Four of Doom's tics make a step of 0.11 s."""
+    from vizdoom import gymnasium_wrapper
+
+    gymnasium.register_envs(gymnasium_wrapper)
+    return gymnasium.make(f"Vizdoom{scenario}-v1", frame_skip=4)
+
+
+def doom_basic():
+    """Step sideways until the monster is ahead, and shoot it."""
+    return doom("Basic")
+
+
+def doom_health():
+    """Walk over health kits on a floor that hurts. Standing still scores 284, and surviving 2,100."""
+    return doom("HealthGathering")
+
+
 def nature_cnn(observation_space, action_space):
     from torch import nn
 

@@ -2,21 +2,27 @@
 
 The clock advances by a fixed time for each played step, and during an update by the CPU time that the update
 takes. The game plays on with its old version until the update is over. So a run has the lag and the compute
-of a real one, without the waiting. There is no network: uploads and deltas are encoded and decoded, and take
-no time.
+of a real one, without the waiting. Uploads and deltas are encoded and decoded. Deltas take no time, and
+neither do uploads unless the game's link has a speed.
 """
 
+import math
 import tempfile
 import time
+from collections import deque
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 
+from rl_client.buffer.steps import to_fragments
+from rl_client.sync.frame_quality import FrameQuality
 from rl_server import config
 from rl_server.replay.replay import Replay
 from rl_server.replay.schedule import Update
 from rl_server.replay.store import ReplayStore
 from rl_shared.protocol import wire
+from rl_shared.rollouts import fragment
 from rl_shared.rollouts.joining import join_consecutive
 from rl_shared.spaces.layout import Spaces
 from tests.support.learners import Loop
@@ -26,9 +32,34 @@ EVALUATION_SEED = 1_000_000
 """Evaluations use this seed and the next few, and training never does."""
 
 
+class SlowUplink:
+    """Carries one upload after another, with frames of the quality that the client's rate control chooses."""
+
+    def __init__(self, bps):
+        self.qualities, self.bytes_sent = [], 0
+        self._rate, self._on_the_way, self._free_at = bps / 8, deque(), 0.0
+        self._frames = FrameQuality()
+        self._frames.welcome(takes_lossy=True)
+
+    def send(self, loop, steps_so_far, now):
+        steps = loop.outbox.take(10**6)
+        behind = sum(each.steps for _, fragments in self._on_the_way for each in fragments)
+        self._frames.note_play(now, steps_so_far, has_late_steps=False)
+        encode = partial(fragment.encode, to_fragments(steps, loop.spaces), loop.spaces)
+        data = self._frames.fit(encode, len(steps), behind, self._rate)
+        self._free_at = max(self._free_at, now) + len(data) / self._rate
+        self._on_the_way.append((self._free_at, fragment.decode(data, loop.spaces, loop.policy.memory_size)))
+        self.qualities.append(self._frames.quality)
+        self.bytes_sent += len(data)
+
+    def receive(self, now):
+        while self._on_the_way and self._on_the_way[0][0] <= now:
+            yield from ((b"", each) for each in self._on_the_way.popleft()[1])
+
+
 class RealTimeRun:
-    def __init__(self, make_env, seed, assignments, step_s=STEP_S):
-        self._step_s = step_s
+    def __init__(self, make_env, seed, assignments, step_s=STEP_S, upload_bps=math.inf):
+        self._step_s, self.uplink = step_s, SlowUplink(upload_bps) if upload_bps < math.inf else None
         self._make_env, self._env = make_env, make_env()
         spaces = Spaces(self._env.observation_space, self._env.action_space)
         defaults = config.load()
@@ -45,6 +76,8 @@ class RealTimeRun:
         self._upload_steps = round((5 if memory else 1) / step_s)
         self.steps = self.replayed = self.stream_bytes = 0
         self.learner_s = 0.0
+        self.versions = []
+        """Each version's message size and metrics."""
         self._waiting, self._update, self._done_at = [], None, 0.0
         self._observation, self._info = self._env.reset(seed=seed)
         self._episode = self._loop.episode()
@@ -52,9 +85,14 @@ class RealTimeRun:
     def play_until(self, steps):
         while self.steps < steps:
             self._step()
-            if self.steps % self._upload_steps == 0:
+            now, is_upload_due = self.steps * self._step_s, self.steps % self._upload_steps == 0
+            if self.uplink is not None:
+                if is_upload_due:
+                    self.uplink.send(self._loop, self.steps, now)
+                self._waiting += self.uplink.receive(now)
+            elif is_upload_due:
                 self._waiting += self._loop.upload()
-            self._learn(self.steps * self._step_s)
+            self._learn(now)
 
     def wait(self, seconds):
         """Lets the learner go on while the game is stopped. The game cannot be played after that."""
@@ -81,8 +119,9 @@ class RealTimeRun:
         if now < self._done_at:
             return
         if self._update is not None:
-            self._loop.apply(self._update)
-            self.stream_bytes += len(wire.encode(self._loop.last))
+            metrics = self._loop.apply(self._update)
+            self.versions.append(metrics | {"bytes": len(wire.encode(self._loop.last))})
+            self.stream_bytes += self.versions[-1]["bytes"]
             self._update = None
         waiting = sum(each.steps for _, each in self._waiting)
         if self._replay is None:
@@ -126,4 +165,5 @@ def greedy_score(make_env, start, episodes):
         while not over:
             observation, reward, terminated, truncated, info = env.step(act(observation, info))
             total, over = total + reward, terminated or truncated
+    env.close()
     return float(total / episodes)

@@ -1,10 +1,20 @@
+import importlib.util
+import io
 import os
 import re
+import shutil
+import signal
+import subprocess
 from pathlib import Path
+
+import numpy as np
+import pytest
+from PIL import Image
 
 from rl_client import ExportedPolicy
 from rl_server.storage.data_folder import DataFolder
 from rl_shared.protocol.link import Link
+from tests.support.prerequisites import require
 from tests.support.programs import run, started
 from tests.support.server import TOKEN
 from tests.support.waiting import bounded_by_steps, eventually
@@ -38,6 +48,34 @@ def test_the_pygame_game_trains(serve):
     with started(*example("paddle.py", server), env=os.environ | {"SDL_VIDEODRIVER": "dummy"}):
         eventually(lambda: server.get("/api/status")["policies"] and server.policy("paddle")["version"])
     assert "caught" in server.policy("paddle")["metrics"]
+
+
+@pytest.fixture
+def display():
+    """The name of a virtual display that only this test uses."""
+    require(shutil.which("Xvfb"), "a virtual display", "apt-get install xvfb")
+    require(all(map(importlib.util.find_spec, ("mss", "pynput"))), "mss and pynput", "pip install mss pynput")
+    command = "Xvfb", "-displayfd", "1", "-screen", "0", "800x640x24", "-nolisten", "tcp", "-noreset"
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as xvfb:
+        yield f":{xvfb.stdout.readline().strip()}"
+        xvfb.terminate()
+
+
+def test_the_window_is_seen_in_its_colours_and_scored_from_the_screen(serve, display):
+    server, environment = serve(), os.environ | {"DISPLAY": display, "SDL_AUDIODRIVER": "dummy"}
+    with started(*example("window.py", server), env=environment) as bot:
+        # Without a key press, the only point to be had is the crash that ends a game.
+        while (score := int(bot.stdout.readline().split()[-1])) < 2:
+            pass
+        bot.send_signal(signal.SIGINT)
+        assert bot.wait() == 0
+    best = "/api/episode?policy=aliens&which=best"
+    eventually(lambda: server.policy("aliens")["steps_stored"] and server.get(best)["total"] == score)
+    with server.open(f"/api/episode/frames?policy=aliens&id={server.get(best)['id']}&count=1") as response:
+        frame = np.asarray(Image.open(io.BytesIO(response.read())).convert("RGB"))
+    (sky_red, _, sky_blue), (ground_red, _, ground_blue) = frame[[40, -2]].mean(axis=1)
+    assert sky_blue > sky_red + 10
+    assert ground_red > ground_blue + 20
 
 
 def test_the_readmes_snippet_trains(serve):
