@@ -13,7 +13,6 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
-import zstandard
 
 from benchmarks import results, stream_report
 from benchmarks.games import GAMES
@@ -24,7 +23,7 @@ from rl_server.training.algo.rollout_batch import RolloutBatch
 from rl_server.training.encoder.coder import DeltaCoder
 from rl_server.training.encoder.first_version import as_tensors
 from rl_server.training.encoder.state_sample import StateSample
-from rl_shared.packing import to_planes
+from rl_shared.packing import compress, to_planes
 from rl_shared.protocol import wire
 from rl_shared.spaces.layout import Spaces
 from tests.support.learners import CPU, Loop
@@ -50,7 +49,7 @@ def baselines(before: dict[str, torch.Tensor], after: dict[str, torch.Tensor]) -
         return torch.cat([each.flatten() for each in weights.values()]).bfloat16().view(torch.int16).numpy()
 
     count = sum(each.numel() for each in after.values())
-    changed = zstandard.compress(to_planes([bfloat16(before) ^ bfloat16(after)]), 3)
+    changed = compress(to_planes([bfloat16(before) ^ bfloat16(after)]))
     return {"float32": 4 * count, "int8": count + 4 * len(after), "bfloat16 XOR + zstd": len(changed)}
 
 

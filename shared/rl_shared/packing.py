@@ -6,32 +6,40 @@ then compresses well.
 """
 
 import math
+import sys
 from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
-import zstandard
 from numpy.typing import DTypeLike, NDArray
 
 from rl_shared.errors import ProtocolError
+
+if sys.version_info >= (3, 14):
+    from compression import zstd
+else:
+    from backports import zstd
 
 Array = NDArray[Any]
 
 
 def compress(data: bytes) -> bytes:
     # Small payloads are the common case, and on them the slow level costs about a millisecond.
-    return zstandard.compress(data, 15 if len(data) < 16_384 else 3)
+    return zstd.compress(data, 15 if len(data) < 16_384 else 3)
 
 
-def decompress(data: bytes, max_bytes: int) -> bytes:
+def decompress(data: bytes, max_bytes: int = 1 << 31) -> bytes:
     """Decompresses a zstd frame. Raises `ProtocolError` if it is damaged or would exceed `max_bytes`."""
     try:
-        size = zstandard.frame_content_size(data)
-        if not 0 <= size <= max_bytes:
+        size, decompressor = zstd.get_frame_info(data).decompressed_size, zstd.ZstdDecompressor()
+        if size is None or size > max_bytes:
             raise ProtocolError(f"a zstd frame must state its size, here at most {max_bytes} bytes")
-        return zstandard.decompress(data)
-    except zstandard.ZstdError as error:
+        content = decompressor.decompress(data, max_length=size + 1)
+    except zstd.ZstdError as error:
         raise ProtocolError(f"damaged zstd frame: {error}") from error
+    if not decompressor.eof or len(content) != size:
+        raise ProtocolError("damaged zstd frame: its content does not have the size that it states")
+    return content
 
 
 def to_planes(arrays: Iterable[Array]) -> bytes:

@@ -156,9 +156,10 @@ def test_a_failed_update_is_counted_and_shown_and_training_goes_on(serve, join, 
 def test_stopping_the_server_ends_an_update_that_has_long_to_go(serve, join):
     server, before = serve("train.epochs=1000", "train.minibatch_size=1"), set(threading.enumerate())
     play_until(join(server), lambda: server.policy()["state"] == "training")
-    (trainer,) = (thread for thread in set(threading.enumerate()) - before if "trainer" in thread.name)
+    trainers = [thread for thread in set(threading.enumerate()) - before if "trainer" in thread.name]
+    assert trainers
     server.stop()
-    eventually(lambda: not trainer.is_alive())
+    eventually(lambda: not any(each.is_alive() for each in trainers))
 
 
 def upload(sequence=1, **fields):

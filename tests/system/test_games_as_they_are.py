@@ -1,6 +1,5 @@
 """`rl-client play` and `Client` on games that nobody wrote for them, through a real server."""
 
-import sys
 
 import gym.spaces as old
 import numpy as np
@@ -8,6 +7,7 @@ import pytest
 from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tuple
 
 from rl_client import Client, InputError, Shrink
+from rl_client.envs import registry
 from rl_shared.protocol.link import Link
 from rl_shared.spaces.layout import Spaces
 from tests.support import zoo
@@ -154,11 +154,11 @@ def test_an_id_is_found_in_the_installed_package_that_registers_it(
         (info / "top_level.txt").write_text(package)
         (info / "entry_points.txt").write_text(plugins)
     monkeypatch.syspath_prepend(tmp_path)
-    monkeypatch.setitem(sys.modules, "vizdoom", None)
+    monkeypatch.setitem(registry._KNOWN_PACKAGES, "Maze", ("maze-game", "maze_game.ids"))
     server = serve()
     assert [play(server, each) for each in ("Doors-5x-v0", "MiniDoor/Hall-v1")] == [0, 0]
     eventually(lambda: server.policy()["episodes"] == 4)
-    for env_id, advice in ("Gate-v3", "as in my_module:Gate-v3"), ("VizdoomBasic-v1", "pip install vizdoom"):
+    for env_id, advice in ("Gate-v3", "as in my_module:Gate-v3"), ("MazeRun-v1", "pip install maze-game"):
         assert play(server, env_id) == 1
         assert advice in capsys.readouterr().err
 

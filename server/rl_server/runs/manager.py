@@ -63,11 +63,12 @@ class RunManager:
             thread.close()
         for each in self.runs.values():
             each.training_loop.close()
+        self.side_thread.turns.close()
         deadline = time.monotonic() + _STOP_S
         while self.is_training_thread_busy and time.monotonic() < deadline:
             await asyncio.sleep(0.05)
         if self.is_training_thread_busy:
-            _log.error("The training thread does not stop. Its policy will go on from its last checkpoint.")
+            _log.error("A training thread does not stop. Its policy will go on from its last checkpoint.")
             return
         tasks = [task for each in self.runs.values() for task in each.tasks]
         for failure in filter(None, await asyncio.gather(*tasks, return_exceptions=True)):

@@ -5,12 +5,12 @@ from functools import cached_property
 from pathlib import Path
 
 import onnx
-import zstandard
 from google.protobuf.message import DecodeError
 
 from rl_server.storage import graph_inputs
 from rl_server.storage.data_folder import DataFolder, write_atomically
 from rl_shared.errors import Error, InputError
+from rl_shared.packing import decompress
 from rl_shared.protocol.messages import Model
 from rl_shared.spaces import fields
 from rl_shared.spaces.description import describe
@@ -39,7 +39,7 @@ class SavedPolicy:
 
 def write(path: Path, model: Model, replica: Replica, manifest: Manifest) -> None:
     """Writes the model's graph, with its weight inputs turned into initialisers that hold the replica."""
-    standalone, weights = onnx.load_from_string(zstandard.decompress(model.graph)), replica.floats()
+    standalone, weights = onnx.load_from_string(decompress(model.graph)), replica.floats()
     graph = standalone.graph
     inputs = [port for port in graph.input if port.name not in weights]
     del graph.input[:]

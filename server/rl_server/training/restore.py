@@ -7,7 +7,6 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import torch
-import zstandard
 from torch import Tensor
 
 from rl_server.config.critic_only import actor_space
@@ -21,6 +20,7 @@ from rl_server.training.model.embeddings import embedded_counts
 from rl_server.training.model.image_layers import is_grid
 from rl_server.training.model.onnx_export import check_graph
 from rl_server.training.model.preprocessor import InputLayout
+from rl_shared.packing import decompress
 from rl_shared.spaces.images import shrink
 from rl_shared.spaces.layout import Spaces
 
@@ -100,7 +100,7 @@ def load_checkpoint(learner: Learner, stored: StoredRun) -> JournalState | None:
     if journal is None:
         return None
     try:
-        check_graph(zstandard.decompress((journal.model.shrunk or journal.model).graph), learner.module.actor)
+        check_graph(decompress((journal.model.shrunk or journal.model).graph), learner.module.actor)
     except ModelError:
         _log.warning("Policy %r: the model's code has changed, so a new run begins.", header.policy)
         return None

@@ -21,7 +21,7 @@ class Turns:
         self._changed = threading.Condition()
         self._queue: deque[int] = deque()
         """The thread whose turn it is, and then those that wait."""
-        self._began = 0.0
+        self._began, self._is_closed = 0.0, False
 
     @property
     def is_over(self) -> bool:
@@ -47,18 +47,24 @@ class Turns:
             if had_turn:
                 self._acquire()
 
+    def close(self) -> None:
+        """Ends all waiting, so that a thread which has hung cannot keep the others from stopping.
+
+        Call it once their jobs have been told to stop.
+        """
+        with self._changed:
+            self._is_closed = True
+            self._changed.notify_all()
+
     def _acquire(self) -> None:
         with self._changed:
             self._queue.append(threading.get_ident())
-            self._changed.wait_for(self._is_own_turn)
+            self._changed.wait_for(lambda: self._is_closed or self._queue[0] == threading.get_ident())
             self._began = time.monotonic()
 
     def _release(self) -> bool:
         with self._changed:
-            if had_turn := self._is_own_turn():
-                self._queue.popleft()
+            if had_turn := threading.get_ident() in self._queue:
+                self._queue.remove(threading.get_ident())
                 self._changed.notify_all()
             return had_turn
-
-    def _is_own_turn(self) -> bool:
-        return bool(self._queue) and self._queue[0] == threading.get_ident()

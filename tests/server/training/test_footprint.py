@@ -18,7 +18,7 @@ from tests.support.learners import CPU, Loop, learner, settings
 from tests.support.models import Doing
 from tests.support.server import Server
 
-SCREEN = Spaces(Box(0, 255, (100, 100), np.uint8), Discrete(2))
+SCREEN = Spaces(Box(0, 255, (50, 50, 4), np.uint8), Discrete(2))
 
 
 @pytest.fixture

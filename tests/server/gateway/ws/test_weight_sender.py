@@ -4,6 +4,7 @@ import math
 
 import pytest
 
+from rl_server.gateway.ws.previews import Previews
 from rl_server.gateway.ws.weight_sender import CHUNK_BYTES, State
 from rl_server.stream.link_budget import LinkBudget
 from rl_shared.errors import ProtocolError
@@ -187,7 +188,8 @@ def carry_one(pair):
     pair.server_reads()
 
 
-def test_a_joiner_slower_than_the_stream_finishes_one_keyframe_and_then_takes_a_detour():
+def test_a_slow_joiner_without_previews_finishes_one_keyframe_and_then_takes_a_detour(monkeypatch):
+    monkeypatch.setattr(Previews, "is_due", lambda *_, **__: False)
     pair = late_joiner()
     pair.slow_link()
     while pair.client.policy is None:
