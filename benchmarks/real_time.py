@@ -58,7 +58,9 @@ class SlowUplink:
 
 
 class RealTimeRun:
-    def __init__(self, make_env, seed, assignments, step_s=STEP_S, upload_bps=math.inf):
+    def __init__(self, make_env, seed, assignments, step_s=STEP_S, upload_bps=math.inf, core_share=1.0):
+        """The learner gets `core_share` of one core."""
+        self._core_share = core_share
         self._step_s, self.uplink = step_s, SlowUplink(upload_bps) if upload_bps < math.inf else None
         self._make_env, self._env = make_env, make_env()
         spaces = Spaces(self._env.observation_space, self._env.action_space)
@@ -76,8 +78,7 @@ class RealTimeRun:
         self._upload_steps = round((5 if memory else 1) / step_s)
         self.steps = self.replayed = self.stream_bytes = 0
         self.learner_s = 0.0
-        self.versions = []
-        """Each version's message size and metrics."""
+        self.weights, self.versions = self._loop.trainer.policy.parameters, []
         self._waiting, self._update, self._done_at = [], None, 0.0
         self._observation, self._info = self._env.reset(seed=seed)
         self._episode = self._loop.episode()
@@ -136,7 +137,7 @@ class RealTimeRun:
         replay, trainer, new = self._replay, self._loop.trainer, join_consecutive(received)
 
         def clock():
-            return now + time.process_time() - started
+            return now + (time.process_time() - started) / self._core_share
 
         if replay is not None:
             replay.schedule.begin(kind, new_steps, now)
@@ -146,14 +147,15 @@ class RealTimeRun:
         else:
             self._update = update = trainer.replay(new, replay.rounds(self.steps, clock, lambda: False))
         self._done_at = clock()
-        self.learner_s, self.replayed = self.learner_s + self._done_at - now, self.replayed + update.replayed
+        self.learner_s += (self._done_at - now) * self._core_share
+        self.replayed += update.replayed
         if replay is not None:
             replay.schedule.end(
                 update.replayed,
                 self._done_at - now,
                 len(update.encoded.data),
                 self._done_at,
-                update.metrics["encode_s"],
+                update.metrics["encode_s"] / self._core_share,
             )
 
 

@@ -142,7 +142,7 @@ def test_a_dead_trainer_turns_health_red_and_the_status_says_why(fault, serve, j
     assert server.health() is True
     with monkeypatch.context() as patch:
         if fault == "dies":
-            patch.setattr(Inbox, "take", lambda _: 1 / 0)
+            patch.setattr(Inbox, "finish", lambda *_, **__: 1 / 0)
         else:
             patch.setattr(Trainer, "train", lambda *_: (fault == "fails" or thaw.wait()) and 1 / 0)
         eventually(lambda: play(client, 20) or server.health() == 503)

@@ -98,7 +98,7 @@ def _convolutions(channels: int, height: int, width: int, *, first_stride: int) 
     def add(outputs: int, strides: tuple[int, int]) -> None:
         nonlocal channels, sides
         kernel = (2 * strides[0] + 1, 2 * strides[1] + 1) if max(strides) > 2 else (3, 3)
-        layers.extend((_convolution(channels, outputs, kernel, strides), nn.ReLU()))
+        layers.extend((_convolution(channels, outputs, kernel, strides), nn.ReLU(inplace=True)))
         channels, sides = outputs, [math.ceil(n / stride) for n, stride in zip(sides, strides, strict=True)]
 
     add(16, (first_stride, first_stride))

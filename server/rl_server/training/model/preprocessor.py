@@ -86,8 +86,12 @@ class Normaliser(nn.Module):
         self.clips = bool(adapts.any())
 
     def forward(self, features: Tensor) -> Tensor:
+        mean, scale = self.mean, torch.exp(-self.log_std)
+        if features.dim() > 2 and not torch.compiler.is_exporting():
+            # Broadcasting over a few channels that come last in memory is several times as slow as this.
+            mean, scale = (torch.empty_like(features[:1]).copy_(each) for each in (mean, scale))
         # This works in place, because on a batch of images each new tensor costs as much as a convolution.
-        scaled = (features - self.mean).mul_(torch.exp(-self.log_std))
+        scaled = (features - mean).mul_(scale)
         return scaled.clamp_(-self.CLIP, self.CLIP) if self.clips else scaled
 
     def plan_move(self, moments: RunningMeanStd) -> Callable[[float], None] | None:
