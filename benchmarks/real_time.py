@@ -6,7 +6,6 @@ of a real one, without the waiting. Uploads and deltas are encoded and decoded. 
 neither do uploads unless the game's link has a speed.
 """
 
-import math
 import tempfile
 import time
 from collections import deque
@@ -20,7 +19,7 @@ from rl_client.sync.frame_quality import FrameQuality
 from rl_server import config
 from rl_server.replay.replay import Replay
 from rl_server.replay.schedule import Update
-from rl_server.replay.store import ReplayStore
+from rl_server.replay.store import Record, ReplayStore
 from rl_shared.protocol import wire
 from rl_shared.rollouts import fragment
 from rl_shared.rollouts.joining import join_consecutive
@@ -32,36 +31,39 @@ EVALUATION_SEED = 1_000_000
 """Evaluations use this seed and the next few, and training never does."""
 
 
-class SlowUplink:
+class Uplink:
     """Carries one upload after another, with frames of the quality that the client's rate control chooses."""
 
     def __init__(self, bps):
-        self.qualities, self.bytes_sent = [], 0
+        self.qualities = []
         self._rate, self._on_the_way, self._free_at = bps / 8, deque(), 0.0
         self._frames = FrameQuality()
         self._frames.welcome(takes_lossy=True)
 
     def send(self, loop, steps_so_far, now):
         steps = loop.outbox.take(10**6)
-        behind = sum(each.steps for _, fragments in self._on_the_way for each in fragments)
+        behind = sum(record.steps for _, record, _ in self._on_the_way)
         self._frames.note_play(now, steps_so_far, has_late_steps=False)
         encode = partial(fragment.encode, to_fragments(steps, loop.spaces), loop.spaces)
         data = self._frames.fit(encode, len(steps), behind, self._rate)
         self._free_at = max(self._free_at, now) + len(data) / self._rate
-        self._on_the_way.append((self._free_at, fragment.decode(data, loop.spaces, loop.policy.memory_size)))
+        fragments = fragment.decode(data, loop.spaces, loop.policy.memory_size)
+        self._on_the_way.append((self._free_at, Record(bytes(16), len(steps), data), fragments))
         self.qualities.append(self._frames.quality)
-        self.bytes_sent += len(data)
 
-    def receive(self, now):
+    def receive(self, now, store):
         while self._on_the_way and self._on_the_way[0][0] <= now:
-            yield from ((b"", each) for each in self._on_the_way.popleft()[1])
+            _, record, fragments = self._on_the_way.popleft()
+            if store is not None:
+                store.append([record])
+            yield from ((record.client, each) for each in fragments)
 
 
 class RealTimeRun:
-    def __init__(self, make_env, seed, assignments, step_s=STEP_S, upload_bps=math.inf, core_share=1.0):
-        """The learner gets `core_share` of one core."""
+    def __init__(self, make_env, seed, assignments, step_s=STEP_S, upload_bps=None, core_share=1.0):
+        """The learner gets `core_share` of one core. Without `upload_bps`, the run must fit in the buffer."""
         self._core_share = core_share
-        self._step_s, self.uplink = step_s, SlowUplink(upload_bps) if upload_bps < math.inf else None
+        self._step_s, self.uplink = step_s, upload_bps and Uplink(upload_bps)
         self._make_env, self._env = make_env, make_env()
         spaces = Spaces(self._env.observation_space, self._env.action_space)
         defaults = config.load()
@@ -70,13 +72,14 @@ class RealTimeRun:
         self._loop = Loop(spaces, *full_size, f"seed={seed}", *assignments)
         self._loop.rng.bit_generator.state = np.random.default_rng(seed).bit_generator.state
         self._settings, memory = self._loop.trainer.learner.settings, self._loop.policy.memory_size
-        spaces = self._loop.spaces
+        spaces = self.spaces = self._loop.spaces
         self._folder, self._replay = tempfile.TemporaryDirectory(), None
         if self._settings.train.replay != "off":
-            store = ReplayStore(Path(self._folder.name), 0, 1)  # These runs fit in the buffer.
+            step_bytes = spaces.observations.dtype.itemsize
+            store = ReplayStore(Path(self._folder.name), self._settings.replay.max_size, step_bytes)
             self._replay = Replay(store, self._settings, spaces, memory)
         self._upload_steps = round((5 if memory else 1) / step_s)
-        self.steps = self.replayed = self.stream_bytes = 0
+        self.steps = self.trained = self.replayed = self.stream_bytes = 0
         self.learner_s = 0.0
         self.weights, self.versions = self._loop.trainer.policy.parameters, []
         self._waiting, self._update, self._done_at = [], None, 0.0
@@ -90,7 +93,7 @@ class RealTimeRun:
             if self.uplink is not None:
                 if is_upload_due:
                     self.uplink.send(self._loop, self.steps, now)
-                self._waiting += self.uplink.receive(now)
+                self._waiting += self.uplink.receive(now, self._replay and self._replay.store)
             elif is_upload_due:
                 self._waiting += self._loop.upload()
             self._learn(now)
@@ -148,7 +151,7 @@ class RealTimeRun:
             self._update = update = trainer.replay(new, replay.rounds(self.steps, clock, lambda: False))
         self._done_at = clock()
         self.learner_s += (self._done_at - now) * self._core_share
-        self.replayed += update.replayed
+        self.trained, self.replayed = self.trained + new_steps, self.replayed + update.replayed
         if replay is not None:
             replay.schedule.end(
                 update.replayed,

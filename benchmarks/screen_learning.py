@@ -46,7 +46,7 @@ def run(scenario, link, seed, assignments):
         "reuse": game.replayed / game.steps,
         "weights": game.weights,
         "versions": game.versions,
-        "quality": statistics.median(game.uplink.qualities) if game.uplink else 100,
+        "quality": statistics.median(game.uplink.qualities),
     }
 
 

@@ -9,13 +9,15 @@ from pathlib import Path
 from typing import NamedTuple
 
 import pytest
-from gymnasium.spaces import Discrete
+from gymnasium.spaces import Dict, Discrete
+from PIL import Image
 
 from rl_client import Client
 from tests.compatibility import bot
-from tests.support.games import trains_further
+from tests.support.games import play_until, trains_further
 from tests.support.prerequisites import require
 from tests.support.programs import run, started
+from tests.support.screens import SCREEN
 from tests.support.waiting import bounded_by_steps, eventually
 
 ROOT = Path(__file__).parents[2]
@@ -56,11 +58,20 @@ class RunningServer(NamedTuple):
     def port(self):
         return self.link.rpartition(":")[2]
 
-    def ask(self, path, method="GET"):
+    def open(self, path, method="GET"):
         headers = {"Authorization": f"Bearer {TOKEN}"}
         request = urllib.request.Request(f"http://127.0.0.1:{self.port}{path}", None, headers, method=method)
-        with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request) as response:
+        return urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request)
+
+    def ask(self, path, method="GET"):
+        with self.open(path, method) as response:
             return json.load(response)
+
+    def frame_size(self, policy):
+        """The width and height of the frames that the model gets."""
+        episode = self.ask(f"/api/episode?policy={policy}")["id"]
+        with self.open(f"/api/episode/frames?policy={policy}&id={episode}") as response:
+            return Image.open(response).size
 
     def policy(self):
         return self.ask("/api/status")["policies"]["default"]
@@ -157,3 +168,37 @@ def test_a_released_run_of_stacked_wide_choices_keeps_its_one_hot_inputs(release
     assert new.policy()["version"] >= before["version"]
     assert new.policy()["parameters"] == before["parameters"] > 2 * 2000 * 32
     trains_further(client)
+
+
+_PLAY_SCREENS = """
+import sys, numpy as np
+from gymnasium.spaces import Box, Discrete
+from rl_client import Client
+screen = Box(0, 255, (120, 160, 3), np.uint8)
+with Client(sys.argv[1], policy="new", observation_space=screen, action_space=Discrete(2)) as client:
+    while client.status().version < 1:
+        client.wait_for_learner(60)
+        episode = client.episode()
+        episode.reward(episode.act(np.full(screen.shape, 7, np.uint8)))
+        episode.end()
+"""
+
+
+def test_a_released_run_keeps_its_full_images_and_a_released_client_trains_on_shrunk_ones(
+    released, start_server, stack
+):
+    old = start_server(released)
+    seen = Dict(screen=SCREEN.observation, weapon=Discrete(3))
+    client = stack.enter_context(Client(old.link, observation_space=seen, action_space=Discrete(2)))
+    play_until(client, lambda: client.status().version)
+    old.process.terminate()
+    old.process.wait()
+    before = client.status().version
+
+    new = start_server(TODAY, old.port)
+    resumed = new.policy()["version"]
+    assert resumed >= before
+    play_until(client, lambda: client.status().version > resumed)
+    played = run("python", "-c", _PLAY_SCREENS, new.link, env=released.environment)
+    assert (played.returncode, played.stderr) == (0, "")
+    assert (new.frame_size("default"), new.frame_size("new")) == ((160, 120), (84, 63))

@@ -1,6 +1,5 @@
 """`rl-client play` and `Client` on games that nobody wrote for them, through a real server."""
 
-
 import gym.spaces as old
 import numpy as np
 import pytest

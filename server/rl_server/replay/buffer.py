@@ -21,7 +21,7 @@ from rl_shared.rollouts.fragment import Fragment
 from rl_shared.rollouts.joining import join_consecutive
 from rl_shared.spaces.layout import Spaces
 
-_HALF_STEPS, _HALF_BYTES = 1 << 17, 256 << 20
+_HALF_STEPS, _HALF_BYTES = 1 << 17, 128 << 20
 """The most that each half holds."""
 _FRAGMENT_OBJECT_BYTES = 1000
 _BLOCKS_IN_A_HALF = 64
