@@ -36,8 +36,9 @@ _SCENARIOS = {
 
 
 def run(scenario, link, seed, assignments):
+    """A run with exact frames ends at the goal."""
     game, scores = RealTimeRun(scenario.make, seed, assignments, _STEP_S, _LINKS[link], _CORE_SHARE), []
-    while game.steps < scenario.steps:
+    while game.steps < scenario.steps and (link != "exact" or _steps_to(scenario.goal, scores) == math.inf):
         game.play_until(game.steps + scenario.stride)
         scores.append((game.steps, game.score(scenario.episodes)))
         print(link, seed, *assignments, [round(score) for _, score in scores], flush=True)
@@ -54,15 +55,15 @@ def _steps_to(goal, scores):
     return min((steps for steps, score in scores if score >= goal), default=math.inf)
 
 
-def _learning_row(scenario, runs):
+def _learning_row(scenario, slow, exact):
     def each_seed(values):
         return "; ".join(f"{value:,.0f}" if value < math.inf else "never" for value in values)
 
     return [
-        each_seed(each["quality"] for each in runs),
-        each_seed(_steps_to(scenario.goal, each["scores"]) for each in runs),
-        each_seed(each["scores"][-1][1] for each in runs),
-        each_seed(statistics.fmean(score for _, score in each["scores"]) for each in runs),
+        *(each_seed(_steps_to(scenario.goal, each["scores"]) for each in runs) for runs in (slow, exact)),
+        each_seed(each["scores"][-1][1] for each in slow),
+        each_seed(each["quality"] for each in slow),
+        each_seed(each["reuse"] for each in slow),
     ]
 
 
@@ -81,13 +82,16 @@ def _stream_row(scenario, runs):
 def report():
     learning, stream = [], []
     for name, scenario in _SCENARIOS.items():
-        for link in _LINKS:
-            if runs := [each for seed in _SEEDS if (each := results.load(f"screen-{name}-{link}-{seed}"))]:
-                learning.append([f"{name} ({scenario.goal:,})", link, *_learning_row(scenario, runs)])
-                stream.append([name, link, *_stream_row(scenario, runs)])
-    headings = "Scenario (goal)", "Link", "Quality", "Steps to the goal", "Last score", "Mean of all scores"
+        slow, exact = (
+            [each for seed in _SEEDS if (each := results.load(f"screen-{name}-{link}-{seed}"))]
+            for link in _LINKS
+        )
+        if slow:
+            learning.append([f"{name} ({scenario.goal:,})", *_learning_row(scenario, slow, exact)])
+            stream.append([name, *_stream_row(scenario, slow)])
+    headings = "Scenario (goal)", "Steps to the goal", "With exact frames", "Last score", "Quality", "Reuse"
     results.table("screen_learning", headings, learning)
-    headings = "Scenario", "Link", "Versions", "Bytes per version", "kbit/s", "KL left", "Encoding"
+    headings = "Scenario", "Versions", "Bytes per version", "kbit/s", "KL left", "Encoding"
     results.table("screen_stream", headings, stream)
 
 

@@ -162,8 +162,6 @@ class ReplaySettings(Section):
     """The disk space for each policy's stored play, such as 500MB or 20GB. Past it, the oldest goes."""
     max_reuse: int = Field(default=96, ge=1, le=4096)
     """How many stored steps the learner may replay for each new one, if it has the time."""
-    max_shift: int = Field(default=2, ge=0, le=16)
-    """By how many pixels replay may move a picture, so as not to learn it by heart. 0 keeps it in place."""
     critic_lr: float = Field(default=5e-4, gt=0, le=1)
     """Adam's learning rate for the critic that learns from stored play."""
 

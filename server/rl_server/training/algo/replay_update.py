@@ -18,7 +18,6 @@ from torch import Tensor
 from torch.nn.utils import clip_grad_norm_
 
 from rl_server.training.algo import minibatches, normalisation
-from rl_server.training.algo.augmentation import shift_pictures
 from rl_server.training.algo.forward_pass import Predictions, forward_pass
 from rl_server.training.algo.imitation import BehaviourCloning
 from rl_server.training.algo.learner import Learner, TrainResult
@@ -106,9 +105,7 @@ def replay_update(
     parameters = [list(module.trained_by(network).values()) for network in ("actor", ACTION_CRITIC)]
     norms = []
     for minibatch in minibatches.epochs(batch, minibatch_rows, 1):
-        minibatch = minibatches.with_observations(minibatch, rollout)
-        shift_pictures(minibatch[Columns.OBS], actor.preprocessor.images, settings.replay.max_shift)
-        loss, outputs = rllib.replay_loss(minibatch)
+        loss, outputs = rllib.replay_loss(minibatches.with_observations(minibatch, rollout))
         loss = loss + _regulariser(outputs, actor.distributions, critic, exploration)
         if cloning is not None:
             loss = loss + imitation_weight * cloning.loss()
