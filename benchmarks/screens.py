@@ -10,6 +10,7 @@ from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 
+import gymnasium
 import psutil
 
 from benchmarks import games, results
@@ -19,7 +20,9 @@ from rl_server.cli.processes import Processes
 from tests.support.proxy import Proxy, total
 
 _LINK_BPS, _FPS, _BATCH = 256_000, 10, 1536
-_MANY_STEPS, _LARGE_BATCH, _BOARD_STEPS = 25_000, 8096, 60_000
+_MANY_STEPS = 25_000
+_HUGE_MODEL = "model.hidden=3400,3400", "train.epochs=2", "train.lr=3e-5", "train.replay=off"
+"""11.6 M weights."""
 
 
 @contextmanager
@@ -44,6 +47,12 @@ def _client(processes, env, port, policy="default"):
 def _play(env, client, steps, ready):
     for _ in itertools.islice(play(env, client.episode, ready, 1), steps):
         pass
+
+
+def _play_until_version(env, client, version):
+    for _ in play(env, client.episode, partial(client.wait_for_learner, 1), 1):
+        if client.status().version >= version:
+            return
 
 
 def _policy(processes):
@@ -76,65 +85,66 @@ def home_link():
     }
 
 
-def large_batches():
+def memory(batch_size):
     """The game runs flat out until the replay buffer is full, and then the learner replays for a while.
 
     One epoch takes as much memory as eight. A second policy's first client comes during an update.
     """
     env = games.doom_health()
     with (
-        _server(f"train.batch_size={_LARGE_BATCH}", "train.epochs=1") as processes,
+        _server(f"train.batch_size={batch_size}", "train.epochs=1") as processes,
         _client(processes, env, processes.port) as client,
     ):
-        _play(env, client, _MANY_STEPS, lambda: client.wait_for_learner(600))
+        _play(env, client, _MANY_STEPS, partial(client.wait_for_learner, 600))
         while not (_policy(processes)["steps_replayed"] and _policy(processes)["state"] == "training"):
             time.sleep(0.5)
-        time.sleep(30)
         peak_mb, started = _peak_mb(processes), time.monotonic()
         with _client(processes, env, processes.port, "second"):
             join_s = time.monotonic() - started
     return {
-        f"The server's peak memory with batches of {_LARGE_BATCH:,}, MB": f"{peak_mb:,}",
+        f"The server's peak memory with batches of {batch_size:,}, MB": f"{peak_mb:,}",
         "A second policy's first client joins during an update, s": f"{join_s:.1f}",
     }
 
 
-def _board_score(client):
-    """Sampled play for two episodes. Chance scores 114."""
-    returns = play(games.Board(), partial(client.episode, training=False, explore=True), lambda: True, 1)
-    return f"{statistics.fmean(itertools.islice(filter(None, returns), 2)):.0f}"
+def _score(client):
+    """Sampled play, as in training."""
+    returns = play(gymnasium.make("CartPole-v1"), partial(client.episode, training=False), lambda: True, 1)
+    return f"{statistics.fmean(itertools.islice(filter(None, returns), 10)):.0f}"
 
 
 def late_join():
     """A second server starts from the first one's weights, which no seed gives: the worst case for a join."""
-    env, settings = games.Board(), ("train.replay=off", *games.GAMES["board"].settings)
-    with _server(*settings) as first:
+    env = gymnasium.make("CartPole-v1")
+    with _server(*_HUGE_MODEL) as first:
         with _client(first, env, first.port) as client:
-            _play(env, client, _BOARD_STEPS, lambda: client.wait_for_learner(600))
+            _play_until_version(env, client, 8)
         first.children["server"].terminate()
         first.children["server"].wait()
-        with _server(*settings, f"start_from={first.data_dir}") as second:
+        with _server(*_HUGE_MODEL, f"start_from={first.data_dir}") as second:
             with _client(second, env, second.port) as client:
-                while client.status().version < 2:
-                    _play(env, client, 100, lambda: client.wait_for_learner(600))
-                whole_bytes, whole_score = client.status().bytes_received, _board_score(client)
+                _play_until_version(env, client, 1)
+                whole_bytes, whole_score = client.status().bytes_received, _score(client)
             proxy, started = second.enter_context(Proxy(second.port, _LINK_BPS)), time.monotonic()
             with _client(second, env, proxy.port) as late:
-                join_s, first_score = time.monotonic() - started, _board_score(late)
+                join_s, first_score = time.monotonic() - started, _score(late)
                 before = _policy(second)["steps_trained"]
-                _play(env, late, 6000, paced(50))
-                later_score, status = _board_score(late), late.status()
-                trained = _policy(second)["steps_trained"] - before
+                _play(env, late, 3600, paced(60))
+                trained, dropped = _policy(second)["steps_trained"] - before, late.status().steps_dropped
     return {
         "The whole download, s": f"{8 * whole_bytes / _LINK_BPS:.0f}",
         "Until the game plays, s": f"{join_s:.0f}",
-        "Score: whole; first preview; two minutes later": f"{whole_score}; {first_score}; {later_score}",
-        "Steps trained on meanwhile; dropped": f"{trained:,}; {status.steps_dropped}",
-        "It still plays a preview": status.preview,
+        "Score of the whole policy; of the preview": f"{whole_score}; {first_score}",
+        "In the next minute at 60 Hz, steps trained on; dropped": f"{trained:,}; {dropped}",
     }
 
 
-_CASES = {"home_link": home_link, "large_batches": large_batches, "late_join": late_join}
+_CASES = {
+    "home_link": home_link,
+    "memory": partial(memory, _BATCH),
+    "large_batches": partial(memory, 8096),
+    "late_join": late_join,
+}
 
 
 def main():

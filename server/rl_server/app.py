@@ -72,12 +72,13 @@ def _connect_parts(
     from rl_server.gateway.uplink import Uplink
     from rl_server.runs.factory import Source
     from rl_server.runs.manager import RunManager
-    from rl_server.training.devices import choose_device, limit_threads
+    from rl_server.training.devices import choose_device, limit_threads, share_one_heap
 
     auth = Auth(admin_token, Players(DataFolder(settings.data_dir)))
     device, reason, _ = choose_device(settings)
     _log.info("Using %s: %s", device, reason)
     limit_threads(settings.threads)
+    share_one_heap()
     # Ray is imported last, so that a problem with the GPU shows first.
     from rl_server.training.parallel.distributed_learner import start_learners
     from rl_server.training.trainer import Trainer

@@ -1,5 +1,6 @@
-"""Chooses the device to train on, and limits torch's CPU threads."""
+"""Chooses the device to train on, and limits torch's CPU threads and the memory that threads keep."""
 
+import ctypes
 import os
 from typing import NamedTuple
 
@@ -8,6 +9,9 @@ import torch
 from rl_server.config.settings import Settings
 from rl_server.training.gpus import Machine
 from rl_shared.errors import InputError
+
+_M_ARENA_MAX = -8
+"""The number of that option of `mallopt`, in glibc's malloc.h."""
 
 
 class Choice(NamedTuple):
@@ -48,3 +52,8 @@ def limit_threads(threads: int | None) -> None:
     """Sets the number of torch's CPU threads. The default is half the cores, and at most 4."""
     # On small networks torch's threads mostly spin, and they would starve the gateway and any local game.
     torch.set_num_threads(threads or max(1, min(4, (os.cpu_count() or 1) // 2)))
+
+
+def share_one_heap() -> None:
+    """Lets any thread reuse memory that another has freed. With images, that lowers the peak by a tenth."""
+    ctypes.CDLL(None).mallopt(_M_ARENA_MAX, 1)

@@ -94,9 +94,7 @@ class Trainer:
             spaces, model, first.replica, first.keyframe, parameters, str(self.learner.device), bool(journal)
         )
         self._encoder = Encoder(actor, first, settings.stream.kl_fraction)
-        self._state_pool = StatePool(
-            actor, settings.model.memory_steps, settings.train.batch_size * settings.train.epochs
-        )
+        self._state_pool = StatePool(actor, settings.model.memory_steps)
         if stored and journal:
             encoder_state = restore.section(stored, "encoder.")
             self._encoder.restore(encoder_state, checkpoint_is_current=stored.checkpoint_is_current)

@@ -14,10 +14,10 @@ from torch import Tensor
 from rl_server.training.algo.rollout_batch import RolloutBatch, Rows
 from rl_server.training.model.actor_critic import Actor, Steps
 from rl_server.training.model.bodies import BuiltIn
+from rl_server.training.model.image_layers import ChannelsLast
 
-_MIN_SAMPLE_STEPS, _MAX_SAMPLE_STEPS = 256, 1024
-_LARGE_MODEL_WEIGHTS, _TRAINED_STEPS_PER_STATE = 200_000, 16
-"""Encoding takes time for each state. A large model gets one for so many steps in the epochs of a batch."""
+_MAX_SAMPLE_STEPS, _MAX_SCREEN_SAMPLE_STEPS = 1024, 768
+"""Encoding takes time for each state, but deltas that are fitted to only 256 are several times as large."""
 _MAX_SAMPLE_FLOATS = 1 << 25
 _RENEWED_SHARE = 1 / 3
 _SHORT_STEPS = 4
@@ -63,17 +63,14 @@ class StateSample(NamedTuple):
 class StatePool:
     """Holds the sample's segments between updates, on the actor's device. The training thread owns it."""
 
-    def __init__(self, actor: Actor, row_steps: int, trained_steps: int) -> None:
-        """`row_steps` is the length of a long segment. Only a model with memory has long segments.
-
-        `trained_steps` is the size of a batch times its epochs.
-        """
+    def __init__(self, actor: Actor, row_steps: int) -> None:
+        """`row_steps` is the length of a long segment. Only a model with memory has long segments."""
         self._choices, self._has_memory = actor.distributions.choices, bool(actor.memory_size)
         body, self._device = actor.network.body, actor.device
         self._groups = 1 if isinstance(body, BuiltIn) and not body.convolutions else _GROUPS
-        steps = max(_SHORT_STEPS, min(_MAX_SAMPLE_STEPS, _MAX_SAMPLE_FLOATS // actor.observations.width))
-        if sum(each.numel() for each in actor.parameters()) > _LARGE_MODEL_WEIGHTS:
-            steps = min(steps, max(trained_steps // _TRAINED_STEPS_PER_STATE, _MIN_SAMPLE_STEPS))
+        sees_screen = any(isinstance(each, ChannelsLast) for each in body.modules())
+        most = _MAX_SCREEN_SAMPLE_STEPS if sees_screen else _MAX_SAMPLE_STEPS
+        steps = max(_SHORT_STEPS, min(most, _MAX_SAMPLE_FLOATS // actor.observations.width))
         # Short segments cover more kinds of state. Long ones show how an error in the memory accumulates.
         long = max(2, steps // (4 * row_steps)) if self._has_memory else 0
         # Both dicts are keyed by the segments' nominal length.
