@@ -15,6 +15,7 @@ from rl_client.sync.session import Session
 from rl_server.storage import policy_file
 from rl_server.storage.data_folder import DataFolder
 from rl_shared.spaces import images
+from rl_shared.spaces.layout import Spaces
 from rl_shared.spaces.resizing import resize
 from tests.support.games import DISCRETE, play, play_until
 from tests.support.screens import SCREEN, play_screens, screen
@@ -58,6 +59,30 @@ def test_a_slow_link_costs_detail_and_no_steps(serve, between, join):
     proxy.up_bps = None
     eventually(lambda: play_screens(client, 10, between=pace) or client.status().frame_quality == 100)
     assert client.status().steps_dropped == 0
+
+
+def test_a_backlog_of_recorded_steps_keeps_a_high_quality(serve, join):
+    client, qualities = join(serve(SIZE, "imitation.epochs=0"), SCREEN, max_upload="64kbit"), set()
+    episode = client.episode()
+    for step in range(200):
+        episode.record(screen(step), 1)
+    episode.end()
+    eventually(
+        lambda: qualities.add(client.status().frame_quality) or client.status().demonstrations_stored > 20
+    )
+    client.close(0)
+    assert min(qualities) == 75
+
+
+def test_nothing_loses_detail_if_the_model_sees_no_images(serve, join):
+    client = join(serve("model.images=none"), Spaces(SMALL.observation, SMALL.action), max_upload="256kbit")
+    episode = client.episode()
+    for step in range(30):
+        episode.act(seen(step))
+    episode.end()
+    eventually(lambda: client.status().steps_sent >= 8)
+    assert client.status().frame_quality == 100
+    client.close(0)
 
 
 def test_exact_frames_stay_exact_through_a_slow_link(serve, join):

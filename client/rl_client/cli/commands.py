@@ -204,7 +204,7 @@ def _parser() -> argparse.ArgumentParser:
         "--frames",
         choices=("auto", "exact"),
         default="auto",
-        help="auto lets pictures lose detail if the link cannot carry them, where exact loses steps",
+        help="auto lets pictures lose detail if the link cannot carry them, where exact makes steps late",
     )
     add("--downscale", metavar="N", type=natural, default=1, help="divide the sides of images by this")
     add("--bits", metavar="N", type=natural, default=8, help="keep this many bits of each pixel, 1 to 8")

@@ -16,8 +16,8 @@ from rl_shared.rollouts.observation_codec import EXACT
 Frames = Literal["auto", "exact"]
 
 _QUALITIES = 95, 90, 85, 75, 60, 45, 30, 15, 5, 0
-_LOWEST_FOR_SIMULATORS = 75
-"""A game that waits for the learner loses no steps to a slow link, only time."""
+_LOWEST_WITHOUT_HURRY = 75
+"""A slow link costs only time to recorded steps, and to a game that waits for the learner."""
 _MAX_EXACT_BACKLOG_S, _DRAIN_S, _PLAY_WINDOW_S = 2.0, 4.0, 10.0
 _LINK_SHARE, _LINK_SHARE_BESIDE_LATE_STEPS = 0.88, 0.6
 _MIN_HEADROOM = 1.15
@@ -49,7 +49,15 @@ class FrameQuality:
             self._played.popleft()
         self._has_late_steps = has_late_steps
 
-    def fit(self, encode: Callable[[int], bytes], steps: int, steps_behind: int, link_rate: float) -> bytes:
+    def fit(
+        self,
+        encode: Callable[[int], bytes],
+        steps: int,
+        steps_behind: int,
+        link_rate: float,
+        *,
+        recorded: bool = False,
+    ) -> bytes:
         """Returns an upload of `steps` steps at the best quality that fits. `encode` takes a quality.
 
         `link_rate` is in bytes per second. While it is infinite, the last one that was known stands in.
@@ -61,16 +69,18 @@ class FrameQuality:
         budget = share * rate * steps / max(self._steps_per_s() + steps_behind / _DRAIN_S, steps / _DRAIN_S)
         is_link_too_slow = self.quality < EXACT or backlog_s > _MAX_EXACT_BACKLOG_S
         if self._may_lose_detail and is_link_too_slow and len(exact) > budget:
-            lossy = self._search(encode, budget, len(exact))
+            lossy = self._search(encode, budget, len(exact), can_wait=recorded or self.game_can_wait)
             if len(lossy) < len(exact):
                 self.quality = _QUALITIES[self._index]
                 return lossy
         self.quality = EXACT
         return exact
 
-    def _search(self, encode: Callable[[int], bytes], budget: float, exact_size: int) -> bytes:
+    def _search(
+        self, encode: Callable[[int], bytes], budget: float, exact_size: int, *, can_wait: bool
+    ) -> bytes:
         """Starts at the last upload's quality, since that usually fits again."""
-        lowest = _QUALITIES.index(_LOWEST_FOR_SIMULATORS) if self.game_can_wait else len(_QUALITIES) - 1
+        lowest = _QUALITIES.index(_LOWEST_WITHOUT_HURRY) if can_wait else len(_QUALITIES) - 1
         self._index = min(self._index, lowest)
         data = encode(_QUALITIES[self._index])
         if len(data) == exact_size:  # The codec has left these pictures as they are.

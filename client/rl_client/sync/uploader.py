@@ -303,7 +303,8 @@ class Uploader:
         self.demonstrations_unacknowledged += demonstration_steps
         self._credit -= steps
         self._sequence += 1
-        data = self._encode(taken, min(len(self._outbox), self._credit) + self._outbox.demonstrations)
+        behind = self._outbox.demonstrations if demonstrations else min(len(self._outbox), self._credit)
+        data = self._encode(taken, behind, recorded=demonstrations)
         if demonstrations:
             upload = Upload(self._sequence, version, demonstrations=data)
         else:
@@ -322,7 +323,7 @@ class Uploader:
         taken = self._outbox.take_late(count)
         return EncodedSteps(len(taken), self._encode(taken))
 
-    def _encode(self, steps: list[Step], steps_behind: int | None = None) -> bytes:
+    def _encode(self, steps: list[Step], steps_behind: int | None = None, *, recorded: bool = False) -> bytes:
         """`steps_behind` more wait for the link. Late steps give None, and take the quality of fresh ones."""
         if not steps:
             return b""
@@ -331,6 +332,6 @@ class Uploader:
         if steps_behind is None:
             data = encode(self.frames.quality)
         else:
-            data = self.frames.fit(encode, len(steps), steps_behind, self._link_rate)
+            data = self.frames.fit(encode, len(steps), steps_behind, self._link_rate, recorded=recorded)
         self._bytes_per_step = len(data) / len(steps)
         return data

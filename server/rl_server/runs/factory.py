@@ -57,6 +57,10 @@ class RunFactory:
         _log.info("Policy %r is new. Building its model takes some seconds.", name)
         source = self._start_from.get(name) or self._start_from.get(None)
         built = self._build(name, spaces, source, Counters())
+        for leaf in built.run.policy.spaces.game.observations.leaves:
+            if size := leaf.shrunk_to:
+                shrunk = name, leaf.name, size.width, size.height
+                _log.info("Policy %r sees %s at %d x %d. model.image_size sets that.", *shrunk)
         if replay := built.run.replay:  # A deleted policy of this name may have left another game's play.
             replay.store.clear()
             replay.forget()

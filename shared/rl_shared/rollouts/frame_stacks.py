@@ -64,8 +64,14 @@ def _follows(earlier: Array, later: Array, new_frames: int) -> Array:
 
 
 def _detect_stacking(column: Array, may_be_last: bool) -> tuple[bool, int]:
-    """Returns `last` and `shift`, judging by a few pairs of consecutive observations."""
-    sampled = np.unique(np.linspace(0, len(column) - 2, _SAMPLED_PAIRS).astype(int))
+    """Returns `last` and `shift`, judging by a few pairs of consecutive observations that differ.
+
+    The channels of a blank screen that stands still would pass for a stack of frames.
+    """
+    pairs = np.flatnonzero((column[1:] != column[:-1]).any(axis=tuple(range(1, column.ndim))))
+    if not len(pairs):
+        return False, 0
+    sampled = pairs[np.unique(np.linspace(0, len(pairs) - 1, _SAMPLED_PAIRS).astype(int))]
     earlier, later, best, best_matches = column[sampled], column[sampled + 1], (False, 0), 0
     for shift, last in product(_SHIFTS, (False, True)[: 1 + may_be_last]):
         depth = column.shape[-1 if last else 1]

@@ -111,6 +111,6 @@ def _from_webp(data: bytes, count: int, channels: int, height: int, width: int) 
     try:
         with Image.open(io.BytesIO(data), formats=["WEBP"]) as image:
             pixels = np.asarray(image.convert("RGB" if channels == 3 else "L"))
-    except (OSError, EOFError) as error:
+    except (OSError, EOFError, Image.DecompressionBombError) as error:
         raise ProtocolError(f"damaged WebP file: {error}") from error
     return np.moveaxis(pixels.reshape(count, -1, width, channels)[:, :height], -1, 1)

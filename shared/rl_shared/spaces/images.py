@@ -13,11 +13,13 @@ from rl_shared.spaces.resizing import ImageSize, resize
 PICTURE_RANGES = (0.0, 1.0), (0.0, 255.0), (-1.0, 1.0), (-0.5, 0.5)
 """The bounds that colours are usually scaled to."""
 _NAMES_OF_DATA = re.compile(
-    r"categor|class|depth|label|mask|segment|semantic|(?<![a-z])(id|seg|tile)s?(?![a-z])"
+    r"categor|depth|label|segment|semantic|(?<![a-z])(class(es)?|mask|id|seg|tile)s?(map)?(?![a-z])"
 )
+_CAMEL_CASE_GAP = re.compile(r"(?<=[a-z])(?=[A-Z])")
 _SMALLEST_SIDE = 5
 SMALLEST_GREY_SIDE = 16
 """A 2D array with a shorter side than this is more often a table of features than an image."""
+_SMALLEST_SCREEN_SIDE = 48
 
 
 def channels_last(leaf: Leaf, setting: str = "auto") -> bool | None:
@@ -49,16 +51,23 @@ def is_picture(leaf: Leaf) -> bool:
 
     Its bounds must be those of colours, and its name must not say otherwise.
     """
-    if not leaf.is_box or _NAMES_OF_DATA.search(" ".join(map(str, leaf.path)).lower()):
+    words = _CAMEL_CASE_GAP.sub(" ", " ".join(map(str, leaf.path))).lower()
+    if not leaf.is_box or _NAMES_OF_DATA.search(words) or _may_be_table(leaf):
         return False
     bounds = float(leaf.space.low.min()), float(leaf.space.high.max())
     return bounds in PICTURE_RANGES if leaf.dtype.kind == "f" else bounds == (0, 255)
 
 
+def _may_be_table(leaf: Leaf) -> bool:
+    """Whether it is as narrow as a list of units and their features, whose rows must never be mixed."""
+    shape = leaf.frame_shape
+    return len(shape) == 2 and leaf.dtype != np.uint8 and min(shape) < _SMALLEST_SCREEN_SIDE
+
+
 def shrink(spaces: Spaces, longest: int, setting: str = "auto") -> Spaces:
     """Shrinks each image that has a side above `longest`. If that is 0, nothing is shrunk.
 
-    Every cell of a board or a table may matter, so one that is no picture stays whole unless it also has more
+    Every cell of a board may matter, so one that is no picture stays whole unless it also has more
     cells than a square of that side.
     """
     return spaces.shrunk([*_sizes_within(spaces, longest, setting)] if longest else [])
@@ -66,7 +75,11 @@ def shrink(spaces: Spaces, longest: int, setting: str = "auto") -> Spaces:
 
 def _sizes_within(spaces: Spaces, longest: int, setting: str) -> Iterator[ImageSize]:
     for index, leaf in enumerate(spaces.observations.leaves):
-        if (is_last := channels_last(leaf, setting)) is None or spaces.source_of(leaf)[0]:
+        if (
+            (is_last := channels_last(leaf, setting)) is None
+            or spaces.source_of(leaf)[0]
+            or _may_be_table(leaf)
+        ):
             continue
         height, width = sides = leaf.shape[-3:-1] if is_last else leaf.shape[-2:]
         scaled = (max(round(side * longest / max(sides)), min(side, SMALLEST_GREY_SIDE)) for side in sides)

@@ -61,9 +61,10 @@ def taps(old: int, new: int) -> Taps:
 
 def resize(images: Array, size: ImageSize) -> Array:
     """Returns the images at this size, in their own dtype. They may have any number of leading axes."""
-    values = images
+    values, sides = images, zip(size.axes, (size.height, size.width), strict=True)
     with np.errstate(all="ignore"):  # The observation after a termination may hold anything.
-        for axis, side in zip(size.axes, (size.height, size.width), strict=True):
+        # An axis that grows goes last, so that nothing in between is larger than both input and result.
+        for axis, side in sorted(sides, key=lambda each: each[1] > images.shape[each[0]]):
             if values.shape[axis] != side:
                 combine = _mean if size.averaged else _farthest_from_zero
                 values = combine(values, axis, taps(values.shape[axis], side))

@@ -86,11 +86,13 @@ def test_more_frames_than_one_file_holds_arrive_in_order():
     assert np.abs(sent(values, 85)[0] - values.astype(int)).mean((1, 2)).max() < 6
 
 
-def test_a_fourth_channel_stays_exact():
+@pytest.mark.parametrize("blank_frames", [0, 2])
+def test_a_fourth_channel_stays_exact(blank_frames):
     values = np.concatenate([FRAMES, GREY[:, ::-1, :, None]], axis=-1)
+    values[:blank_frames] = 0
     arrived, _, quality = sent(values, 30)
     assert (quality, error(arrived[..., 3], values[..., 3])) == (30, 0)
-    assert 0 < error(arrived[..., :3], FRAMES) < 10
+    assert 0 < error(arrived[..., :3], values[..., :3]) < 10
 
 
 @pytest.mark.parametrize(
@@ -102,8 +104,9 @@ def test_a_fourth_channel_stays_exact():
         (GREY.astype(np.float32) / 3, {"high": 100}),
         (GREY.astype(np.uint16) * 200, {"high": 65535}),
         (FRAMES[..., :2], {}),
+        (GREY.astype(np.float32) / 255, {"high": 1}),
     ],
-    ids=["a name", "bounds", "few values", "metres", "16 bits", "feature planes"],
+    ids=["a name", "bounds", "few values", "metres", "16 bits", "feature planes", "a table"],
 )
 def test_categories_and_depth_stay_exact_at_any_quality(values, space):
     arrived, _, quality = sent(values, 0, **space)

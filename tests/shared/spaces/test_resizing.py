@@ -1,3 +1,5 @@
+import tracemalloc
+
 import numpy as np
 import pytest
 from gymnasium.spaces import Box, Dict, Discrete, MultiBinary
@@ -21,6 +23,15 @@ def test_a_new_pixel_of_a_picture_is_the_mean_of_the_area_that_it_covers(sides):
     fine = picture.repeat(sides[0], 1).repeat(sides[1], 2)
     expected = fine.reshape(2, sides[0], 12, sides[1], 18, 3).mean((2, 4))
     assert resize(picture, ImageSize(0, True, *sides, averaged=True)) == pytest.approx(expected, abs=1e-5)
+
+
+def test_an_image_that_grows_in_height_and_shrinks_in_width_takes_little_memory():
+    flat = np.zeros((20, 1, 1920, 3), np.uint8)
+    tracemalloc.start()
+    small = resize(flat, ImageSize(0, True, 47, 84, averaged=True))
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert peak < 20 * small.nbytes
 
 
 def test_a_white_picture_stays_white():
@@ -67,6 +78,9 @@ def test_a_large_image_is_shrunk_to_its_longer_side(space, shape, averaged):
     [
         Box(0, 255, (4, 84, 84), np.uint8),
         Box(-9, 9, (128, 32)),
+        Box(-1, 1, (100, 20)),
+        Box(-np.inf, np.inf, (256, 32)),
+        Box(0, 255, (512, 40), np.int32),
         Box(0, 1, (100_000,)),
         MultiBinary((200, 200)),
     ],
@@ -82,9 +96,10 @@ def test_shrinking_can_be_turned_off():
 
 def test_a_name_can_say_that_an_image_is_no_picture():
     names = "screen", "video", "grid", "depth", "Labels", "tile_map", "unit_ids"
+    names += "tilemap", "segMap", "objectIds", "classes", "classic_view", "unmasked"
     spaces = shrunk(Dict({name: Box(0, 255, (240, 320, 1), np.uint8) for name in names}))
     pictures = {leaf.path[0] for leaf in spaces.observations.leaves if leaf.shrunk_to.averaged}
-    assert pictures == {"screen", "video", "grid"}
+    assert pictures == {"screen", "video", "grid", "classic_view", "unmasked"}
 
 
 def test_stacked_frames_are_shrunk_before_they_are_stacked():

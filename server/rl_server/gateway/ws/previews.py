@@ -1,7 +1,8 @@
 """Decides when a client with a long download ahead gets a preview: a detour that it can play at once.
 
 The first preview leads from the seed, or from the client's old version, most of the way to the newest one.
-Later ones refine it and follow the learner, in between the parts of the download.
+Later ones refine it and follow the learner, in between the parts of the download. They end once the download
+has reached the version that was the newest at the start. A slow link may never catch up altogether.
 """
 
 _MAX_WAIT_S = 20.0

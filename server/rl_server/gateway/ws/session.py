@@ -165,6 +165,7 @@ class Session:
 def _welcome(run: Run, hello: Hello, other_clients: int, *, with_model: bool) -> Welcome:
     train, model = run.settings.train, run.policy.model
     model = model if hello.images else replace(model, shrunk=None)
+    sees_pictures = run.settings.model.images != "none" and has_pictures(run.policy.spaces.observations)
     return Welcome(
         PROTOCOL,
         run.id,
@@ -176,7 +177,7 @@ def _welcome(run: Run, hello: Hello, other_clients: int, *, with_model: bool) ->
         retry_s=other_clients * _RETRY_SLOT_S,
         confirmations=hello.confirmations,
         late_steps=hello.late_steps and run.replay is not None,
-        lossy_images=hello.images and has_pictures(run.policy.spaces.observations),
+        lossy_images=hello.images and sees_pictures,
     )
 
 

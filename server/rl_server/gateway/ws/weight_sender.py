@@ -78,6 +78,7 @@ class WeightSender:
         """The last version of the shared stream that the client has been sent in full."""
         self._detour: _SentDetour | None = None
         self._previews = Previews(wanted=takes_detours and takes_previews and not self.is_up_to_date)
+        self._version_at_start = self._history.version
         self._partial: _PartialKeyframe | None = None
         begun = holding.begun if holding else None
         if begun and (keyframe := self._history.keyframe(begun.version)) and begun.received < keyframe.size:
@@ -129,7 +130,8 @@ class WeightSender:
             ):
                 return self._detour_job(self._previews.budget_bytes(rate))._replace(preview=True)
         weights = self._next_shared()
-        self._previews.note_download(len(weights.data), is_complete=self.is_up_to_date)
+        is_complete = self.version is not None and self.version >= self._version_at_start
+        self._previews.note_download(len(weights.data), is_complete=is_complete)
         return weights
 
     def finish_detour(self, job: DetourJob, encoded: EncodedVersion) -> Detour:

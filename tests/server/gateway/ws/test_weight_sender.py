@@ -203,6 +203,17 @@ def test_a_slow_joiner_without_previews_finishes_one_keyframe_and_then_takes_a_d
     assert (pair.client.policy.version, pair.client.policy.shared) == (pair.run.stream.history.version, False)
 
 
+def test_a_joiner_that_can_never_catch_up_goes_from_previews_to_detours():
+    pair = late_joiner()
+    pair.slow_link()
+    for _ in range(150):
+        publish(pair, 1)
+        pair.publish_keyframe()
+        carry_one(pair)
+    previews = [each.preview for each in pair.delivered if isinstance(each, Detour)]
+    assert (previews[0], previews[-1]) == (True, False)
+
+
 def test_a_client_cut_off_in_a_detour_gets_a_new_one(slow):
     publish(slow, 30)
     slow.reconnect()

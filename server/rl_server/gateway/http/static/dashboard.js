@@ -86,18 +86,20 @@ function showPolicy(policy) {
   byId("forget").hidden = !lost.length;
 }
 
+const episodes = (total) => `${count(total)} ${total === 1 ? "episode" : "episodes"}`;
+
 function tiles(policy) {
   const { best, update_bytes: delta, weights_bytes: whole } = policy;
   const { observation_outliers: observed, reward_outliers: rewarded } = policy;
   const evaluated = best
     ? `best ${number(best.return_mean)}, by version ${count(best.version)}`
-    : `${count(policy.evaluation_episodes)} episodes`;
+    : episodes(policy.evaluation_episodes);
   const learners = status.learners.length > 1 ? `${status.learners.length} learners` : policy.device;
   const dropped = formatDropReasons(policy.steps_dropped);
   const saving = delta ? `${count(whole / delta)}× less than` : "whole:";
   const outliers = observed + rewarded;
   return [
-    ["Return", number(policy.return_mean), `${count(policy.episodes)} episodes`],
+    ["Return", number(policy.return_mean), episodes(policy.episodes)],
     ["Evaluation", number(policy.evaluation_return_mean), evaluated],
     ["Version", count(policy.version), `${count(policy.parameters)} parameters on ${learners}`],
     ["Steps trained", count(policy.steps_trained), `dropped: ${dropped || "none"}`],
