@@ -142,13 +142,18 @@ class RealTimeRun:
         def clock():
             return now + (time.process_time() - started) / self._core_share
 
+        def note_play():
+            """The update runs ahead of the game here, so this tells the schedule what comes meanwhile."""
+            replay.schedule.note_waiting(int((clock() - now) / self._step_s), clock())
+            return False
+
         if replay is not None:
             replay.schedule.begin(kind, new_steps, now)
             replay.buffer.add(received)
         if kind is Update.FRESH:
             self._update = update = trainer.train(new)
         else:
-            self._update = update = trainer.replay(new, replay.rounds(self.steps, clock, lambda: False))
+            self._update = update = trainer.replay(new, replay.rounds(self.steps, clock, note_play))
         self._done_at = clock()
         self.learner_s += (self._done_at - now) * self._core_share
         self.trained, self.replayed = self.trained + new_steps, self.replayed + update.replayed

@@ -51,6 +51,8 @@ class ReplaySchedule:
         self._stored_steps = stored_steps
         self._steps_per_s, self._spacing = _ASSUMED_STEPS_PER_S, 1.0
         self._has_begun = False
+        self._waiting_steps = self._new_steps = 0
+        """The fresh steps that have come since the latest update began, and all steps that it took."""
         self._next_weight = 0.0 if stored_steps else 1.0
         """The weight of the next measurement. The first update after a restart also loads the store."""
         self._collecting_since = math.inf
@@ -60,6 +62,7 @@ class ReplaySchedule:
 
     def note_waiting(self, fresh_steps: int, now: float) -> None:
         """Call it after each upload."""
+        self._waiting_steps = fresh_steps
         if not self._has_begun:
             self._collecting_since, self._has_begun = now, True
         if fresh_steps < self._batch_steps:  # A warm start may have made some of them late.
@@ -87,6 +90,7 @@ class ReplaySchedule:
     def begin(self, kind: Update, new_steps: int, now: float) -> None:
         self.is_replaying, self._filled_quickly = kind is Update.REPLAY, None
         self._collecting_since = now if self.is_replaying else math.inf
+        self._waiting_steps, self._new_steps = 0, new_steps
         self._stored_steps += new_steps
         saved_up = min(self.allowance, _MAX_SAVED_UP_STEPS * self._max_reuse)
         self.allowance = saved_up + new_steps * self._max_reuse
@@ -95,8 +99,9 @@ class ReplaySchedule:
         """Returns how many steps to draw after `replayed`, or 0 to end the update. The first is never 0."""
         if not replayed:
             return min(ROUND_STEPS, max(self.allowance, 1))
-        time_limit_s = max(_VERSION_S * self._spacing, self._min_replay_s)
-        has_time = elapsed_s < time_limit_s and self._filled_quickly is None
+        # A new version would take the waiting steps, so it is put off while they may fill a batch quickly.
+        is_filling = elapsed_s / self._min_replay_s < self._waiting_steps / self._batch_steps
+        has_time = (elapsed_s < _VERSION_S * self._spacing or is_filling) and self._filled_quickly is None
         return ROUND_STEPS if has_time and replayed + ROUND_STEPS <= self.allowance else 0
 
     def end(self, replayed: int, train_s: float, delta_bytes: int, now: float, encode_s: float = 0.0) -> None:
@@ -111,7 +116,8 @@ class ReplaySchedule:
         wanted = max(delta_bytes / _VERSION_BYTES, encode_s / _VERSION_ENCODE_S, 1)
         self._spacing = min(wanted, max(self._batch_steps / _VERSION_STEPS, 1))
         if replayed >= ROUND_STEPS:
-            self._steps_per_s += self._next_weight * (replayed / train_s - self._steps_per_s)
+            steps_per_s = (replayed + self._new_steps) / train_s
+            self._steps_per_s += self._next_weight * (steps_per_s - self._steps_per_s)
             self._next_weight = _SMOOTHING if self._next_weight else 1.0
 
     def forget_stored_play(self) -> None:

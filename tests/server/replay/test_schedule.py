@@ -66,6 +66,12 @@ def test_a_model_that_is_too_heavy_to_replay_goes_back_to_fresh_updates():
     assert done.updates[Update.FRESH] > 20
 
 
+def test_a_slow_game_gets_frequent_versions_of_a_heavy_model():
+    done = Simulation(replay_steps_per_s=500).run(600, 10)
+    assert done.updates.keys() == {Update.REPLAY}
+    assert done.updates[Update.REPLAY] > 100
+
+
 def test_a_batch_that_has_shrunk_gets_no_fresh_update():
     schedule = ReplaySchedule(Settings(), stored_steps=0)
     schedule.note_waiting(1536, 0)
