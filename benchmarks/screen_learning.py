@@ -14,7 +14,7 @@ import gymnasium
 from benchmarks import games, results
 from benchmarks.real_time import RealTimeRun
 
-_STEP_S, _CORE_SHARE = 0.1, 0.3
+_STEP_S, _CORE_SHARE = 0.1, 0.5
 _LINKS = {"256kbit": 0.94 * 256_000, "exact": math.inf}
 """TCP/IP's headers take the rest of the slow link."""
 _SEEDS = 1, 2, 3
@@ -30,7 +30,7 @@ class Scenario(NamedTuple):
 
 
 _SCENARIOS = {
-    "basic": Scenario(games.doom_basic, 70, 8000, 500, 30),
+    "basic": Scenario(games.doom_basic, 70, 6000, 250, 30),
     "health": Scenario(games.doom_health, 1000, 36_000, 3000, 10),
 }
 
