@@ -2,7 +2,6 @@ import contextlib
 
 import numpy as np
 import pytest
-import zstandard
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -107,7 +106,7 @@ def test_any_bytes_are_applied_or_refused(seed, place, damage, noise):
 
 def test_a_delta_that_would_unpack_far_beyond_the_model_is_refused():
     with pytest.raises(ProtocolError, match="at most"):
-        delta.decode(delta.encode([], SPECS) + zstandard.compress(bytes(1 << 20)), SPECS)
+        delta.decode(delta.encode([], SPECS) + compress(bytes(1 << 20)), SPECS)
     with pytest.raises(ProtocolError, match="at most"):
         round_trip([Dense(3, np.zeros(8192, np.int32))] * 5)
 
