@@ -14,9 +14,8 @@ demo: .venv/server-ready
 serve: .venv/server-ready
 	@$(BIN)/rl-server serve $(ARGS)
 
-# Many tests wait for a link or a clock, so three processes keep two cores busy.
 test: lint
-	$(BIN)/pytest --numprocesses 3 --dist worksteal $(ARGS)
+	$(BIN)/pytest --numprocesses 2 --dist worksteal $(ARGS)
 
 # The client's tests, on Windows's Python under Wine and on the oldest Python. See docs/windows.md.
 test-windows test-oldest: .venv/dev-ready

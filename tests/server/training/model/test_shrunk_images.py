@@ -21,7 +21,7 @@ def test_the_graph_for_full_frames_shrinks_them_as_a_client_does():
         "a": Box(-1, 1, (3,)),
         "colour": Box(0, 255, (50, 70, 3), np.uint8),
         "grey": Box(0, 1, (2, 45, 33)),
-        "teams": Box(-3, 3, (40, 61), np.int8),
+        "teams": Box(-3, 3, (48, 73), np.int8),
         "z": Discrete(4),
     }
     full = Spaces(Dict(fields), Discrete(5))
