@@ -35,7 +35,7 @@ def test_the_graph_for_full_frames_shrinks_them_as_a_client_does():
 
     full.observation.seed(0)
     value = full.observation.sample()
-    value["teams"] *= np.random.default_rng(0).random((40, 61)) < 0.1
+    value["teams"] *= np.random.default_rng(0).random((48, 73)) < 0.1
     record = Inputs(full).observation(value)
     small = images.converted(record, full.observations, policy.spaces.observations)
     expected = outputs(policy.model.shrunk.graph, policy.spaces, small)
