@@ -26,6 +26,8 @@ _RECOVERY = 1.02
 """Fresh updates measure nothing, so each raises a low speed by this factor, until replay is tried again."""
 _VERSION_STEPS, _VERSION_S, _MIN_VERSION_S = 128, 2.0, 0.25
 """A version is due after this many new steps or seconds, but not sooner than the last figure."""
+_MAX_DELAY_FACTOR = 12
+"""Steps that are too few for a round wait at most this many times as long for their version."""
 _VERSION_BYTES = 1500
 """After a larger delta the first two figures grow in proportion. That is 6 kbit/s for a game at 60 Hz."""
 _VERSION_ENCODE_S = 0.16
@@ -84,7 +86,7 @@ class ReplaySchedule:
         if waiting >= min(_VERSION_STEPS * self._spacing, self._batch_steps):
             return Update.REPLAY, self._collecting_since + _MIN_VERSION_S
         # The first steps of a very slow game may have to wait for a few more, to be worth a whole round.
-        rounds = (self.allowance + waiting * self._max_reuse) / ROUND_STEPS
+        rounds = max((self.allowance + waiting * self._max_reuse) / ROUND_STEPS, 1 / _MAX_DELAY_FACTOR)
         return Update.REPLAY, self._collecting_since + _VERSION_S * self._spacing / min(rounds, 1)
 
     def begin(self, kind: Update, new_steps: int, now: float) -> None:

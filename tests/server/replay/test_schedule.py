@@ -72,6 +72,14 @@ def test_a_slow_game_gets_frequent_versions_of_a_heavy_model():
     assert done.updates[Update.REPLAY] > 100
 
 
+def test_a_last_few_steps_are_trained_on_soon_however_little_replay_they_earn():
+    schedule = ReplaySchedule(Settings(replay={"max_reuse": 2}), stored_steps=10_000)
+    schedule.note_waiting(10, 0)
+    schedule.begin(Update.REPLAY, 10, 0)
+    schedule.end(20, 0.1, 200, 0.1)
+    assert schedule.next_update(0, 2, 1) == (Update.REPLAY, pytest.approx(24))
+
+
 def test_a_batch_that_has_shrunk_gets_no_fresh_update():
     schedule = ReplaySchedule(Settings(), stored_steps=0)
     schedule.note_waiting(1536, 0)
