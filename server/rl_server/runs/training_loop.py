@@ -42,7 +42,8 @@ class TrainingLoop:
     ) -> None:
         """`on_change` is called when an update begins and when it ends, since clients need a new grant."""
         self._run, self._trainer, self._checkpointer, self._thread = run, trainer, checkpointer, thread
-        self._on_update, self._on_change, trainer.turns = on_update, on_change, thread.turns
+        self._on_update, self._on_change = on_update, on_change
+        trainer.turns = thread.turns
         self._wakeup, self._closing = asyncio.Event(), asyncio.Event()
         self._checkpoint_wanted, self._checkpoint_done = False, asyncio.Event()
         self._checkpointed_version = 0

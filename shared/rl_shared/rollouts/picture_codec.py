@@ -17,7 +17,7 @@ from rl_shared.rollouts import frame_stacks
 
 _BLOCK = 16
 """Frames are padded to a multiple of this many rows, so that no WebP block holds parts of two."""
-_MAX_SIDE = 16_383
+MAX_WEBP_SIDE = 16_383
 _MAX_CATEGORIES = 32
 """Frames with no more distinct values than this may be a map of classes, and compress well as they are."""
 _COLOURS = {1: 1, 3: 3, 4: 3}
@@ -33,7 +33,7 @@ def pack(column: Array, channels_last: bool, channels: int, quality: int) -> lis
     height, width = moved.shape[-2:]
     stacking, planes = frame_stacks.unstack(moved.reshape(len(column), -1, height, width), may_be_last=False)
     channels = abs(stacking.shift) or channels  # The game's own stack may have merged frames and channels.
-    if channels not in _COLOURS or max(_padded(height), width) > _MAX_SIDE:
+    if channels not in _COLOURS or max(_padded(height), width) > MAX_WEBP_SIDE:
         return None
     colours, rest = np.split(planes.reshape(-1, channels, height, width), [_COLOURS[channels]], axis=1)
     low, high = (0.0, 255.0) if colours.dtype == np.uint8 else (float(colours.min()), float(colours.max()))
@@ -65,7 +65,7 @@ def unpack(
         levels = (levels if dtype.kind == "f" else np.rint(levels)).astype(dtype)
 
     def read(planes_shape: tuple[int, ...]) -> Array:
-        if channels not in _COLOURS or planes_shape[0] % channels or _padded(height) > _MAX_SIDE:
+        if channels not in _COLOURS or planes_shape[0] % channels or _padded(height) > MAX_WEBP_SIDE:
             raise ProtocolError("the planes of a picture do not form frames")
         frames, coded = (
             np.empty((planes_shape[0] // channels, channels, height, width), dtype),
@@ -88,7 +88,7 @@ def _padded(height: int) -> int:
 
 
 def _frames_per_file(height: int) -> int:
-    return _MAX_SIDE // _padded(height)
+    return MAX_WEBP_SIDE // _padded(height)
 
 
 def _to_webp(frames: Array, quality: int) -> bytes:

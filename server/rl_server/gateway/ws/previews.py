@@ -20,6 +20,11 @@ class Previews:
         self._is_open, self._sent, self._download_bytes_due = wanted, 0, 0
 
     @property
+    def are_possible(self) -> bool:
+        """False once the download is over, and for a client that takes no previews."""
+        return self._is_open
+
+    @property
     def have_begun(self) -> bool:
         """Whether the client plays a preview, and its download is not over."""
         return self._is_open and self._sent > 0

@@ -123,7 +123,7 @@ class WeightSender:
         """Call it only when `has_message` is true."""
         if self.state is State.DETOUR:
             return self._detour_job(self._budget.budget_bytes(self._meter.rate))
-        if (rate := self._meter.rate) and self._may_detour:
+        if self._previews.are_possible and (rate := self._meter.rate) and self._may_detour:
             is_outdated = self._detour is not None and self._detour.version < self._history.version
             if self._previews.is_due(
                 self._history.bytes_after(self.version, self._partial), rate, is_outdated=is_outdated
