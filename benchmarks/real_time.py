@@ -14,7 +14,7 @@ from pathlib import Path
 
 import numpy as np
 
-from rl_client.buffer.steps import to_fragments
+from rl_client.buffer.steps import to_columns
 from rl_client.sync.frame_quality import FrameQuality
 from rl_server import config
 from rl_server.replay.replay import Replay
@@ -44,7 +44,7 @@ class Uplink:
         steps = loop.outbox.take(10**6)
         behind = sum(record.steps for _, record, _ in self._on_the_way)
         self._frames.note_play(now, steps_so_far, has_late_steps=False)
-        encode = partial(fragment.encode, to_fragments(steps, loop.spaces), loop.spaces)
+        encode = partial(to_columns(steps, loop.spaces).encode, loop.spaces)
         data = self._frames.fit(encode, len(steps), behind, self._rate)
         self._free_at = max(self._free_at, now) + len(data) / self._rate
         fragments = fragment.decode(data, loop.spaces, loop.policy.memory_size)

@@ -19,7 +19,7 @@ class Trunk(nn.Module):
     def forward(self, observation):
         units = self.embed(observation["units"])
         # The tower's own token is never padding, so even an empty road has something to attend to.
-        tokens = torch.cat([self.tower.expand(len(units), -1, -1), units], dim=1)
+        tokens = torch.cat([self.tower.expand(units.shape[0], -1, -1), units], dim=1)
         padding = nn.functional.pad(observation["present"] == 0, (1, 0))
         tokens = self.attend(tokens, src_key_padding_mask=padding)
         return tokens[:, 0], tokens[:, 1:]

@@ -6,7 +6,7 @@ with Client(link, observation_space=..., action_space=...) as client:
     episode.reward(1.0)
     episode.end(last_observation)
 
-The modules beside this file are the public API. The folders are internal:
+The names that this file exports are the public API. The folders are internal:
 
     cli/      the `rl-client` command
     envs/     runs Gymnasium environments for that command

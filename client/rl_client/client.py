@@ -7,7 +7,7 @@ import platform
 import secrets
 import time
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -15,6 +15,7 @@ from typing import Any
 import platformdirs
 from gymnasium import Space
 
+from rl_client import batch
 from rl_client.acting.context import EpisodeContext, make_rng
 from rl_client.acting.invalid import InvalidValues, Mode
 from rl_client.acting.policy import Policy, import_onnxruntime
@@ -225,6 +226,17 @@ class Client:
         )
         return episode
 
+    def act_batch(self, episodes: Iterable[Episode], observations: object, masks: object = None) -> list[Any]:
+        """Returns an action for each episode, as their `act` calls would, at a fraction of the cost.
+
+        `observations` is a list, or a batch as a Gymnasium vector environment gives it. So is `masks`, whose
+        list may have None for an agent without one. Any open episodes of this client may act together.
+
+        An invalid observation or mask raises `InputError` with its `index`, and no episode takes a step.
+        """
+        self._require_open()
+        return batch.act_batch(self._context, episodes, observations, masks)
+
     def pace(self) -> Pace:
         """Starts a steady beat at this client's `fps`, or else at that of the policy's first client."""
         stored = self._session.spaces and self._session.spaces.real_time
@@ -251,7 +263,14 @@ class Client:
     def set_max_upload(self, rate: str | None) -> None:
         """Changes the cap on what this client sends, to a rate such as "256kbit". None lifts the cap."""
         self._require_own_process()
-        self._session.uploader.max_bps = _parse_cap("max_upload", rate)
+        self._session.uploader.cap.bps = _parse_cap("max_upload", rate)
+
+    def share_max_upload(self, other: "Client") -> None:
+        """Puts this client under the upload cap of `other`. What both send then counts against it."""
+        self._require_own_process()
+        if not isinstance(other, Client):
+            raise InputError(f"other is a {type(other).__name__}, not a Client")
+        self._session.uploader.cap = other._session.uploader.cap
 
     def set_max_download(self, rate: str | None) -> None:
         """Changes the cap on what this client receives, to a rate such as "256kbit". None lifts the cap."""

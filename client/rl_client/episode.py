@@ -3,21 +3,17 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
-import numpy as np
-
 from rl_client.acting import inputs
 from rl_client.acting.context import EpisodeContext
 from rl_client.acting.policy import Policy
 from rl_client.acting.recorder import Recorder
 from rl_client.buffer.outbox import Outbox
-from rl_client.buffer.steps import PendingStep, Step
+from rl_client.buffer.steps import Decision, Step
 from rl_client.errors import FORKED, ClosedError
 from rl_shared.errors import InputError
 from rl_shared.packing import Array
 from rl_shared.protocol.messages import DEMONSTRATION, EVALUATION, TRAINING, Outcome
 from rl_shared.spaces import images
-
-_NO_MEMORY = np.zeros(0, np.float32)
 
 
 class Episode:
@@ -47,11 +43,13 @@ class Episode:
         self._rng = context.rng if explore else None
         self._training = training
         self._kind = TRAINING if training else EVALUATION
-        self._policy = get_policy()
+        self._policy: Policy | None = None
         self._recorder = context.recorder(())
-        self._memory: Array = _NO_MEMORY
-        self._pending: PendingStep | None = None
-        """The last action, which collects rewards until the next observation completes its step."""
+        self._memory = b""
+        self._pending: Decision | None = None
+        """The last action, until the next observation completes its step."""
+        self._reward = 0.0
+        """What that action has earned so far."""
         self._stacked: tuple[bytes, bytes] | None = None
         """The last stacked observation and the action that followed it, if the policy stacks them."""
         self._steps = 0
@@ -60,6 +58,7 @@ class Episode:
         self._closed_reason: str | None = None
         self.total_reward = 0.0
         """The sum of all rewards so far."""
+        self._use_policy(get_policy())
 
     @property
     def steps(self) -> int:
@@ -79,8 +78,11 @@ class Episode:
         sample, log_prob = self._context.distribution.choose(outputs, legal, self._rng)
         run, version = (None, 0) if self._policy is None else (self._policy.run, self._policy.version)
         self._acted_at_random |= self._policy is None
-        self._begin_step(
-            PendingStep(run, version, encoded, memory, legal, sample, log_prob, self._recorder.layout)
+        layout = self._recorder.layout
+        self._put(
+            self._advance(
+                Decision(run, version, encoded, memory, _bytes(legal), sample.tobytes(), log_prob, layout)
+            )
         )
         action = self._context.distribution.to_action(sample)
         if self._recorder.stacker is not None:
@@ -102,9 +104,10 @@ class Episode:
         self._run_model(encoded)
         self._kind = DEMONSTRATION
         layout = self._recorder.layout
-        self._begin_step(
-            PendingStep(None, 0, encoded, _NO_MEMORY, legal, sample, 0.0, layout, demonstrated=True)
+        decision = Decision(
+            None, 0, encoded, b"", _bytes(legal), sample.tobytes(), 0.0, layout, demonstrated=True
         )
+        self._put(self._advance(decision))
         if self._recorder.stacker is not None:
             self._stacked = encoded, inputs.as_record(leaves)
 
@@ -116,8 +119,7 @@ class Episode:
         self._require_running()
         amount = inputs.number("reward", value, self._context.invalid)
         self.total_reward += amount
-        if self._pending is not None:
-            self._pending.reward += amount
+        self._reward += amount
 
     def end(
         self, observation: object = None, truncated: bool = False, metrics: Mapping[str, object] | None = None
@@ -144,14 +146,15 @@ class Episode:
             version = policy.version if is_scored and policy and policy.shared else None
             outcome = Outcome(self.total_reward, self._steps, self._kind, version, checked_metrics)
             self._outbox.put_outcome(policy.run if policy and self._kind != DEMONSTRATION else None, outcome)
-        self._closed_reason = "this episode has ended; start another with episode()"
+        self._close("this episode has ended; start another with episode()")
 
     def abandon(self) -> None:
         """Leaves the episode without reporting a return. Its completed steps are still trained on.
 
         Dropping the last reference to an episode, or closing its client, does the same.
         """
-        self._closed_reason = self._closed_reason or "this episode was abandoned, or its client closed"
+        if not self._closed_reason:
+            self._close("this episode was abandoned, or its client closed")
         pending = self._pending
         if pending is not None and pending.demonstrated:  # Imitation does not need the next observation.
             self._complete_step(pending.observation, terminated=False)
@@ -179,6 +182,11 @@ class Episode:
             self._complete_step(last, terminated=False)
         self.end(metrics=metrics)
 
+    def _close(self, reason: str) -> None:
+        self._closed_reason = reason
+        if self._outbox is not None:
+            self._outbox.end_episode(self._number)
+
     def _require_running(self) -> None:
         if self._closed_reason:
             raise ClosedError(self._closed_reason)
@@ -195,10 +203,17 @@ class Episode:
     def _take_newest_policy(self) -> None:
         """An evaluation keeps its version, so that its return is that version's score."""
         self._require_running()
-        if self._training or self._policy is None:
-            self._policy = self._get_policy()
-        if self._policy is not None and self._policy.image_sizes != self._recorder.image_sizes:
-            self._change_recorder(self._context.recorder(self._policy.image_sizes))
+        if (self._training or self._policy is None) and (newest := self._get_policy()) is not self._policy:
+            self._use_policy(newest)
+
+    def _use_policy(self, policy: Policy | None) -> None:
+        self._policy = policy
+        if policy is None:
+            return
+        if len(self._memory) != 4 * policy.memory_size:
+            self._memory = bytes(4 * policy.memory_size)
+        if policy.image_sizes != self._recorder.image_sizes:
+            self._change_recorder(self._context.recorder(policy.image_sizes))
 
     def _change_recorder(self, new: Recorder) -> None:
         """Brings the records that the episode holds to the image sizes of its new policy."""
@@ -206,28 +221,35 @@ class Episode:
         if self._stacked is not None:
             self._stacked = images.converted(self._stacked[0], old.layout, new.layout), self._stacked[1]
         if (pending := self._pending) is not None:
-            pending.observation = images.converted(pending.observation, old.layout, new.layout)
-            pending.layout = new.layout
+            observation = images.converted(pending.observation, old.layout, new.layout)
+            self._pending = pending._replace(observation=observation, layout=new.layout)
 
-    def _run_model(self, observation: bytes) -> tuple[Array, Array]:
+    def _run_model(self, observation: bytes) -> tuple[Array, bytes]:
         """Runs the model on one observation. Returns its output, and its memory from before this step."""
-        policy, layout = self._policy, self._recorder.layout
-        if policy is None:
-            return self._context.distribution.default_outputs, _NO_MEMORY
-        memory = (
-            self._memory if len(self._memory) == policy.memory_size else np.zeros(policy.memory_size, "f4")
-        )
-        outputs, self._memory = policy(layout.flatten(np.frombuffer(observation, layout.dtype)), memory)
+        if self._policy is None:
+            return self._context.distribution.default_outputs, b""
+        memory = self._memory
+        outputs, self._memory = self._policy.run_one(self._recorder.layout.flatten_bytes(observation), memory)
         return outputs, memory
 
-    def _begin_step(self, pending: PendingStep) -> None:
-        """Completes the previous step with the new observation, and makes the new action the pending one."""
-        self._complete_step(pending.observation, terminated=False)
-        self._pending = pending if self._training or pending.demonstrated else None
-        self._steps += 1
+    def _advance(self, decision: Decision) -> Step | None:
+        """Makes a new action the pending one. Returns the step that its observation completes, if any."""
+        pending, reward, position = self._pending, self._reward, self._steps
+        self._pending = decision if self._training or decision.demonstrated else None
+        self._reward, self._steps = 0.0, position + 1
+        return pending and Step(self._number, position - 1, pending, decision.observation, False, reward)
 
     def _complete_step(self, observation: bytes, *, terminated: bool) -> None:
-        """Puts the pending step in the outbox, with the observation that followed its action."""
+        """Puts the pending step in the outbox, with the last observation of the episode."""
         pending, self._pending = self._pending, None
-        if pending is not None and self._outbox is not None:
-            self._outbox.put(Step(self._number, self._steps - 1, pending, observation, terminated))
+        self._put(
+            pending and Step(self._number, self._steps - 1, pending, observation, terminated, self._reward)
+        )
+
+    def _put(self, step: Step | None) -> None:
+        if step is not None and self._outbox is not None:
+            self._outbox.put(step)
+
+
+def _bytes(mask: Array | None) -> bytes | None:
+    return None if mask is None else mask.tobytes()

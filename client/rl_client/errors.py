@@ -1,6 +1,6 @@
 """The errors that only a client raises."""
 
-from rl_shared.errors import Error
+from rl_shared.errors import Error, InputError
 
 FORKED = (
     "this client was created before the process forked, and only the parent has its connection; "
@@ -10,6 +10,17 @@ FORKED = (
 
 class UnreachableError(Error, TimeoutError):
     """No policy arrived within the client's timeout."""
+
+
+class BatchInputError(InputError):
+    """The observation or the mask of one agent in a batch is invalid. `index` is its place in the batch."""
+
+    def __init__(self, index: int, problem: str) -> None:
+        super().__init__(index, problem)
+        self.index, self.problem = index, problem
+
+    def __str__(self) -> str:
+        return f"at index {self.index}: {self.problem}"
 
 
 class ClosedError(Error):

@@ -1,12 +1,14 @@
 """Plays with a policy file that `rl-server export` wrote. It needs no server and starts no thread."""
 
 import os
+from collections.abc import Iterable
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from gymnasium import Space
 
+from rl_client import batch
 from rl_client.acting.context import EpisodeContext, make_rng
 from rl_client.acting.invalid import InvalidValues, Mode
 from rl_client.acting.policy import Policy, import_onnxruntime, load_runtime
@@ -71,3 +73,7 @@ class ExportedPolicy:
         It takes the likeliest action at each step. With `explore=True` it samples actions, as in training.
         """
         return Episode(0, self._context, lambda: self._policy, None, training=False, explore=explore)
+
+    def act_batch(self, episodes: Iterable[Episode], observations: object, masks: object = None) -> list[Any]:
+        """Returns an action for each of these episodes, as `Client.act_batch` does."""
+        return batch.act_batch(self._context, episodes, observations, masks)

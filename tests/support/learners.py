@@ -6,7 +6,7 @@ import torch
 from rl_client.acting.context import EpisodeContext
 from rl_client.acting.inputs import Inputs
 from rl_client.buffer.outbox import Outbox
-from rl_client.buffer.steps import to_fragments
+from rl_client.buffer.steps import to_columns
 from rl_client.episode import Episode
 from rl_client.sync.weight_receiver import WeightReceiver
 from rl_server import config
@@ -81,7 +81,8 @@ class Loop:
         return join_consecutive(self.upload(demonstrations))
 
     def upload(self, demonstrations=False):
-        sent = to_fragments(self.outbox.take(10**6, demonstrations=demonstrations), self.spaces)
+        steps = self.outbox.take(10**6, demonstrations=demonstrations)
+        sent = to_columns(steps, self.spaces).split() if steps else []
         memory = 0 if demonstrations else self.policy.memory_size
         uploads = (fragment.encode([each], self.spaces) for each in sent)
         received = [each for data in uploads for each in fragment.decode(data, self.spaces, memory)]

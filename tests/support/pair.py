@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from rl_client.buffer.outbox import Outbox
-from rl_client.buffer.steps import PendingStep, Step
+from rl_client.buffer.steps import Decision, Step
 from rl_client.sync import unstored
 from rl_client.sync.session import Session as ClientSession
 from rl_server.config.settings import Settings, TrainSettings
@@ -27,7 +27,7 @@ from tests.support.edits import random_edits
 from tests.support.games import DISCRETE
 from tests.support.learners import small_policy
 
-STEP = bytes(16), np.zeros(0, np.float32), None, np.zeros(1, np.float32), -1.0
+STEP = bytes(16), b"", None, bytes(4), -1.0
 
 
 class Pair:
@@ -58,7 +58,7 @@ class Pair:
 
     def play(self, steps=5):
         for _ in range(steps if self.client.policy else 0):
-            choice = PendingStep(self.client.policy.run, self.client.policy.version, *STEP)
+            choice = Decision(self.client.policy.run, self.client.policy.version, *STEP)
             self.outbox.put(Step(0, self.made, choice, bytes(16), terminated=False))
             self.made += 1
 
@@ -69,7 +69,7 @@ class Pair:
     def demonstrate(self):
         for _ in range(3):
             self.outbox.put(
-                Step(1, self.demonstrated, PendingStep(None, 0, *STEP, demonstrated=True), bytes(16), False)
+                Step(1, self.demonstrated, Decision(None, 0, *STEP, demonstrated=True), bytes(16), False)
             )
             self.demonstrated += 1
 

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from gymnasium.spaces import Discrete
@@ -17,6 +17,15 @@ from rl_shared.spaces.layout import UNBOUNDED, Leaf, Spaces, assemble
 _HALF_LOG_TAU = 0.5 * math.log(math.tau)
 
 
+class Noise(NamedTuple):
+    """The random part of a sample. All zeros give the likeliest action."""
+
+    gumbel: Array
+    """[..., choices]"""
+    normal: Array
+    """[..., numbers]"""
+
+
 class Distribution:
     """The action distribution: an independent categorical for each branch and Gaussian for each number.
 
@@ -26,6 +35,7 @@ class Distribution:
     def __init__(self, spaces: Spaces) -> None:
         self._space, self._layout = spaces.action, spaces.actions
         self._grid = self._layout.grid()
+        self._is_one_branch = self._layout.branches == 1 and not self._layout.numbers
         self.default_outputs = np.zeros(self._layout.outputs, np.float32)
         """[outputs]: the parameters to use without a policy. They give uniform choices and unit Gaussians."""
         self._parts: dict[tuple[Any, ...], tuple[_DiscreteLeaf | _BoxLeaf, slice]] = {}
@@ -43,33 +53,75 @@ class Distribution:
         `outputs` is [choices + 2 * numbers] and `mask` is [choices]. If `rng` is None, the sample is the
         likeliest one.
         """
-        layout, log_prob = self._layout, 0.0
-        sample = np.empty(layout.branches + layout.numbers, np.float32)
-        if layout.branches:
-            logits = outputs[: layout.choices].astype(np.float64)
-            if mask is not None:
-                logits[~mask] = -np.inf
-            sample[: layout.branches], log_prob = self._sample_branches(logits, rng)
-        if layout.numbers:
-            mean, log_std = outputs[layout.choices :].reshape(2, -1)
-            noise = np.zeros_like(mean) if rng is None else rng.standard_normal(len(mean), np.float32)
-            sample[layout.branches :] = mean + np.exp(log_std) * noise
-            log_prob -= (0.5 * noise**2 + log_std + _HALF_LOG_TAU).sum()
-        return sample, float(log_prob)
+        if not self._is_one_branch:
+            sample, log_prob = self.sample(outputs, mask, self._noise(rng, ()))
+            return sample, float(log_prob)
+        # This is the usual case, and it needs a third as many numpy calls.
+        logits = outputs.astype(np.float64)
+        if mask is not None:
+            logits[~mask] = -np.inf
+        index = (logits if rng is None else logits + rng.gumbel(size=len(logits))).argmax()
+        return np.array([index], np.float32), logits.item(index) - np.logaddexp.reduce(logits).item()
 
-    def _sample_branches(self, logits: Array, rng: Generator | None) -> tuple[Any, float]:
+    def draw_noise(self, rng: Generator, explores: Array) -> Noise:
+        """Draws what `choose` would for each of n agents in turn. Only those in `explores` [n] get any."""
+        noise, count = self._noise(None, explores.shape), int(np.count_nonzero(explores))
+        if not (self._layout.branches and self._layout.numbers):
+            noise.gumbel[explores], noise.normal[explores] = self._noise(rng, (count,))
+            return noise
+        for row in np.flatnonzero(explores):  # The two kinds of draws alternate.
+            noise.gumbel[row], noise.normal[row] = self._noise(rng, ())
+        return noise
+
+    def sample(self, outputs: Array, masks: Array | None, noise: Noise) -> tuple[Array, Array]:
+        """Does what `choose` does, with the noise given. Each argument may have a first axis for agents."""
+        layout, agents = self._layout, outputs.shape[:-1]
+        samples = np.empty((*agents, layout.branches + layout.numbers), np.float32)
+        log_probs: Any = 0.0
+        if layout.branches:
+            logits = outputs[..., : layout.choices].astype(np.float64)
+            if masks is not None:
+                logits[~masks] = -np.inf
+            samples[..., : layout.branches], log_probs = self._sample_branches(logits, noise.gumbel)
+        if layout.numbers:
+            mean, log_std = outputs[..., layout.choices : -layout.numbers], outputs[..., -layout.numbers :]
+            samples[..., layout.branches :] = mean + np.exp(log_std) * noise.normal
+            log_probs = log_probs - (0.5 * noise.normal**2 + log_std + _HALF_LOG_TAU).sum(axis=-1)
+        return samples, log_probs
+
+    def _noise(self, rng: Generator | None, agents: tuple[int, ...]) -> Noise:
+        choices, numbers = (*agents, self._layout.choices), (*agents, self._layout.numbers)
+        return Noise(
+            rng.gumbel(size=choices) if rng and choices[-1] else np.zeros(choices),
+            rng.standard_normal(numbers, np.float32)
+            if rng and numbers[-1]
+            else np.zeros(numbers, np.float32),
+        )
+
+    def _sample_branches(self, logits: Array, gumbel: Array) -> tuple[Array, Array]:
         """Samples each branch by the Gumbel-max trick. Returns the indices and their log-probability."""
-        noisy = logits if rng is None else logits + rng.gumbel(size=len(logits))
-        if self._layout.branches == 1:  # This is the usual case, and it needs half as many numpy calls.
-            index = noisy.argmax()
-            return index, logits[index] - np.logaddexp.reduce(logits)
-        indices, offsets = np.append(noisy, -np.inf)[self._grid].argmax(axis=1), self._layout.offsets
-        return indices, (logits[offsets + indices] - np.logaddexp.reduceat(logits, offsets)).sum()
+        choices, offsets = self._layout.choices, self._layout.offsets
+        noisy = np.full((*logits.shape[:-1], choices + 1), -np.inf)
+        np.add(logits, gumbel, out=noisy[..., :choices])
+        indices = noisy.take(self._grid, axis=-1).argmax(axis=-1)
+        row_starts = np.arange(0, logits.size, choices).reshape(*logits.shape[:-1], 1)
+        chosen = logits.take(row_starts + offsets + indices)
+        return indices, (chosen - np.logaddexp.reduceat(logits, offsets, axis=-1)).sum(axis=-1)
 
     def to_action(self, sample: Array) -> Any:
         """Converts a sample [branches + numbers] to a member of the action space."""
+        if whole := self._parts.get(()):
+            return whole[0].to_action(sample)
         values = {path: part.to_action(sample[span]) for path, (part, span) in self._parts.items()}
         return assemble(self._space, values.__getitem__)
+
+    def to_actions(self, samples: Array) -> list[Any]:
+        """Does the same for each of [n, branches + numbers]."""
+        columns = [part.to_actions(samples[:, span]) for part, span in self._parts.values()]
+        if () in self._parts:
+            return columns[0]
+        by_path = (dict(zip(self._parts, row, strict=True)) for row in zip(*columns, strict=True))
+        return [assemble(self._space, values.__getitem__) for values in by_path]
 
     def to_sample(self, leaves: Sequence[Array], allowed: Array | None) -> Array:
         """Converts the leaves of a demonstrated action to a sample. This is the inverse of `to_action`.
@@ -102,6 +154,10 @@ class _DiscreteLeaf:
             return int(indices.item()) + int(self._start)
         return np.asarray(indices.astype(self._start.dtype).reshape(self._leaf.shape) + self._start)
 
+    def to_actions(self, indices: Array) -> list[Any]:
+        values = indices.astype(self._start.dtype).reshape(len(indices), *self._leaf.shape) + self._start
+        return values.tolist() if self._is_discrete else _rows(values)
+
 
 class _BoxLeaf:
     """Converts between samples and the values of a Box.
@@ -118,12 +174,21 @@ class _BoxLeaf:
         self._centre, self._radius = (high + low) / 2, (high - low) / 2
 
     def to_action(self, sample: Array) -> Array:
+        """`sample` may have a first axis for agents."""
         space = self._leaf.space
-        action = (self._centre + self._radius * sample).reshape(space.shape)
+        action = (self._centre + self._radius * sample).reshape(sample.shape[:-1] + space.shape)
         action = action if space.dtype.kind == "f" else action.round()
         return np.asarray(np.minimum(np.maximum(action, space.low), space.high), space.dtype)
+
+    def to_actions(self, samples: Array) -> list[Any]:
+        return _rows(self.to_action(samples))
 
     def to_sample(self, values: Array) -> Array:
         sample: Array = (values - self._centre) / np.where(self._radius, self._radius, np.inf)
         require(np.abs(sample) < MAX_SAMPLE, self._leaf.name, values, "which is too large to learn from")
         return sample
+
+
+def _rows(values: Array) -> list[Array]:
+    """The rows of a space with the shape () are arrays too, and not numpy's scalars."""
+    return list(values) if values.ndim > 1 else list(map(np.asarray, values))

@@ -19,6 +19,7 @@ from rl_shared.spaces.layout import UNBOUNDED, Leaf, Spaces
 MAX_NUMBER = 1e30
 """The limit on the magnitude of a reward or a metric."""
 _STRICT = InvalidValues()
+_FLOATS = float, np.float32
 
 
 class _BoxFastPath:
@@ -67,6 +68,22 @@ class Inputs:
         values = split(self._spaces.observation, value, "observation")
         return as_record(self._checked(self._spaces.observations.leaves, values))
 
+    def observations(self, columns: Sequence[object], count: int) -> Array | None:
+        """Given each leaf's values for `count` agents, returns records [count].
+
+        Returns None if any value is wrong or needs a repair. `observation` then says which.
+        """
+        layout = self._spaces.observations
+        records = np.empty(count, layout.dtype)
+        for leaf, name, column in zip(layout.leaves, layout.fields, columns, strict=True):
+            try:
+                if (given := numbers(leaf.name, column)).shape != (count, *leaf.shape):
+                    return None
+                records[name] = self._checked_leaf(leaf, given, _STRICT).reshape(count, leaf.size)
+            except InputError:
+                return None
+        return records
+
     def action(self, value: object) -> list[Array]:
         """Returns one flat array for each leaf of the action: a Box's values, or else indices from 0."""
         values = split(self._spaces.action, value, "action")
@@ -74,17 +91,20 @@ class Inputs:
 
     def _checked(self, leaves: list[Leaf], values: Iterator[object]) -> Iterator[Array]:
         for leaf, value in zip(leaves, values, strict=True):
-            given = shaped(leaf, value, self._invalid)
-            yield self._box(leaf, given) if leaf.is_box else self._indices(leaf, given)
+            yield self._checked_leaf(leaf, shaped(leaf, value, self._invalid), self._invalid)
 
-    def _box(self, leaf: Leaf, given: Array) -> Array:
-        typed = given = finite(leaf, given, self._invalid)
+    def _checked_leaf(self, leaf: Leaf, given: Array, invalid: InvalidValues) -> Array:
+        """`given` may have a first axis for agents."""
+        return self._box(leaf, given, invalid) if leaf.is_box else self._indices(leaf, given, invalid)
+
+    def _box(self, leaf: Leaf, given: Array, invalid: InvalidValues) -> Array:
+        typed = given = finite(leaf, given, invalid)
         if given.dtype != leaf.dtype:
             with np.errstate(all="ignore"):
                 typed = given.astype(leaf.dtype)
             if not all_true(fits := np.isfinite(typed) if typed.dtype.kind == "f" else typed == given):
                 problem = f"which does not fit its space's dtype, {leaf.dtype}"
-                self._invalid.report(fits, leaf.name, given, problem)
+                invalid.report(fits, leaf.name, given, problem)
                 typed = np.where(fits, typed, _nearest_member(leaf, given))
         low, high = leaf.space.low, leaf.space.high
         if self._checks_bounds and not all_true(inside := (low <= typed) & (typed <= high)):
@@ -93,14 +113,14 @@ class Inputs:
             self._invalid.warn_once("bounds", f"{problem}. Play goes on, with no further warning.")
         return typed
 
-    def _indices(self, leaf: Leaf, given: Array) -> Array:
+    def _indices(self, leaf: Leaf, given: Array, invalid: InvalidValues) -> Array:
         """Converts the value of a discrete leaf to indices from 0."""
         start, counts = getattr(leaf.space, "start", 0), leaf.counts.reshape(leaf.shape)
         with np.errstate(all="ignore"):
             integers = given.astype(np.int64)
             index = integers - np.asarray(start).astype(np.int64)
         if not all_true(valid := (integers == given) & (index >= 0) & (index < counts)):
-            self._invalid.report(valid, leaf.name, given, f"but its space is {leaf.printed}")
+            invalid.report(valid, leaf.name, given, f"but its space is {leaf.printed}")
             nearest = np.nan_to_num(np.rint(given.astype(np.float64) - start)).clip(0, counts - 1)
             index = np.where(valid, index, nearest)
         return np.asarray(index, leaf.dtype)
@@ -139,12 +159,14 @@ def _nearest_member(leaf: Leaf, given: Array) -> Array:
 
 def number(name: str, value: object, invalid: InvalidValues = _STRICT) -> float:
     """Converts a value to one finite float, or raises an `InputError` that names it. A repair gives 0."""
-    amount = value if isinstance(value, float) else one_number(name, value, invalid)
-    return float(amount) if _is_usable(name, amount, invalid) else 0.0
+    amount = float(value) if isinstance(value, _FLOATS) else one_number(name, value, invalid)
+    return amount if -MAX_NUMBER <= amount <= MAX_NUMBER or _is_usable(name, amount, invalid) else 0.0
 
 
 def one_number(name: str, value: object, invalid: InvalidValues = _STRICT) -> float:
     """Converts a value to one float, which may be a NaN or an infinity."""
+    if isinstance(value, int) and abs(value) <= MAX_NUMBER:
+        return float(value)
     given = numbers(name, value, invalid)
     if given.size != 1:
         raise InputError(f"{name} has shape {given.shape}, but must be one number")

@@ -1,6 +1,6 @@
 """Converts action masks, in any of the forms that games use, to one flat boolean array."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -24,7 +24,7 @@ class Masks:
     """Validates and combines action masks. Any thread may use it."""
 
     def __init__(self, spaces: Spaces, invalid: InvalidValues | None = None) -> None:
-        self._space, self._layout, self._has_entry = spaces.action, spaces.actions, spaces.has_mask_entry
+        self._space, self._layout, self.has_entry = spaces.action, spaces.actions, spaces.has_mask_entry
         self._invalid = invalid or InvalidValues()
         # The repairs of the observation's entry are counted when the observation is checked.
         self._entry_invalid = InvalidValues("repair" if self._invalid.repairs else "raise", silent=True)
@@ -34,6 +34,22 @@ class Masks:
         """Returns [choices], true where a choice may be sampled, or None if there is no mask."""
         return self.with_idle_branches(self.allowed(observation, mask))
 
+    def legal_rows(self, masks: Sequence[object], count: int) -> Array | None:
+        """Does the same for `count` agents, if each of `masks` is [count, choices] and valid.
+
+        Otherwise it returns None, and `legal` must be called for each agent.
+        """
+        allowed = np.ones((count, self._layout.choices), bool)
+        for each in masks:
+            try:
+                given = numbers("masks", each)
+            except InputError:
+                return None
+            if given.shape != allowed.shape or not all_true((given == 0) | (given == 1)):
+                return None
+            allowed &= given != 0
+        return self.with_idle_branches(allowed) if np.all(allowed.any(axis=1)) else None
+
     def with_idle_branches(self, allowed: Array | None) -> Array | None:
         """Makes the first choice legal, in place, in each branch of which nothing is allowed.
 
@@ -41,7 +57,7 @@ class Masks:
         """
         if allowed is not None and self._layout.branches > 1:
             offsets = self._layout.offsets
-            allowed[offsets[~np.logical_or.reduceat(allowed, offsets)]] = True
+            allowed[..., offsets] |= ~np.logical_or.reduceat(allowed, offsets, axis=-1)
         return allowed
 
     def allowed(self, observation: Any, mask: object) -> Array | None:
@@ -49,8 +65,10 @@ class Masks:
 
         Returns None if there is neither. Raises `InputError` if they allow nothing at all.
         """
+        if mask is None and not self.has_entry:
+            return None
         given = {} if mask is None else {"mask": mask}
-        if self._has_entry:
+        if self.has_entry:
             given[_ENTRY] = observation[MASK_KEY]
         return self.combine(given)
 

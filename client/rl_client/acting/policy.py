@@ -7,7 +7,8 @@ only a new `Policy` object, and a call in progress keeps the version that it sta
 import os
 import re
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -24,6 +25,8 @@ _EXTERNAL_DATA = re.compile(rb"(?:\x08|\x88[\x80-\xff]{0,8}[\x00-\x7f])location"
 A tensor uses that key to name an external data file, and some releases of onnxruntime will then read any file
 on the machine.
 """
+_MAX_BATCH_FLOATS = 1 << 19
+"""A larger batch is run in parts, because onnxruntime keeps the memory that its largest call has needed."""
 _REINSTALL = "pip install --force-reinstall onnxruntime"
 _WINDOWS_ADVICE = (
     "Install the latest Microsoft Visual C++ Redistributable. If the game uses PyQt5, or another library "
@@ -31,9 +34,35 @@ _WINDOWS_ADVICE = (
 )
 
 
+class _BoundCall:
+    """A call for one observation, whose weights and buffers are bound once. One thread uses it at a time.
+
+    Handing onnxruntime the weights anew takes longer than running a small model.
+    """
+
+    def __init__(self, runtime: Any, weights: dict[str, Floats], inputs: dict[str, Floats]) -> None:
+        """`inputs` become its buffers."""
+        self._run, self._binding = runtime.run_with_iobinding, runtime.io_binding()
+        self._inputs = [each.data.cast("B") for each in inputs.values()]
+        self._outputs = runtime.run(None, weights | inputs)
+        as_value = import_onnxruntime().OrtValue.ortvalue_from_numpy
+        self._values = {name: as_value(array) for name, array in (weights | inputs).items()}
+        for name, value in self._values.items():
+            self._binding.bind_ortvalue_input(name, value)
+        for port, array in zip(runtime.get_outputs(), self._outputs, strict=True):
+            self._binding.bind_ortvalue_output(port.name, as_value(array))
+
+    def __call__(self, observation: bytes, memory: bytes) -> tuple[Floats, bytes]:
+        self._inputs[0][:] = observation
+        if memory:
+            self._inputs[1][:] = memory
+        self._run(self._binding)
+        return self._outputs[0][0].copy(), memory and self._outputs[1].tobytes()
+
+
 @dataclass(frozen=True, eq=False)
 class Policy:
-    """One version's weights, with the runtime that runs them. It is immutable, so any thread may call it."""
+    """One version's weights, with the runtime that runs them. Any thread may call it."""
 
     run: bytes
     version: int
@@ -44,28 +73,52 @@ class Policy:
     """Whether the weights are from the shared stream. A detour's weights only approximate the version."""
     image_sizes: tuple[ImageSize, ...] = ()
     """The images that the runtime takes shrunk."""
+    _idle_calls: list[_BoundCall] = field(default_factory=list, init=False, repr=False)
 
-    def __call__(self, observation: Floats, memory: Floats) -> tuple[Floats, Floats]:
-        """Runs the model on an observation [1, width] and a memory [memory_size].
+    def run_one(self, observation: bytes, memory: bytes) -> tuple[Floats, bytes]:
+        """Runs the model on the float32 bytes of one observation and of one memory.
 
-        Returns the action distribution's parameters [outputs] and the next memory [memory_size].
+        Returns the action distribution's parameters [outputs] and the next memory.
         """
-        feed = {**self.weights, "observation": observation}
-        if not self.memory_size:
-            return self.runtime.run(None, feed)[0][0], memory
-        outputs, next_memory = self.runtime.run(None, feed | {"memory": memory[None]})
-        return outputs[0], next_memory[0]
+        try:
+            call = self._idle_calls.pop()
+        except IndexError:
+            buffers = (np.frombuffer(each, np.float32)[None].copy() for each in (observation, memory))
+            call = _BoundCall(self.runtime, self.weights, self._inputs(*buffers))
+        result = call(observation, memory)
+        self._idle_calls.append(call)
+        return result
+
+    def run_many(self, observations: Floats, memories: Floats) -> tuple[Floats, Floats]:
+        """Does the same for [n, width] and [n, memory_size]. Returns [n, outputs] and [n, memory_size]."""
+        rows = max(_MAX_BATCH_FLOATS // observations.shape[1], 1) if self._takes_batches else 1
+        results = [
+            self.runtime.run(
+                None, self.weights | self._inputs(observations[i : i + rows], memories[i : i + rows])
+            )
+            for i in range(0, len(observations), rows)
+        ]
+        outputs, *next_memories = map(np.concatenate, zip(*results, strict=True))
+        return outputs, next_memories[0] if self.memory_size else memories
 
     def validate(self, spaces: Spaces) -> None:
         """Runs the model once, so that a graph that does not fit its spaces fails before the game acts."""
         observation = np.concatenate([x.neutral() for x in spaces.observations.leaves], dtype=np.float32)
         try:
-            results = self(observation[None], np.zeros(self.memory_size, "f4"))
+            results = self.run_many(observation[None], np.zeros((1, self.memory_size), "f4"))
             found = [(each.shape, each.dtype) for each in results]
         except Exception as error:  # onnxruntime's errors have no common base.
             raise ProtocolError(f"the server's model does not run: {error}") from error
-        if found != [((size,), np.dtype("f4")) for size in (spaces.actions.outputs, self.memory_size)]:
+        if found != [((1, size), np.dtype("f4")) for size in (spaces.actions.outputs, self.memory_size)]:
             raise ProtocolError("the server's model does not fit its own spaces")
+
+    @cached_property
+    def _takes_batches(self) -> bool:
+        """Graphs of older servers, and of some custom models, take one observation."""
+        return any(x.name == "observation" and x.shape[:1] != [1] for x in self.runtime.get_inputs())
+
+    def _inputs(self, observations: Floats, memories: Floats) -> dict[str, Floats]:
+        return {"observation": observations} | ({"memory": memories} if self.memory_size else {})
 
 
 def import_onnxruntime() -> Any:

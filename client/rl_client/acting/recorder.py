@@ -11,6 +11,7 @@ class Recorder:
     def __init__(self, spaces: Spaces) -> None:
         self.layout, self.image_sizes = spaces.observations, spaces.image_sizes
         self.stacker = None if spaces.game is spaces else Stacker(spaces)
+        self.changes_records = bool(self.stacker or self.image_sizes)
         self._frame_layouts = spaces.full.game.observations, spaces.game.observations
 
     def record(self, observation: bytes, before: tuple[bytes, bytes] | None) -> bytes:

@@ -1,7 +1,7 @@
 """The queue of steps that the game has played and the network thread has not uploaded yet.
 
-The steps of a version are uploaded in the order they were played, and are passed over only for their age or
-version. So the learner gets continuous stretches of play, which favour neither short episodes nor long ones.
+Steps are uploaded in about the order they were played, and are passed over only for their age or version. So
+the learner gets continuous stretches of play, which favour neither short episodes nor long ones.
 Steps that are passed over are late. They move to a second queue if the server takes such steps, and are
 otherwise dropped. Demonstrations have their own queue, because they never go stale.
 """
@@ -9,11 +9,13 @@ otherwise dropped. Demonstrations have their own queue, because they never go st
 import bisect
 import threading
 from collections import Counter, deque
+from collections.abc import Sequence
 
-from rl_client.buffer.steps import Step
+from rl_client.buffer.agents import AgentCount, group_by_episode
+from rl_client.buffer.steps import Step, episode_of
 from rl_shared.protocol.messages import Outcome
 
-MAX_STEPS = 8192
+MAX_STEPS, _MAX_STEPS_PER_AGENT = 8192, 64
 MAX_BYTES = 64 << 20
 MAX_OUTCOMES = 1024
 MAX_DEMONSTRATION_BYTES = 256 << 20
@@ -41,8 +43,10 @@ class Outbox:
         self._dropped = Counter(dict.fromkeys(_REASONS, 0))
         self._run: bytes | None = None
         self._min_version = 0
-        self.capacity = MAX_STEPS
-        """The most fresh steps, and the most late ones."""
+        self._step_bytes = 1
+        self._capacity = MAX_STEPS
+        """The capacity for few agents."""
+        self.agents = AgentCount()
         self.keeps_late = False
         self.steps_put = 0
         """How many steps have entered the queue of fresh ones."""
@@ -56,6 +60,12 @@ class Outbox:
         return len(self._steps)
 
     @property
+    def capacity(self) -> int:
+        """The most fresh steps, and the most late ones."""
+        fitting = MAX_BYTES // (self._step_bytes + _STEP_OBJECT_BYTES)
+        return max(self._capacity, min(_MAX_STEPS_PER_AGENT * self.agents.count, fitting))
+
+    @property
     def late(self) -> int:
         """The number of late steps in memory."""
         return len(self._late)
@@ -66,8 +76,9 @@ class Outbox:
         return len(self._demonstrations)
 
     @property
-    def has_outcomes(self) -> bool:
-        return bool(self._outcomes)
+    def outcomes(self) -> int:
+        """The number of queued outcomes."""
+        return len(self._outcomes)
 
     def put(self, step: Step) -> None:
         """Queues a step, or counts it as dropped if the learner cannot use it.
@@ -82,19 +93,34 @@ class Outbox:
                     self._demonstrations.append(step)
                 else:
                     self.demonstrations_dropped += 1
-            elif not self._usable(step):
-                self._pass_over(step, "stale" if step.decision.run else "no_policy")
+                return
+            self.agents.add((step.episode,), 1)
+            if self._usable(step):
+                self._queue((step,))
             else:
-                self._steps.append(step)
-                self.steps_put += 1
-                if len(self._steps) > self.capacity:
-                    self._pass_over(self._steps.popleft(), "outbox_full")
+                self._pass_over(step, "stale" if step.decision.run else "no_policy")
+
+    def put_all(self, steps: Sequence[Step]) -> None:
+        """Does what `put` does for each."""
+        with self._lock:
+            if all(map(self._usable, steps)):
+                self.steps_played += len(steps)
+                self.agents.add(map(episode_of, steps), len(steps))
+                self._queue(steps)
+            else:
+                for step in steps:
+                    self.put(step)
+
+    def end_episode(self, episode: int) -> None:
+        """Call it when an episode will put no more steps."""
+        with self._lock:
+            self.agents.remove(episode)
 
     def put_outcome(self, run: bytes | None, outcome: Outcome) -> None:
         """Queues an episode's outcome. `run` is None for a demonstration, which belongs to no run."""
         with self._lock:
             self._outcomes.append((run, outcome))
-            if len(self._outcomes) > MAX_OUTCOMES:
+            if len(self._outcomes) > MAX_OUTCOMES + self.agents.steps_to_group:
                 self._outcomes.popleft()
                 self.outcomes_dropped += 1
 
@@ -104,7 +130,7 @@ class Outbox:
 
     def set_step_size(self, step_bytes: int) -> None:
         """Sets the capacity so that steps of this size take at most `MAX_BYTES`."""
-        self.capacity = min(MAX_STEPS, MAX_BYTES // step_bytes)
+        self._step_bytes, self._capacity = step_bytes, min(MAX_STEPS, MAX_BYTES // step_bytes)
 
     def set_filter(self, run: bytes, min_version: int) -> None:
         """Passes over all queued and future steps, except those of `run` with `min_version` or newer."""
@@ -126,7 +152,7 @@ class Outbox:
 
     def take_late(self, count: int) -> list[Step]:
         with self._lock:
-            return [self._late.popleft() for _ in range(min(count, len(self._late)))]
+            return self._take_from(self._late, count)
 
     def drop_late(self) -> None:
         with self._lock:
@@ -145,7 +171,7 @@ class Outbox:
                 start = bisect.bisect_left(queue, _version(queue[-1]), key=_version)
                 start = start if len(queue) - start >= count else 0
             queue.rotate(-start)
-            taken = [queue.popleft() for _ in range(min(count, len(queue)))]
+            taken = self._take_from(queue, count, skipped=start)
             queue.rotate(start)
             return taken
 
@@ -177,6 +203,18 @@ class Outbox:
         with self._lock:
             return dict(+self._dropped)
 
+    def _queue(self, steps: Sequence[Step]) -> None:
+        self._steps += steps
+        self.steps_put += len(steps)
+        if len(self._steps) > self._capacity:
+            for _ in range(len(self._steps) - self.capacity):
+                self._pass_over(self._steps.popleft(), "outbox_full")
+
+    def _take_from(self, queue: deque[Step], count: int, skipped: int = 0) -> list[Step]:
+        """The last `skipped` steps of the queue keep their order."""
+        group_by_episode(queue, count, min(self.agents.steps_to_group, len(queue) - skipped))
+        return [queue.popleft() for _ in range(min(count, len(queue)))]
+
     def _pass_over(self, step: Step, reason: str) -> None:
         if not (self.keeps_late and self._run is not None and step.decision.run == self._run):
             self._dropped[reason] += 1
@@ -193,8 +231,8 @@ class Outbox:
             self._dropped["stale"] += len(steps)
 
     def _usable(self, step: Step) -> bool:
-        run = step.decision.run
-        return run is not None and run == self._run and step.decision.version >= self._min_version
+        decision = step.decision
+        return decision.run == self._run is not None and decision.version >= self._min_version
 
 
 def _version(step: Step) -> int:

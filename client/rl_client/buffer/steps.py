@@ -1,44 +1,42 @@
-"""The steps that a game has played, and their grouping into fragments."""
+"""The steps that a game has played, and their grouping into fragments.
 
-from collections.abc import Iterable
-from dataclasses import dataclass
+A step holds its arrays as bytes. Those are cheap to cut from a batch and to join for an upload.
+"""
+
+from collections.abc import Sequence
+from itertools import compress
+from operator import itemgetter
 from typing import NamedTuple
 
 import numpy as np
 
-from rl_shared.packing import Array
-from rl_shared.rollouts.fragment import Fragment
+from rl_shared.rollouts.fragment import Columns
 from rl_shared.spaces import images
 from rl_shared.spaces.layout import ObservationLayout, Spaces
 
 
-@dataclass(slots=True)
-class PendingStep:
-    """An action whose next observation is not known yet, with the inputs that it was chosen from.
-
-    The game's thread owns it and adds rewards to it. It does not change after it becomes part of a `Step`.
-    """
+class Decision(NamedTuple):
+    """An action, with the inputs that it was chosen from. It is immutable, so any thread may read it."""
 
     run: bytes | None
     """The run whose policy chose the action. It is None for a random action or a demonstration."""
     version: int
     observation: bytes
-    """The bytes of one observation record."""
-    memory: Array
-    """[memory size]: the model's recurrent state before this step."""
-    mask: Array | None
-    """[choices], true where a choice was legal."""
-    sample: Array
-    """[branches + numbers]: the action as it was sampled, before scaling and clipping."""
+    """One observation record."""
+    memory: bytes
+    """[memory size] float32: the model's recurrent state before this step."""
+    mask: bytes | None
+    """[choices] bool, true where a choice was legal."""
+    sample: bytes
+    """[branches + numbers] float32: the action as it was sampled, before scaling and clipping."""
     log_prob: float
     layout: ObservationLayout | None = None
     """That of the step's records. By the time it is uploaded, the model may take images at other sizes."""
-    reward: float = 0.0
     demonstrated: bool = False
 
 
 class Step(NamedTuple):
-    """An action and the observation that followed it. It is immutable, so any thread may read it.
+    """An action and what followed it. It is immutable, so any thread may read it.
 
     A step does not depend on its neighbours, so any step can be dropped.
     """
@@ -46,56 +44,66 @@ class Step(NamedTuple):
     episode: int
     position: int
     """The index of the step within its episode."""
-    decision: PendingStep
+    decision: Decision
     next_observation: bytes
     terminated: bool
+    reward: float = 0.0
 
 
-def to_fragments(steps: Iterable[Step], spaces: Spaces, memory_grid: float = 0.0) -> list[Fragment]:
+episode_of = itemgetter(0)
+
+
+def to_columns(steps: Sequence[Step], spaces: Spaces, memory_grid: float = 0.0) -> Columns:
     """Groups interleaved steps into fragments: consecutive steps of one episode and one version.
 
     If `memory_grid` is not 0, memories are rounded to multiples of it so that they compress better.
     """
-    groups: list[list[Step]] = []
-    latest: dict[int, list[Step]] = {}
-    for step in steps:
-        group = latest.get(step.episode)
-        if not group or (group[-1].position + 1, group[-1].decision.version) != (
-            step.position,
-            step.decision.version,
-        ):
-            group = latest[step.episode] = []
-            groups.append(group)
-        group.append(step)
-    return [_fragment(group, spaces, memory_grid) for group in groups]
+    count, in_order = len(steps), sorted(steps, key=episode_of)
+    episodes, positions, decisions, following, terminated, rewards = zip(*in_order, strict=True)
+    _, versions, observations, memories, masks, samples, log_probs, layouts, _ = zip(*decisions, strict=True)
+    if any(_needs_resizing(layout, spaces) for layout in set(layouts)):
+        observations, following = (_resized(each, layouts, spaces) for each in (observations, following))
 
+    episode, position, version = (np.fromiter(x, np.int64, count) for x in (episodes, positions, versions))
+    is_break = (np.diff(episode) != 0) | (np.diff(position) != 1) | (np.diff(version) != 0)
+    firsts = np.flatnonzero(np.append(True, is_break))
+    lengths = np.diff(firsts, append=count)
 
-def _at_size(record: bytes, layout: ObservationLayout | None, spaces: Spaces) -> bytes:
-    if layout is None or layout.width == spaces.observations.width:
-        return record
-    return images.converted(record, layout, spaces.observations)
+    records: list[bytes] = []
+    is_terminated, is_masked, first_memories = [], [], []
+    for first, end in zip(firsts.tolist(), (firsts + lengths).tolist(), strict=True):
+        records += observations[first:end]
+        records.append(following[end - 1])
+        is_terminated.append(terminated[end - 1])
+        is_masked.append(any(masks[first:end]))
+        first_memories.append(memories[first])
 
-
-def _fragment(steps: list[Step], spaces: Spaces, memory_grid: float) -> Fragment:
-    decisions = [step.decision for step in steps]
-    masks = None
-    if any(decision.mask is not None for decision in decisions):
-        all_legal = np.ones(spaces.actions.choices, bool)
-        masks = np.array([all_legal if d.mask is None else d.mask for d in decisions])
-    memory = decisions[0].memory
+    choices = spaces.actions.choices
+    sent_masks = [mask or b"\1" * choices for mask in compress(masks, np.repeat(is_masked, lengths).tolist())]
+    memory = np.frombuffer(b"".join(first_memories), np.float32).reshape(len(firsts), -1)
     if memory_grid:  # Adding zero turns -0.0 into 0.0, which compresses better.
         memory = np.rint(memory / memory_grid) * np.float32(memory_grid) + np.float32(0)
-    records = [_at_size(d.observation, d.layout, spaces) for d in decisions]
-    records.append(_at_size(steps[-1].next_observation, decisions[-1].layout, spaces))
-    return Fragment(
-        episode=steps[0].episode,
-        start=steps[0].position,
-        version=decisions[0].version,
-        terminated=steps[-1].terminated,
-        observations=np.frombuffer(b"".join(records), spaces.observations.dtype),
-        actions=np.array([d.sample for d in decisions]),
-        rewards=np.array([d.reward for d in decisions], np.float32),
-        log_probs=np.array([d.log_prob for d in decisions], np.float32),
-        masks=masks,
-        memory=memory,
+    return Columns(
+        np.column_stack(
+            [episode[firsts], position[firsts], lengths, version[firsts], is_terminated, is_masked]
+        ),
+        np.frombuffer(b"".join(records), spaces.observations.dtype),
+        np.frombuffer(b"".join(samples), np.float32).reshape(count, -1),
+        np.fromiter(rewards, np.float32, count),
+        np.fromiter(log_probs, np.float32, count),
+        np.frombuffer(b"".join(sent_masks), bool).reshape(len(sent_masks), choices),
+        memory,
+    )
+
+
+def _needs_resizing(layout: ObservationLayout | None, spaces: Spaces) -> bool:
+    return layout is not None and layout.width != spaces.observations.width
+
+
+def _resized(
+    records: Sequence[bytes], layouts: Sequence[ObservationLayout], spaces: Spaces
+) -> tuple[bytes, ...]:
+    return tuple(
+        images.converted(record, layout, spaces.observations) if _needs_resizing(layout, spaces) else record
+        for record, layout in zip(records, layouts, strict=True)
     )

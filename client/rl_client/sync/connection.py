@@ -51,12 +51,11 @@ class Connection:
         self.socket: ClientConnection | None = None
         self._link, self._session, self._late_steps = link, session, late_steps
         self._closing, self._on_message, self._on_change = closing, on_message, on_change
-        self._pacer = Pacer(None, secure=link.secure)
         self._sender_wakeup = asyncio.Event()
 
     async def run(self) -> None:
         """Opens a socket and runs its tasks until one of them raises."""
-        await asyncio.sleep(self._current_pacer().reserve(self._pacer.handshake_bytes, time.monotonic()))
+        await self._wait_for_cap(self._cap().handshake_bytes)
         socket, tcp = await open_websocket(self._link)
         self.socket = socket
         try:
@@ -122,7 +121,7 @@ class Connection:
                 window.answered(time.perf_counter())
                 self.wake_sender()
 
-        await asyncio.sleep(self._current_pacer().reserve(_PING_BYTES, time.monotonic()))
+        await self._wait_for_cap(_PING_BYTES)
         asyncio.ensure_future(await socket.ping()).add_done_callback(note_answer)
 
     async def _send_keepalives(self, socket: ClientConnection) -> None:
@@ -133,15 +132,19 @@ class Connection:
                 await self._transmit(socket, Pulse())
 
     async def _transmit(self, socket: ClientConnection, message: Message) -> None:
-        for frame in wire.frames(wire.encode(message), lambda: self._current_pacer().frame_bytes()):
-            await asyncio.sleep(self._current_pacer().reserve(len(frame), time.monotonic()))
+        for frame in wire.frames(wire.encode(message), lambda: self._cap().frame_bytes()):
+            await self._wait_for_cap(len(frame))
             await socket.send(frame)
             self.bytes_sent += len(frame)
 
-    def _current_pacer(self) -> Pacer:
-        """Returns the pacer, updated to the upload cap, which the game may change at any time."""
-        self._pacer.bps = self._session.uploader.max_bps
-        return self._pacer
+    async def _wait_for_cap(self, size: int) -> None:
+        await asyncio.sleep(self._cap().reserve(size, time.monotonic()))
+
+    def _cap(self) -> Pacer:
+        """Returns the upload cap, which the game may replace at any time."""
+        cap = self._session.uploader.cap
+        cap.secure |= self._link.secure
+        return cap
 
 
 async def _detect_dead_link(tcp: CountingSocket) -> None:

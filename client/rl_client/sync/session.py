@@ -72,6 +72,7 @@ class Session:
             confirmations=True,
             late_steps=True,
             images=True,
+            agents=True,
         )
         return dataclasses.replace(with_features, holding=holding, acknowledged=self.uploader.acknowledged)
 

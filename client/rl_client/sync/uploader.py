@@ -11,9 +11,10 @@ from functools import partial
 from typing import NamedTuple
 
 from rl_client.buffer.outbox import Outbox
-from rl_client.buffer.steps import Step, to_fragments
+from rl_client.buffer.steps import Step, to_columns
 from rl_client.sync.frame_quality import FrameQuality, Frames
 from rl_client.sync.unstored import UnstoredDemonstrations
+from rl_client.sync.upload_cap import UploadCap
 from rl_client.sync.upload_window import UploadWindow, worthwhile_bytes
 from rl_shared.protocol.messages import Acknowledged, Confirmation, Grant, Upload, Welcome
 from rl_shared.rollouts import fragment
@@ -70,8 +71,8 @@ class Uploader:
         """Late steps that have been read from the disk, to be sent next."""
         self._memory_grid = 0.0
         self._outbox = outbox
-        self.max_bps = max_bps
-        """The upload cap, or None. Any thread may change it."""
+        self.cap = UploadCap(max_bps)
+        """Any thread may replace it."""
         self._spaces: Spaces | None = None
         self._max_upload_steps = 1
         self._bytes_per_step = 1.0
@@ -79,6 +80,8 @@ class Uploader:
         self._unacknowledged: deque[_PendingUpload] = deque()
         self.unstored = UnstoredDemonstrations()
         self._waiting_since: float | None = None
+        self._due_steps = 0
+        """How many steps have become due together, and have not fitted in an upload yet."""
         self.disconnect()
 
     def disconnect(self) -> None:
@@ -94,13 +97,17 @@ class Uploader:
     @property
     def has_room(self) -> bool:
         """Whether one more step fits in the outbox, the grant's credit, and what the link can send soon."""
+        return len(self._outbox) < self._room
+
+    @property
+    def _room(self) -> float:
         sendable = max(_MAX_WAITING_S * self._link_rate / self._bytes_per_step, 1)
-        return len(self._outbox) < min(self._credit, self._outbox.capacity, sendable)
+        return min(self._credit, self._outbox.capacity, sendable)
 
     @property
     def _link_rate(self) -> float:
         """Bytes per second. It is infinite if there is no cap, and nothing has been measured yet."""
-        return min(self.window.rate, (self.max_bps or math.inf) / 8)
+        return min(self.window.rate, self.cap.bytes_per_s)
 
     @property
     def wants_saved_steps(self) -> bool:
@@ -115,12 +122,12 @@ class Uploader:
     @property
     def is_capped(self) -> bool:
         """Whether steps are waiting for the cap. Through a cap, the link is measured as about that fast."""
-        return self.is_backlogged and (self.max_bps or math.inf) / 8 < 1.5 * self.window.rate
+        return self.is_backlogged and self.cap.bytes_per_s < 1.5 * self.window.rate
 
     @property
     def drained(self) -> bool:
         """Whether all steps and outcomes have been sent, and all demonstrations stored."""
-        return not (self.steps_queued or self._outbox.has_outcomes or self.has_pending_demonstrations)
+        return not (self.steps_queued or self._outbox.outcomes or self.has_pending_demonstrations)
 
     @property
     def has_pending_demonstrations(self) -> bool:
@@ -253,29 +260,51 @@ class Uploader:
     def _next_fresh(self, welcome: Welcome, version: int, now: float, *, flush: bool) -> Upload | None:
         is_store_full = welcome.confirmations and self.unstored.uploads
         outbox, budget_steps = self._outbox, max(1, self._upload_bytes() / self._bytes_per_step)
-        full_steps = int(min(welcome.fragment_steps, self._max_upload_steps, budget_steps))
+        usual_steps = max(welcome.fragment_steps, outbox.agents.steps_to_group)
+        full_steps = int(min(usual_steps, self._max_upload_steps, budget_steps))
         steps, demonstration_steps = (
-            min(full_steps, self._credit, len(outbox)),
+            min(full_steps, self._allowed_steps(), len(outbox)),
             0 if is_store_full else min(full_steps, outbox.demonstrations),
         )
-        if not (steps or demonstration_steps or outbox.has_outcomes):
+        if not (steps or demonstration_steps or outbox.outcomes):
             self._waiting_since, self.is_backlogged = None, False
             return None
         if self._waiting_since is None:
             self._waiting_since = now
-        due = flush or now - self._waiting_since >= welcome.fragment_s
-        self.is_backlogged = budget_steps < min(
-            welcome.fragment_steps, self._credit, len(outbox) - full_steps
+        has_waited, grouped_steps = (
+            flush or now - self._waiting_since >= welcome.fragment_s,
+            self._grouped_steps(),
         )
-        if demonstration_steps == full_steps or (demonstration_steps and due):
-            return self._upload(version, demonstration_steps, demonstrations=True)
-        if due or 0 < steps == min(full_steps, self._credit):
-            return self._upload(version, steps, demonstrations=False)
+        self.is_backlogged = budget_steps < min(
+            usual_steps, self._credit, len(outbox) - max(full_steps, grouped_steps)
+        )
+        if demonstration_steps == full_steps or (demonstration_steps and has_waited):
+            return self._upload(welcome, version, demonstration_steps, demonstrations=True)
+        self._due_steps = min(self._due_steps, len(outbox))
+        if has_waited or (steps and len(outbox) >= max(min(full_steps, self._credit), grouped_steps)):
+            self._due_steps = max(min(len(outbox), grouped_steps), steps)
+        if has_waited or (steps and self._due_steps):
+            self._waiting_since = None
+            return self._upload(welcome, version, min(steps, self._due_steps), demonstrations=False)
+        if outbox.outcomes >= _MAX_OUTCOMES_PER_UPLOAD and grouped_steps:
+            return self._upload(welcome, version, 0, demonstrations=False)
         return None
+
+    def _allowed_steps(self) -> int:
+        """A game that waits for credit still moves all its agents at once. That last tick goes along too."""
+        may_overshoot = self._credit and self.frames.game_can_wait
+        return self._credit + (self._outbox.agents.count - 1 if may_overshoot else 0)
+
+    def _grouped_steps(self) -> int:
+        """Returns how many steps of many agents to wait for, so that their fragments are long."""
+        steps = min(self._outbox.agents.steps_to_group, self._outbox.capacity // 2)
+        # Past the credit, a game that waits would play no further, and steps might go stale and be dropped.
+        is_limited = self.frames.game_can_wait or not self._outbox.keeps_late
+        return int(min(steps, self._room)) if is_limited else steps
 
     def _upload_bytes(self) -> float:
         """Returns the size of an upload that neither the cap nor the link holds up for long."""
-        cap, step_bytes = (self.max_bps or math.inf) / 8, self._bytes_per_step
+        cap, step_bytes = self.cap.bytes_per_s, self._bytes_per_step
         least = worthwhile_bytes(step_bytes, cap) if step_bytes > _MIN_UPLOAD_BYTES else 0
         capped = max(_UPLOAD_S * cap, least, _MIN_UPLOAD_BYTES)
         return min(capped, self.window.upload_bytes(_UPLOAD_S, step_bytes))
@@ -296,12 +325,12 @@ class Uploader:
             self.steps_unsent -= pending.steps
             self.steps_sent += pending.steps
 
-    def _upload(self, version: int, count: int, *, demonstrations: bool) -> Upload:
+    def _upload(self, welcome: Welcome, version: int, count: int, *, demonstrations: bool) -> Upload:
         taken = self._outbox.take(count, demonstrations=demonstrations, newest_first=self.is_backlogged)
         steps, demonstration_steps = (0, len(taken)) if demonstrations else (len(taken), 0)
         self.steps_unsent += steps
         self.demonstrations_unacknowledged += demonstration_steps
-        self._credit -= steps
+        self._credit, self._due_steps = max(self._credit - steps, 0), max(self._due_steps - steps, 0)
         self._sequence += 1
         behind = self._outbox.demonstrations if demonstrations else min(len(self._outbox), self._credit)
         data = self._encode(taken, behind, recorded=demonstrations)
@@ -309,10 +338,11 @@ class Uploader:
             upload = Upload(self._sequence, version, demonstrations=data)
         else:
             outcomes = tuple(self._outbox.take_outcomes(_MAX_OUTCOMES_PER_UPLOAD))
+            skipped, agents = self._outbox.dropped(), self._outbox.agents
+            many = agents.count if welcome.agents and agents.steps_to_group else 0
             upload = Upload(
-                self._sequence, version, data, b"", outcomes, self._outbox.dropped(), self.is_capped
+                self._sequence, version, data, b"", outcomes, skipped, self.is_capped, agents=many
             )
-            self._waiting_since = None
         self._unacknowledged.append(_PendingUpload(upload, steps, demonstration_steps))
         return upload
 
@@ -328,7 +358,7 @@ class Uploader:
         if not steps:
             return b""
         assert self._spaces is not None
-        encode = partial(fragment.encode, to_fragments(steps, self._spaces, self._memory_grid), self._spaces)
+        encode = partial(to_columns(steps, self._spaces, self._memory_grid).encode, self._spaces)
         if steps_behind is None:
             data = encode(self.frames.quality)
         else:

@@ -120,7 +120,7 @@ class TrainSettings(Section):
     """The `train.*` settings: PPO's and APPO's hyperparameters, and when clients upload."""
 
     batch_size: int = Field(default=1536, ge=2, le=1 << 20)
-    """Steps that start an update. Steps already on their way join it, up to twice as many."""
+    """Steps that start an update; up to twice as many may join. If unset, it grows to 16 for each agent."""
     minibatch_size: int = Field(default=256, ge=1)
     """Steps in one gradient step."""
     epochs: int = Field(default=8, ge=1, le=1000)

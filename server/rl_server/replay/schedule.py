@@ -49,7 +49,9 @@ class ReplaySchedule:
         """Whether the latest update was one of replay."""
         self.allowance = 0
         """How many more steps may be replayed before new ones come."""
-        self._batch_steps, self._max_reuse = settings.train.batch_size, settings.replay.max_reuse
+        self.batch_steps = settings.train.batch_size
+        """The training loop keeps it equal to the inbox's."""
+        self._max_reuse = settings.replay.max_reuse
         self._stored_steps = stored_steps
         self._steps_per_s, self._spacing = _ASSUMED_STEPS_PER_S, 1.0
         self._has_begun = False
@@ -67,7 +69,7 @@ class ReplaySchedule:
         self._waiting_steps = fresh_steps
         if not self._has_begun:
             self._collecting_since, self._has_begun = now, True
-        if fresh_steps < self._batch_steps:  # A warm start may have made some of them late.
+        if fresh_steps < self.batch_steps:  # A warm start may have made some of them late.
             self._filled_quickly = None
         elif self._filled_quickly is None:
             self._filled_quickly = now - self._collecting_since < self._min_replay_s
@@ -83,7 +85,7 @@ class ReplaySchedule:
             return Update.REPLAY, math.inf
         if not self.is_replaying:
             return Update.REPLAY, self._collecting_since + self._min_replay_s
-        if waiting >= min(_VERSION_STEPS * self._spacing, self._batch_steps):
+        if waiting >= min(_VERSION_STEPS * self._spacing, self.batch_steps):
             return Update.REPLAY, self._collecting_since + _MIN_VERSION_S
         # The first steps of a very slow game may have to wait for a few more, to be worth a whole round.
         rounds = max((self.allowance + waiting * self._max_reuse) / ROUND_STEPS, 1 / _MAX_DELAY_FACTOR)
@@ -102,7 +104,7 @@ class ReplaySchedule:
         if not replayed:
             return min(ROUND_STEPS, max(self.allowance, 1))
         # A new version would take the waiting steps, so it is put off while they may fill a batch quickly.
-        is_filling = elapsed_s / self._min_replay_s < self._waiting_steps / self._batch_steps
+        is_filling = elapsed_s / self._min_replay_s < self._waiting_steps / self.batch_steps
         has_time = (elapsed_s < _VERSION_S * self._spacing or is_filling) and self._filled_quickly is None
         return ROUND_STEPS if has_time and replayed + ROUND_STEPS <= self.allowance else 0
 
@@ -116,7 +118,7 @@ class ReplaySchedule:
                 self._steps_per_s, self._next_weight = _RECOVERY * self._steps_per_s, 1.0
             return
         wanted = max(delta_bytes / _VERSION_BYTES, encode_s / _VERSION_ENCODE_S, 1)
-        self._spacing = min(wanted, max(self._batch_steps / _VERSION_STEPS, 1))
+        self._spacing = min(wanted, max(self.batch_steps / _VERSION_STEPS, 1))
         if replayed >= ROUND_STEPS:
             steps_per_s = (replayed + self._new_steps) / train_s
             self._steps_per_s += self._next_weight * (steps_per_s - self._steps_per_s)
@@ -128,9 +130,9 @@ class ReplaySchedule:
     @property
     def is_behind(self) -> bool:
         """Whether more than a batch of steps has not been replayed as often as it may be."""
-        return self.allowance > self._batch_steps * self._max_reuse
+        return self.allowance > self.batch_steps * self._max_reuse
 
     @property
     def _min_replay_s(self) -> float:
         """How long it takes to replay a batch's worth of steps `_MIN_REUSE` times."""
-        return _MIN_REUSE * self._batch_steps / self._steps_per_s
+        return _MIN_REUSE * self.batch_steps / self._steps_per_s

@@ -21,6 +21,8 @@ from rl_shared.rollouts.joining import join_consecutive
 
 _MIN_GRANT_SHARE = 0.25
 """Grants together ask for at least this share of a batch. Ever smaller grants would each cost a message."""
+_STEPS_PER_AGENT = 16
+"""A batch grows to this many steps for each agent. With fewer, advantages would rest on the critic alone."""
 _LATE_BATCHES = 3
 """An update takes up to this many batches' worth of late steps."""
 _LATE_OVERSHOOT = 4
@@ -33,8 +35,20 @@ class Inbox:
     Connections call `put`. The training loop calls one of the `take` methods, then `finish` or `give_back`.
     """
 
-    def __init__(self, batch_steps: int, max_lag: int, history: History, late_capacity: int = 0) -> None:
-        """The inbox only reads `history`, for the newest version, by which it tells how stale a step is."""
+    def __init__(
+        self,
+        batch_steps: int,
+        max_lag: int,
+        history: History,
+        late_capacity: int = 0,
+        max_batch_steps: int = 0,
+    ) -> None:
+        """The inbox only reads `history`, for the newest version, by which it tells how stale a step is.
+
+        For clients that play many agents, a batch may grow from `batch_steps` to `max_batch_steps`.
+        """
+        self.batch_steps = batch_steps
+        self.can_grow = max_batch_steps > batch_steps
         self.received = 0
         self.trained = 0
         self.dropped: Counter[str] = Counter()
@@ -45,7 +59,9 @@ class Inbox:
         """Whether an update is under way."""
         self.closed = False
         """Whether training has finished for good."""
-        self._batch_steps, self._max_lag, self._history = batch_steps, max_lag, history
+        self._batch_range, self._max_lag, self._history = (batch_steps, max_batch_steps), max_lag, history
+        self._agents: dict[bytes, int] = {}
+        """How many agents a supplier plays, if it plays many."""
         self._waiting: list[tuple[bytes, Fragment]] = []
         self._waiting_steps = 0
         self._late: deque[tuple[bytes, Fragment]] = deque()
@@ -95,7 +111,7 @@ class Inbox:
     @property
     def room(self) -> int:
         """The steps that the next batch still lacks."""
-        return 0 if self.closed else max(0, self._batch_steps - self._waiting_steps)
+        return 0 if self.closed else max(0, self.batch_steps - self._waiting_steps)
 
     @property
     def has_late_room(self) -> bool:
@@ -118,7 +134,7 @@ class Inbox:
         if not self.room:
             return 0
         clients = len(self._suppliers | self._previous_suppliers) or 1
-        return math.ceil(max(self.room, _MIN_GRANT_SHARE * self._batch_steps) / clients)
+        return math.ceil(max(self.room, _MIN_GRANT_SHARE * self.batch_steps) / clients)
 
     def add_supplier(self, client: bytes) -> None:
         self._suppliers.add(client)
@@ -126,6 +142,14 @@ class Inbox:
     def remove_supplier(self, client: bytes) -> None:
         self._suppliers.discard(client)
         self._previous_suppliers.discard(client)
+        self.note_agents(client, 0)
+
+    def note_agents(self, client: bytes, agents: int) -> None:
+        """Call it before `put`, with the number that the client's upload gives."""
+        if agents:
+            self._agents[client] = agents
+        if agents or self._agents.pop(client, 0):
+            self._resize_batch()
 
     def put(self, client: bytes, fragment: Fragment, *, late: bool = False) -> str | None:
         """Queues the fragment, or drops it and returns the reason."""
@@ -133,7 +157,7 @@ class Inbox:
             reason = "finished"
         elif late or fragment.version < self.min_version:
             reason = "stale"
-        elif self._waiting_steps + fragment.steps > 2 * self._batch_steps:
+        elif self._waiting_steps + fragment.steps > 2 * self.batch_steps:
             reason = "inbox_full"
         else:
             self.received += fragment.steps
@@ -211,18 +235,24 @@ class Inbox:
         self._waiting_steps -= _steps(fresh)
         # The newest late steps go first, so that a learner that cannot keep up still trains on recent play.
         late = []
-        steps_left = max(self.late_steps - min(_LATE_BATCHES * self._batch_steps, self._late_capacity), 0)
+        steps_left = max(self.late_steps - min(_LATE_BATCHES * self.batch_steps, self._late_capacity), 0)
         while self.late_steps > steps_left:
             late.append(self._late.pop())
             self.late_steps -= late[-1][1].steps
         self.training, self.in_training, self._late_in_training = True, late[::-1] + fresh, len(late)
         if fresh:
             self._previous_suppliers, self._suppliers = self._suppliers, set()
+            self._agents = {c: n for c, n in self._agents.items() if c in self._previous_suppliers}
+            self._resize_batch()
             self.batches_taken += 1
             self.lags = Counter()
             for _, fragment in fresh:
                 self.lags[self._history.version - fragment.version] += fragment.steps
         return join_consecutive(self.in_training)
+
+    def _resize_batch(self) -> None:
+        least, most = self._batch_range
+        self.batch_steps = max(least, min(_STEPS_PER_AGENT * sum(self._agents.values()), most))
 
     def _make_late(self, entries: Sequence[tuple[bytes, Fragment]]) -> None:
         if self._late_capacity:

@@ -34,8 +34,8 @@ from rl_server.stream.history import History
 from rl_server.stream.weight_stream import WeightStream
 from rl_server.training.interface import PolicyInfo, UpdateResult
 
-_MAX_LATE_STEPS, _MAX_LATE_BYTES = 1 << 16, 128 << 20
-"""The late steps that the inbox holds. Clients keep any more on their own disks."""
+_MAX_QUEUE_STEPS, _MAX_QUEUE_BYTES = 1 << 16, 128 << 20
+"""The most late steps that the inbox holds, and the most that a batch grows to. Clients keep the rest."""
 
 
 class Run:
@@ -62,12 +62,15 @@ class Run:
         self.name, self.id, self.policy, self.settings = name, earlier.run, policy, settings
 
         self.health = HealthMonitor(name)
+        fitting_steps = min(_MAX_QUEUE_STEPS, _MAX_QUEUE_BYTES // policy.step_bytes)
         self.replay, replay_writer, late_capacity = None, None, 0
         if store is not None:
             self.replay = Replay(store, settings, policy.spaces, policy.model.memory)
             replay_writer = ReplayWriter(store, self.health)
-            late_capacity = min(_MAX_LATE_STEPS, _MAX_LATE_BYTES // policy.step_bytes)
-        inbox = Inbox(settings.train.batch_size, settings.train.max_lag, earlier.history, late_capacity)
+            late_capacity = fitting_steps
+        train = settings.train
+        max_batch_steps = 0 if "batch_size" in train.model_fields_set else fitting_steps
+        inbox = Inbox(train.batch_size, train.max_lag, earlier.history, late_capacity, max_batch_steps)
         inbox.restore(earlier.counters, backlog or Backlog())
         self.stream = WeightStream(earlier.history)
         self.intake = Intake(inbox, UploadCursors(earlier.cursors), demonstrations, replay_writer)
@@ -169,7 +172,7 @@ class Run:
             replaying=inbox.is_replaying,
             steps_stored=self.replay.store.steps if self.replay else 0,
             stored_bytes=self.replay.store.size if self.replay else 0,
-            batch_size=self.settings.train.batch_size,
+            batch_size=inbox.batch_steps,
             steps_wanted=inbox.room,
             lag_mean=sum(lag * steps for lag, steps in lags.items()) / lags.total() if lags else None,
             lag_max=max(lags, default=None),

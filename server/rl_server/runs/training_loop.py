@@ -75,6 +75,7 @@ class TrainingLoop:
 
     def note_upload(self) -> None:
         if replay := self._run.replay:
+            replay.schedule.batch_steps = self._run.intake.inbox.batch_steps
             replay.schedule.note_waiting(self._run.intake.inbox.fresh_steps, time.monotonic())
         self.wake()
 
@@ -156,6 +157,7 @@ class TrainingLoop:
             return None, now
         if run.replay is None:
             return Update.FRESH, now if inbox.has_batch else math.inf
+        run.replay.schedule.batch_steps = inbox.batch_steps
         kind, due_at = run.replay.schedule.next_update(inbox.fresh_steps, inbox.late_steps, now)
         # Replay does no warm start, so one that has never been done goes before it.
         needs_warm_start = warm_start_steps and not run.progress.cloned_steps and kind is Update.REPLAY

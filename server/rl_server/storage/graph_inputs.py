@@ -31,6 +31,12 @@ class _Prefix:
         """Adds a node that takes these elements of the new input."""
         return self.add("Slice", _INPUT, [start], [start + count], [1])
 
+    def zeros(self, count: int) -> str:
+        """Adds nodes that give `count` zeros for each row of the new input."""
+        return self.add(
+            "ConstantOfShape", self.add("Concat", self.add("Shape", _INPUT, end=1), [count], axis=0)
+        )
+
     def attach(self, parts: list[str], width: int) -> None:
         """Gives the graph an input of `width` elements. The parts, end to end, stand in for the old one."""
         graph, joined = self._graph, self.add("Concat", *parts, axis=1)
@@ -68,7 +74,7 @@ def leave_out(graph: onnx.GraphProto, spaces: Spaces, hidden: Collection[Path]) 
     prefix, parts, width = _Prefix(graph, "widen"), [], 0
     for is_hidden, leaves in groupby(spaces.observations.leaves, lambda leaf: leaf.path in hidden):
         size = sum(leaf.size for leaf in leaves)
-        parts.append(prefix.add("ConstantOfShape", [1, size]) if is_hidden else prefix.columns(width, size))
+        parts.append(prefix.zeros(size) if is_hidden else prefix.columns(width, size))
         width += 0 if is_hidden else size
     prefix.attach(parts, width)
 
@@ -76,7 +82,7 @@ def leave_out(graph: onnx.GraphProto, spaces: Spaces, hidden: Collection[Path]) 
 def _shrink(prefix: _Prefix, flat: str, leaf: Leaf, size: ImageSize) -> str:
     """Adds nodes that compute what `resizing.resize` does."""
     add = prefix.add
-    image = add("Reshape", flat, leaf.full_shape)
+    image = add("Reshape", flat, [-1, *leaf.full_shape])
     for axis in size.axes:
         indices, weights = taps(leaf.full_shape[axis], leaf.shape[axis])
         covered, over_taps = add("Gather", image, indices, axis=axis), [axis - 1]
@@ -86,7 +92,7 @@ def _shrink(prefix: _Prefix, flat: str, leaf: Leaf, size: ImageSize) -> str:
         else:
             high, low = (add(each, covered, over_taps, keepdims=0) for each in ("ReduceMax", "ReduceMin"))
             image = add("Where", add("GreaterOrEqual", high, add("Neg", low)), high, low)
-    return add("Reshape", image if leaf.dtype.kind == "f" else add("Round", image), [1, leaf.size])
+    return add("Reshape", image if leaf.dtype.kind == "f" else add("Round", image), [-1, leaf.size])
 
 
 def _rename_input(graph: onnx.GraphProto, name: str) -> None:

@@ -59,8 +59,9 @@ class Hello:
     """The client's first message on each connection. It authenticates the client and names a policy to join.
 
     `receipts`, `detours`, `previews`, `pulses` and `confirmations` opt in to those messages, and `late_steps`
-    to sending steps that are no longer fresh. `images` offers to shrink images and to code them lossily. With
-    `probing` set, the client joins no policy and only measures the link.
+    to sending steps that are no longer fresh. `images` offers to shrink images and to code them lossily, and
+    `agents` to say how many agents the client plays. With `probing` set, the client joins no policy and only
+    measures the link.
     """
 
     protocol: int
@@ -82,6 +83,7 @@ class Hello:
     late_steps: bool = False
     images: bool = False
     previews: bool = False
+    agents: bool = False
 
 
 @dataclass(frozen=True)
@@ -124,6 +126,7 @@ class Welcome:
     confirmations: bool = False
     late_steps: bool = False
     lossy_images: bool = False
+    agents: bool = False
 
 
 @dataclass(frozen=True)
@@ -217,6 +220,8 @@ class Upload:
     skipped: dict[str, int] = field(default_factory=dict)
     capped: bool = False
     late: bool = False
+    agents: int = 0
+    """How many episodes the client plays side by side, if they are many and the `Welcome` has asked."""
 
 
 @dataclass(frozen=True)

@@ -64,21 +64,24 @@ class Pacer:
         self.bps = bps
         """The cap in bits per second, or None for no cap. It may be changed between any two frames."""
         self.secure = secure
-        self.handshake_bytes = _UPGRADE_BYTES + secure * _TLS_HANDSHAKE_BYTES
         self._reserved_until = -math.inf
         """The time by which all reserved bytes will have been sent at the capped rate."""
 
     @property
-    def _bytes_per_s(self) -> float:
-        return math.inf if self.bps is None else self.bps / 8
+    def handshake_bytes(self) -> int:
+        return _UPGRADE_BYTES + self.secure * _TLS_HANDSHAKE_BYTES
+
+    @property
+    def bytes_per_s(self) -> float:
+        return (self.bps or math.inf) / 8
 
     def frame_bytes(self) -> int:
         """Returns the largest frame size that keeps the traffic smooth at the current rate."""
-        return int(min(max(self._bytes_per_s * _FRAME_S, 64), MAX_FRAME_BYTES))
+        return int(min(max(self.bytes_per_s * _FRAME_S, 64), MAX_FRAME_BYTES))
 
     def reserve(self, size: int, now: float) -> float:
         """Reserves bandwidth for a frame of `size` bytes. Returns the seconds to wait before sending it."""
         size += _WEBSOCKET_HEADER_BYTES + self.secure * _TLS_RECORD_BYTES
         size += _TCP_IP_HEADER_BYTES * math.ceil(size / _SEGMENT_BYTES)
-        self._reserved_until = max(self._reserved_until, now - _BURST_S) + size / self._bytes_per_s
+        self._reserved_until = max(self._reserved_until, now - _BURST_S) + size / self.bytes_per_s
         return max(0.0, self._reserved_until - now)

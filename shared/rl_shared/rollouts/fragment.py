@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -74,32 +74,82 @@ def joined_masks(fragments: Sequence[Fragment]) -> Array | None:
     Every choice is legal in the steps of a fragment that has no masks.
     """
     choices = max((f.masks.shape[1] for f in fragments if f.masks is not None), default=0)
-    masks = [np.ones((f.steps, choices), bool) if f.masks is None else f.masks for f in fragments]
-    return np.concatenate(masks) if choices else None
+    if not choices:
+        return None
+    return np.concatenate(
+        [np.ones((f.steps, choices), bool) if f.masks is None else f.masks for f in fragments]
+    )
+
+
+class Columns(NamedTuple):
+    """The fragments of one upload, end to end, with no object for each. Any thread may read it."""
+
+    headers: Array
+    """[fragments, 6]: episode, start, steps, version, terminated, and whether the fragment has masks."""
+    observations: Array
+    """[steps + fragments] records."""
+    actions: Array
+    rewards: Array
+    log_probs: Array
+    masks: Array
+    """[steps, choices], with only the steps of fragments that have masks."""
+    memories: Array
+    """[fragments, memory size]"""
+
+    def encode(self, spaces: Spaces, quality: int = EXACT) -> bytes:
+        """Returns the compressed data of an upload. docs/protocol.md gives the format.
+
+        Below the quality `EXACT`, pictures lose detail.
+        """
+        choices, numbers = np.hsplit(self.actions, [spaces.actions.branches])
+        columns = [
+            np.array([len(self.headers)], np.uint32),
+            self.headers.astype(np.uint32),
+            *observation_codec.pack(self.observations, spaces.observations, quality),
+            choices.astype(np.int32),
+            numbers,
+            self.rewards,
+            self.log_probs,
+            self.masks,
+            self.memories,
+        ]
+        return compress(to_planes(columns))
+
+    def split(self, quality: int = EXACT) -> list[Fragment]:
+        # The parts are copied, because a view of one short fragment would keep the whole upload in memory.
+        fragments, first, first_mask = [], 0, 0
+        for i, (episode, start, steps, version, terminated, masked) in enumerate(self.headers.tolist()):
+            own = slice(first, first := first + steps)
+            masks = self.masks[first_mask : (first_mask := first_mask + steps)].copy() if masked else None
+            fragments.append(
+                Fragment(
+                    *(episode, start, version, terminated != 0),
+                    observations=self.observations[own.start + i : own.stop + i + 1].copy(),
+                    actions=self.actions[own].copy(),
+                    rewards=self.rewards[own].copy(),
+                    log_probs=self.log_probs[own].copy(),
+                    masks=masks,
+                    memory=self.memories[i].copy(),
+                    quality=quality,
+                )
+            )
+        return fragments
 
 
 def encode(fragments: Sequence[Fragment], spaces: Spaces, quality: int = EXACT) -> bytes:
-    """Encodes fragments as the compressed data of one upload. docs/protocol.md gives the format.
-
-    Below the quality `EXACT`, pictures lose detail.
-    """
+    """Does what `Columns.encode` does, for separate fragments."""
     if not fragments:
         return b""
     headers = [(f.episode, f.start, f.steps, f.version, f.terminated, f.masks is not None) for f in fragments]
-    observations = np.concatenate([f.observations for f in fragments])
-    choices, numbers = np.hsplit(np.concatenate([f.actions for f in fragments]), [spaces.actions.branches])
-    columns = [
-        np.array([len(fragments)], np.uint32),
-        np.array(headers, np.uint32),
-        *observation_codec.pack(observations, spaces.observations, quality),
-        choices.astype(np.int32),
-        numbers,
+    return Columns(
+        np.array(headers),
+        np.concatenate([f.observations for f in fragments]),
+        np.concatenate([f.actions for f in fragments]),
         np.concatenate([f.rewards for f in fragments]),
         np.concatenate([f.log_probs for f in fragments]),
-        *(f.masks for f in fragments if f.masks is not None),
-        np.concatenate([f.memory for f in fragments]),
-    ]
-    return compress(to_planes(columns))
+        np.concatenate([f.masks for f in fragments if f.masks is not None] or [np.zeros(0, bool)]),
+        np.stack([f.memory for f in fragments]),
+    ).encode(spaces, quality)
 
 
 def decode(data: bytes, spaces: Spaces, memory_size: int) -> list[Fragment]:
@@ -112,35 +162,22 @@ def decode(data: bytes, spaces: Spaces, memory_size: int) -> list[Fragment]:
     count, steps = len(headers), int(lengths.sum())
     if masked.any() and not action_layout.choices:
         raise ProtocolError("Box actions have no masks")
-
-    def split(column: Array, rows: Array) -> list[Array]:
-        # The parts are copied, because a view of one short fragment would keep the whole upload in memory.
-        return [part.copy() for part in np.split(column, np.cumsum(rows)[:-1])]
-
     records, quality = observation_codec.unpack(reader, steps + count, spaces.observations, MAX_BYTES)
-    observations = split(records, lengths + 1)
     samples = (
         reader.take(np.int32, steps, action_layout.branches),
         reader.take(np.float32, steps, action_layout.numbers),
     )
-    actions = split(np.hstack(samples).astype(np.float32), lengths)
-    rewards = split(reader.take(np.float32, steps), lengths)
-    log_probs = split(reader.take(np.float32, steps), lengths)
-    masks = split(
-        reader.take(np.uint8, int(lengths[masked].sum()), action_layout.choices) != 0, lengths * masked
+    columns = Columns(
+        headers,
+        records,
+        actions=np.hstack(samples).astype(np.float32),
+        rewards=reader.take(np.float32, steps),
+        log_probs=reader.take(np.float32, steps),
+        masks=reader.take(np.uint8, int(lengths[masked].sum()), action_layout.choices) != 0,
+        memories=reader.take(np.float32, count, memory_size),
     )
-    memories = reader.take(np.float32, count, memory_size)
     reader.finish()
-    return [
-        Fragment(
-            *(episode, start, version, terminated != 0),
-            *(observations[i], actions[i], rewards[i], log_probs[i]),
-            masks=masks[i] if masked[i] else None,
-            memory=memories[i].copy(),
-            quality=quality,
-        )
-        for i, (episode, start, _, version, terminated, _) in enumerate(headers.tolist())
-    ]
+    return columns.split(quality)
 
 
 def summaries(data: bytes, spaces: Spaces, memory_size: int) -> list[Summary]:
@@ -166,6 +203,16 @@ def _read_headers(reader: PlaneReader) -> Array:
     if not (1 <= headers[:, 2].sum() <= MAX_STEPS and headers[:, 2].all()):
         raise ProtocolError(f"an upload holds 1 to {MAX_STEPS} steps, and each fragment at least one")
     return headers
+
+
+def invalid_reasons(fragments: Sequence[Fragment], spaces: Spaces) -> list[str | None]:
+    """Returns the `invalid_reason` of each. They are first checked as one, which is far faster for many."""
+    if len(fragments) > 2:
+        arrays = "observations", "actions", "rewards", "log_probs", "memory"
+        joined: dict[str, Any] = {name: np.concatenate([vars(f)[name] for f in fragments]) for name in arrays}
+        if not invalid_reason(Fragment(0, 0, 0, False, masks=joined_masks(fragments), **joined), spaces):
+            return [None] * len(fragments)
+    return [invalid_reason(each, spaces) for each in fragments]
 
 
 def invalid_reason(fragment: Fragment, spaces: Spaces) -> str | None:

@@ -119,6 +119,7 @@ class ObservationLayout:
         self.width = sum(leaf.size for leaf in self.leaves)
         self.dtype = np.dtype([(f"f{i}", leaf.dtype, (leaf.size,)) for i, leaf in enumerate(self.leaves)])
         self.fields: tuple[str, ...] = self.dtype.names or ()
+        self._is_all_float32 = all(leaf.dtype == np.float32 for leaf in self.leaves)
 
     def starts(self) -> list[tuple[Leaf, int]]:
         """Lists each leaf with the index of its first element in the model's input."""
@@ -129,6 +130,10 @@ class ObservationLayout:
     def flatten(self, records: Array) -> Array:
         """Converts records [n] to float32 rows [n, width]. The records must already have been validated."""
         return np.concatenate([records[name] for name in self.fields], axis=1, dtype=np.float32)
+
+    def flatten_bytes(self, records: bytes) -> bytes:
+        """Does the same from the bytes of records to the bytes of rows."""
+        return records if self._is_all_float32 else self.flatten(np.frombuffer(records, self.dtype)).tobytes()
 
 
 class ActionLayout:

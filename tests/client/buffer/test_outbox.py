@@ -1,8 +1,7 @@
-import numpy as np
 from gymnasium.spaces import Discrete
 
 from rl_client.buffer.outbox import MAX_BYTES, MAX_OUTCOMES, Outbox
-from rl_client.buffer.steps import PendingStep, Step, to_fragments
+from rl_client.buffer.steps import Decision, Step, to_columns
 from rl_shared.protocol.messages import Outcome
 from rl_shared.spaces.layout import Spaces
 
@@ -10,9 +9,7 @@ SPACES = Spaces(Discrete(99), Discrete(2))
 
 
 def step(episode=0, position=0, version=0, run=b"run", mask=None, terminated=False):
-    decision = PendingStep(
-        run, version, bytes([position]), np.zeros(0), mask, np.zeros(1), -1.0, reward=episode
-    )
+    decision = Decision(run, version, bytes([position]), b"", mask, bytes(4), -1.0)
     return Step(episode, position, decision, bytes([position + 1]), terminated)
 
 
@@ -41,18 +38,18 @@ def test_fragments_break_at_another_episode_a_new_version_and_a_gap():
     steps = [step(1, 0), step(2, 0), step(1, 1), step(2, 1, terminated=True), step(1, 2, 1), step(1, 4, 1)]
     found = [
         (f.episode, f.start, f.version, f.terminated, *f.observations["f0"][:, 0])
-        for f in to_fragments(steps, SPACES)
+        for f in to_columns(steps, SPACES).split()
     ]
     assert found == [
         (1, 0, 0, False, 0, 1, 2),
-        (2, 0, 0, True, 0, 1, 2),
         (1, 2, 1, False, 2, 3),
         (1, 4, 1, False, 4, 5),
+        (2, 0, 0, True, 0, 1, 2),
     ]
 
 
 def test_a_step_without_a_mask_allows_everything():
-    (fragment,) = to_fragments([step(position=0), step(position=1, mask=np.array([True, False]))], SPACES)
+    (fragment,) = to_columns([step(position=0), step(position=1, mask=b"\1\0")], SPACES).split()
     assert fragment.masks.tolist() == [[True, True], [True, False]]
 
 

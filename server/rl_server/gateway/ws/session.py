@@ -178,6 +178,7 @@ def _welcome(run: Run, hello: Hello, other_clients: int, *, with_model: bool) ->
         confirmations=hello.confirmations,
         late_steps=hello.late_steps and run.replay is not None,
         lossy_images=hello.images and sees_pictures,
+        agents=hello.agents and run.intake.inbox.can_grow,
     )
 
 

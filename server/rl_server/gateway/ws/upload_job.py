@@ -54,7 +54,7 @@ class UploadJob:
             recorded_steps = sum(each.steps for each in demonstrations.decode(upload.demonstrations, spaces))
         except ProtocolError as error:
             return error
-        checked = [CheckedFragment(each, fragment.invalid_reason(each, spaces)) for each in played]
+        checked = list(map(CheckedFragment, played, fragment.invalid_reasons(played, spaces)))
         return CheckedUpload(checked, self._store(recorded_steps) if recorded_steps else None)
 
     def _store(self, steps: int) -> StorageError | None:

@@ -113,6 +113,8 @@ class UploadReceiver:
         self._cursors.advance(
             self._client, upload.sequence, sum(each.fragment.steps for each in result.played)
         )
+        if result.played and not upload.late:
+            self._inbox.note_agents(self._client, upload.agents)
         queued = sum(self._queue(each, late=upload.late) for each in result.played)
         if queued and (writer := self._run.intake.replay_writer):
             writer.put(Record(self._client, queued, upload.data))

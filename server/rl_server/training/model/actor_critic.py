@@ -102,7 +102,7 @@ class Network(nn.Module):
         parts = [] if self.last is None else [self.last(features)]
         outputs = parts[0] if logits is None else torch.cat([*parts, logits], 1).index_select(1, self.order)
         if self.log_std is not None:
-            outputs = torch.cat([outputs, self.log_std.expand(len(outputs), -1)], dim=1)
+            outputs = torch.cat([outputs, self.log_std.expand(outputs.shape[0], -1)], dim=1)
         return ActorOutput(outputs, features, memory_outputs, memory)
 
     @torch.no_grad()

@@ -116,7 +116,8 @@ class Custom(nn.Module):
 
     def observation(self, inputs: Preprocessed) -> Any:
         """Returns the module's argument: a tensor [n, *shape] for each leaf, nested like the space."""
-        layout, batch = self._layout, len(inputs.observations)
+        # In an export, len() would fix the batch's size.
+        layout, batch = self._layout, inputs.observations.shape[0]
         values = {
             x.leaf: x.to_space_shape(pixels) for x, pixels in zip(layout.images, inputs.images, strict=True)
         }
@@ -180,7 +181,7 @@ class CustomActor(Custom):
         output = self.module(self.observation(inputs))
         if not isinstance(output, Mapping):
             return BodyOutput(output)
-        batch, features = len(inputs.observations), output.get("features")
+        batch, features = inputs.observations.shape[0], output.get("features")
         parts = _logit_parts(self._action_space, output.get("logits"), (), "")
         logits = [part.reshape(batch, -1) for _, part, _ in parts]
         return BodyOutput(

@@ -1,8 +1,10 @@
 """Exports the actor as an ONNX graph whose weights are inputs, so one small graph serves every version."""
 
 import copy
+import itertools
+import logging
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -14,7 +16,10 @@ from torch import Tensor, nn
 
 from rl_server.training.model.actor_critic import Actor, Steps
 from rl_server.training.model.bodies import ModelError
+from rl_server.training.model.custom import CustomActor
 from rl_server.training.model.examples import example_observations
+
+_log = logging.getLogger(__name__)
 
 _OPSET = 18
 """This opset is old enough for every onnxruntime that the client allows."""
@@ -51,11 +56,25 @@ class _WeightsAsInputs(nn.Module):
 def export_graph(actor: Actor) -> bytes:
     """Returns the serialised graph, whose inputs and outputs docs/protocol.md describes.
 
-    Raises `ModelError` if the actor does not export, or if the graph's outputs differ from torch's.
+    It takes any number of observations at once, unless a custom model cannot be exported so. Raises
+    `ModelError` if the actor does not export at all, or if the graph's outputs differ from torch's.
     """
+    if isinstance(actor.network.body, CustomActor):
+        try:
+            return _export(actor, batched=True)
+        except ModelError as error:
+            graph = _export(actor, batched=False)
+            _log.warning("Clients will run the custom model for one agent at a time. For several, %s", error)
+            return graph
+    return _export(actor, batched=True)
+
+
+def _export(actor: Actor, *, batched: bool) -> bytes:
     traced = _copy_on_cpu(actor)
     weights = {name: tensor.clone() for name, tensor in traced.weights().items()}
-    (inputs,) = _example_inputs(traced, 1, torch.Generator().manual_seed(0))
+    # torch takes a size of 1 for a constant.
+    inputs = _example_inputs(traced, 2 if batched else 1, torch.Generator().manual_seed(0))
+    shapes = [{0: torch.export.Dim.DYNAMIC}] * len(inputs), [None] * len(weights)
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
@@ -67,6 +86,7 @@ def export_graph(actor: Actor) -> bytes:
                 output_names=["distribution", "next_memory"][: len(inputs)],
                 opset_version=_OPSET,
                 dynamo=True,
+                dynamic_shapes=shapes if batched else None,
                 verbose=False,
             )
     except Exception as error:
@@ -74,7 +94,10 @@ def export_graph(actor: Actor) -> bytes:
             f"the model does not export to ONNX: {_error_summary(error.__cause__ or error)}"
         ) from error
     assert program is not None
-    graph = _serialise_without_metadata(program.model_proto)
+    model = program.model_proto
+    if batched:
+        _name_batch_dimension([*model.graph.input[: len(inputs)], *model.graph.output])
+    graph = _serialise_without_metadata(model)
     check_graph(graph, actor)
     return graph
 
@@ -83,7 +106,8 @@ def export_graph(actor: Actor) -> bytes:
 def check_graph(graph: bytes, actor: Actor) -> None:
     """Raises `ModelError` unless the graph and the torch actor give the same outputs.
 
-    The inputs and weights differ from those of the export, which reveals any that became constants.
+    The inputs and weights differ from those of the export, which reveals any that became constants. A graph
+    that takes a batch must give each row what torch gives that row alone.
     """
     actor, generator = _copy_on_cpu(actor), torch.Generator().manual_seed(1)
     options = onnxruntime.SessionOptions()
@@ -93,16 +117,23 @@ def check_graph(graph: bytes, actor: Actor) -> None:
     if (last := weights.get("network.last.weight")) is not None:
         last /= last.norm(dim=1, keepdim=True)
     runtime = _onnxruntime(lambda: onnxruntime.InferenceSession(graph, options, ["CPUExecutionProvider"]))
-    compared = 0
-    for inputs in _example_inputs(actor, _CHECKS, generator):
-        feed = {name: tensor.numpy() for name, tensor in (inputs | weights).items()}
-        actual = _onnxruntime(partial(runtime.run, None, feed))
+    compared, examples = 0, _example_inputs(actor, _CHECKS, generator)
+
+    def run(inputs: dict[str, Tensor]) -> Any:
+        return _onnxruntime(partial(runtime.run, None, {k: v.numpy() for k, v in (inputs | weights).items()}))
+
+    batch = run(examples) if runtime.get_inputs()[0].shape[0] != 1 else []
+    if any(len(each) != _CHECKS for each in batch):
+        raise ModelError("the exported model does not give one row for each observation")
+    for row in range(_CHECKS):
+        inputs = {name: tensor[row : row + 1] for name, tensor in examples.items()}
+        actual = [*run(inputs), *(each[row : row + 1] for each in batch)]
         expected = [x.numpy() for x in _WeightsAsInputs(actor)(list(inputs.values()), list(weights.values()))]
         # A model need not be finite on the whole space, but only on what its game shows.
         if not all(np.isfinite(each).all() for each in (*expected, *actual)):
             continue
         compared += 1
-        for from_torch, from_onnx in zip(expected, actual, strict=True):
+        for from_torch, from_onnx in zip(itertools.cycle(expected), actual):
             if not np.allclose(from_onnx, from_torch, rtol=1e-3, atol=1e-3):
                 gap = f"by up to {np.abs(from_onnx - from_torch).max():.3g}"
                 raise ModelError(f"the exported model disagrees with torch {gap}; is it random, or stateful?")
@@ -125,13 +156,17 @@ def _copy_on_cpu(actor: Actor) -> Actor:
     return copy.deepcopy(actor).cpu().eval().requires_grad_(False)
 
 
-def _example_inputs(actor: Actor, count: int, generator: torch.Generator) -> Iterator[dict[str, Tensor]]:
-    """Yields graph inputs for one step each, with observations that the game could give."""
-    for observation in example_observations(actor.observations.leaves, count, generator.initial_seed()):
-        memory = (
-            {"memory": torch.rand(1, actor.memory_size, generator=generator)} if actor.memory_size else {}
-        )
-        yield {"observation": observation[None], **memory}
+def _example_inputs(actor: Actor, count: int, generator: torch.Generator) -> dict[str, Tensor]:
+    """Returns graph inputs for `count` steps, with observations that the game could give."""
+    inputs = {"observation": example_observations(actor.observations.leaves, count, generator.initial_seed())}
+    if actor.memory_size:
+        inputs["memory"] = torch.rand(count, actor.memory_size, generator=generator)
+    return inputs
+
+
+def _name_batch_dimension(ports: list[onnx.ValueInfoProto]) -> None:
+    for port in ports:
+        port.type.tensor_type.shape.dim[0].dim_param = "batch"
 
 
 def _perturbed(tensor: Tensor, generator: torch.Generator) -> Tensor:

@@ -1,0 +1,123 @@
+"""Validates the observations and masks of many agents, given as a list or as a vector environment's batch.
+
+They are first checked all at once. If that finds anything amiss they are checked one by one, as single calls
+would check them. So errors and repairs are the same, and an error can name its agent.
+"""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from gymnasium.spaces import Dict, MultiDiscrete, Space, Tuple
+
+from rl_client.acting import inputs
+from rl_client.acting.context import EpisodeContext
+from rl_client.errors import BatchInputError
+from rl_shared.errors import InputError
+from rl_shared.packing import Array
+from rl_shared.spaces.description import MASK_KEY
+
+
+class CheckedBatch(NamedTuple):
+    """What n agents have seen, copied into the wire's form."""
+
+    records: list[bytes]
+    legal: Array | None
+    """[n, choices], or None if no agent has a mask."""
+
+
+def check(context: EpisodeContext, observations: Any, masks: Any, count: int) -> CheckedBatch:
+    """Raises `InputError`, with the agent's index, for the first observation or mask that is invalid."""
+    game = context.spaces.game
+    observations = _as_list_or_batch(observations, "observations", count, isinstance(game.observation, Tuple))
+    if masks is not None:
+        masks = _as_list_or_batch(masks, "masks", count, isinstance(game.action, Tuple | MultiDiscrete))
+        masks = None if isinstance(masks, list) and all(each is None for each in masks) else masks
+    if context.select is not None:
+        observations = [context.select(each) for each in rows(observations, count)]
+    return _check_at_once(context, observations, masks, count) or _check_each(
+        context, rows(observations, count), rows(masks, count)
+    )
+
+
+def rows(batch: Any, count: int) -> list[Any]:
+    """Splits a batch into one value for each agent. Dicts and tuples hold a batch of each of their parts."""
+    if batch is None:
+        return [None] * count
+    if not isinstance(batch, Mapping | tuple):
+        return list(batch)
+    parts = [rows(each, count) for each in (batch.values() if isinstance(batch, Mapping) else batch)]
+    by_agent = list(zip(*parts, strict=True)) or [()] * count
+    return by_agent if isinstance(batch, tuple) else [dict(zip(batch, x, strict=True)) for x in by_agent]
+
+
+def row_bytes(array: Array) -> list[bytes]:
+    """Returns the bytes of each row of [n, ...]."""
+    if not array.size:
+        return [b""] * len(array)
+    whole: list[bytes] = np.frombuffer(array.tobytes(), f"V{array.nbytes // len(array)}").tolist()
+    return whole
+
+
+def _as_list_or_batch(value: Any, name: str, count: int, has_parts: bool) -> Any:
+    """A tuple is a batch of each part if the space has parts, and otherwise stands for a list."""
+    if isinstance(value, Sequence | Iterator) and not isinstance(value, str):
+        value = value if isinstance(value, tuple) and has_parts else list(value)
+    _require_length(value, name, count)
+    return value
+
+
+def _require_length(batch: Any, name: str, count: int, *, is_part: bool = False) -> None:
+    if isinstance(batch, Mapping | tuple):
+        for key, part in batch.items() if isinstance(batch, Mapping) else enumerate(batch):
+            _require_length(part, f"{name}[{key!r}]", count, is_part=True)
+        return
+    if isinstance(batch, list) or getattr(batch, "ndim", 0) > 0:
+        if len(batch) != count:
+            raise InputError(f"{name} has {len(batch)} entries, but there are {count} episodes")
+    elif not (batch is None and is_part):
+        raise InputError(
+            f"{name} is a {type(batch).__name__}, but must be a list with an entry for each episode"
+        )
+
+
+def _check_at_once(context: EpisodeContext, observations: Any, masks: Any, count: int) -> CheckedBatch | None:
+    """Returns None unless everything is valid, and in a usual form."""
+    game = context.spaces.game
+    try:
+        columns = _columns(game.observation, observations)
+    except InputError:
+        return None
+    if (records := context.inputs.observations(columns, count)) is None:
+        return None
+    sources = [] if masks is None else [masks]
+    if isinstance(masks, tuple):  # Its first axis is the action's parts, which could pass for the agents.
+        return None
+    if context.masks.has_entry:
+        is_list = not isinstance(observations, Mapping)
+        sources.append([each[MASK_KEY] for each in observations] if is_list else observations[MASK_KEY])
+    legal = context.masks.legal_rows(sources, count) if sources else None
+    return None if sources and legal is None else CheckedBatch(row_bytes(records), legal)
+
+
+def _columns(space: Space[Any], observations: Any) -> list[Any]:
+    """Returns the values of all agents for each leaf."""
+    if not isinstance(space, Dict | Tuple):
+        return [observations]
+    if isinstance(observations, Mapping | tuple):
+        return list(inputs.split(space, observations, ""))
+    return list(zip(*(inputs.split(space, each, "") for each in observations), strict=True))
+
+
+def _check_each(context: EpisodeContext, observations: list[Any], masks: list[Any]) -> CheckedBatch:
+    records, legal = [], []
+    for index, (observation, mask) in enumerate(zip(observations, masks, strict=True)):
+        try:
+            records.append(context.inputs.observation(observation))
+            legal.append(context.masks.legal(observation, mask))
+        except InputError as error:
+            raise BatchInputError(index, str(error)) from None
+    if all(each is None for each in legal):
+        return CheckedBatch(records, None)
+    everything = np.ones(context.spaces.actions.choices, bool)
+    return CheckedBatch(records, np.array([everything if each is None else each for each in legal]))
