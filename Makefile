@@ -44,7 +44,7 @@ fuzz: .venv/dev-ready
 	$(BIN)/python -m tests.fuzz $(ARGS)
 
 # Some hours in all. Tables and plots go to benchmarks/results. One alone: make bench BENCHMARKS=peers
-BENCHMARKS ?= peers client uploads fleet chaos load stream learning played_steps wasted_steps \
+BENCHMARKS ?= peers client agents uploads fleet chaos load stream learning played_steps wasted_steps \
 	screens screen_learning image_models
 bench: .venv/bench-ready
 	set -e; for name in $(BENCHMARKS); do $(BIN)/python -m benchmarks.$$name $(ARGS); done

@@ -51,10 +51,10 @@ def time_calls(client: Client, env: gymnasium.Env, exported: Path) -> dict[str, 
         "onnxruntime alone, with the weights as inputs": lambda: policy.runtime.run(None, with_weights),
         "onnxruntime alone, with constant weights": lambda: frozen.run(["distribution"], feed),
     }
-    return {
-        f"{name}, µs": f"{1e3 * min(timeit.repeat(call, number=1000, repeat=20)):.1f}"
-        for name, call in calls.items()
-    }
+    rounds = [[timeit.timeit(call, number=1000) for call in calls.values()] for _ in range(20)]
+    best = [1e3 * min(each) for each in zip(*rounds, strict=True)]
+    figures = {f"{name}, µs": f"{each:.1f}" for name, each in zip(calls, best, strict=True)}
+    return figures | {"A step against onnxruntime with constant weights": f"{best[0] / best[-1]:.1f}x"}
 
 
 def main() -> None:

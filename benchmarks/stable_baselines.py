@@ -20,13 +20,13 @@ def _layers(*widths):
 
 # ruff: noqa: C408
 # fmt: off
-_LANDER = 16, dict(n_steps=1024, batch_size=64, gae_lambda=0.98, gamma=0.999, n_epochs=4, ent_coef=0.01)
+LANDER = 16, dict(n_steps=1024, batch_size=64, gae_lambda=0.98, gamma=0.999, n_epochs=4, ent_coef=0.01)
 _PPO = {
     "Pendulum": (4, dict(n_steps=1024, gamma=0.9, learning_rate=1e-3, use_sde=True, sde_sample_freq=4)),
     "CartPole": (8, dict(n_steps=32, batch_size=256, gae_lambda=0.8, gamma=0.98, n_epochs=20,
                          learning_rate=_falling(1e-3), clip_range=_falling(0.2))),
-    "LunarLander": _LANDER,
-    "LunarLanderContinuous": _LANDER,
+    "LunarLander": LANDER,
+    "LunarLanderContinuous": LANDER,
 }
 """The number of environments, and the settings."""
 _OFF_POLICY = {

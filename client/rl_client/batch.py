@@ -10,7 +10,6 @@ from rl_client.acting import batches, inputs
 from rl_client.acting.context import EpisodeContext
 from rl_client.acting.distributions import Noise
 from rl_client.acting.policy import Policy
-from rl_client.buffer.steps import Decision
 from rl_client.episode import Episode
 from rl_client.errors import ClosedError
 from rl_shared.errors import InputError
@@ -70,22 +69,20 @@ def _checked_episodes(context: EpisodeContext, given: Iterable[Episode]) -> list
 def _act(episodes: list[Episode], records: list[bytes], legal: Array | None, noise: Noise) -> list[Any]:
     """Takes a step in episodes that all have the same policy."""
     first = episodes[0]
-    context, policy, recorder = first._context, first._policy, first._recorder
+    context, recorder = first._context, first._recorder
     if recorder.changes_records:
         records = list(map(recorder.record, records, [each._stacked for each in episodes]))
     memories = [each._memory for each in episodes]
     outputs = _run_model(episodes, records, memories)
     samples, log_probs = context.distribution.sample(outputs, legal, noise)
-    decisions = map(
-        Decision,
-        repeat(policy and policy.run),
-        repeat(policy.version if policy else 0),
+    decisions = zip(
+        repeat(first._source),
         records,
         memories,
         repeat(None) if legal is None else batches.row_bytes(legal),
         batches.row_bytes(samples),
         log_probs.tolist(),
-        repeat(recorder.layout),
+        strict=False,
     )
     steps = list(filter(None, map(Episode._advance, episodes, decisions)))
     if first._outbox is not None:

@@ -8,7 +8,7 @@ from rl_client.acting.context import EpisodeContext
 from rl_client.acting.policy import Policy
 from rl_client.acting.recorder import Recorder
 from rl_client.buffer.outbox import Outbox
-from rl_client.buffer.steps import Decision, Step
+from rl_client.buffer.steps import DEMONSTRATED, Decision, Source, Step, plain_sizes
 from rl_client.errors import FORKED, ClosedError
 from rl_shared.errors import InputError
 from rl_shared.packing import Array
@@ -45,6 +45,7 @@ class Episode:
         self._kind = TRAINING if training else EVALUATION
         self._policy: Policy | None = None
         self._recorder = context.recorder(())
+        self._source: Source = None, 0, ()
         self._memory = b""
         self._pending: Decision | None = None
         """The last action, until the next observation completes its step."""
@@ -76,14 +77,8 @@ class Episode:
         legal = self._context.masks.legal(observation, mask)
         outputs, memory = self._run_model(encoded)
         sample, log_prob = self._context.distribution.choose(outputs, legal, self._rng)
-        run, version = (None, 0) if self._policy is None else (self._policy.run, self._policy.version)
         self._acted_at_random |= self._policy is None
-        layout = self._recorder.layout
-        self._put(
-            self._advance(
-                Decision(run, version, encoded, memory, _bytes(legal), sample.tobytes(), log_prob, layout)
-            )
-        )
+        self._put(self._advance((self._source, encoded, memory, _bytes(legal), sample.tobytes(), log_prob)))
         action = self._context.distribution.to_action(sample)
         if self._recorder.stacker is not None:
             self._stacked = encoded, inputs.as_record(self._context.inputs.action(action))
@@ -103,11 +98,9 @@ class Episode:
         # The model runs on recorded steps too, so that its memory is up to date if `act` is called next.
         self._run_model(encoded)
         self._kind = DEMONSTRATION
-        layout = self._recorder.layout
-        decision = Decision(
-            None, 0, encoded, b"", _bytes(legal), sample.tobytes(), 0.0, layout, demonstrated=True
-        )
+        decision = (DEMONSTRATED, 0, self._source[2]), encoded, b"", _bytes(legal), sample.tobytes(), 0.0
         self._put(self._advance(decision))
+        self._pending = decision  # An evaluation keeps its recorded steps too.
         if self._recorder.stacker is not None:
             self._stacked = encoded, inputs.as_record(leaves)
 
@@ -138,8 +131,8 @@ class Episode:
             raise InputError("a truncated episode needs its last observation, to estimate what would follow")
         if truncated:
             self._complete_step(self._validate(observation)[1], terminated=False)
-        elif self._pending is not None:
-            self._complete_step(self._pending.observation, terminated=True)
+        else:
+            self._complete_step(None, terminated=True)
         policy, self._policy = self._policy, None
         if self._outbox is not None and (policy is not None or self._kind == DEMONSTRATION):
             is_scored = self._kind == EVALUATION and not self._acted_at_random
@@ -156,8 +149,8 @@ class Episode:
         if not self._closed_reason:
             self._close("this episode was abandoned, or its client closed")
         pending = self._pending
-        if pending is not None and pending.demonstrated:  # Imitation does not need the next observation.
-            self._complete_step(pending.observation, terminated=False)
+        if pending is not None and pending[0][0] is DEMONSTRATED:  # Imitation needs no next observation.
+            self._complete_step(None, terminated=False)
         elif pending is not None and self._outbox is not None:
             self._outbox.count_dropped("unfinished")
         self._pending = None
@@ -175,9 +168,9 @@ class Episode:
         self._require_running()
         if truncated and self._pending is not None:
             try:
-                last = self._validate(observation)[1]
+                last: bytes | None = self._validate(observation)[1]
             except InputError as error:
-                last, problem = self._pending.observation, f"After a time limit, {error}."
+                last, problem = None, f"After a time limit, {error}."
                 self._context.invalid.warn_once("last observation", f"{problem} The one before it stands in.")
             self._complete_step(last, terminated=False)
         self.end(metrics=metrics)
@@ -214,15 +207,18 @@ class Episode:
             self._memory = bytes(4 * policy.memory_size)
         if policy.image_sizes != self._recorder.image_sizes:
             self._change_recorder(self._context.recorder(policy.image_sizes))
+        self._source = policy.run, policy.version, self._source[2]
 
     def _change_recorder(self, new: Recorder) -> None:
         """Brings the records that the episode holds to the image sizes of its new policy."""
         old, self._recorder = self._recorder, new
+        self._source = *self._source[:2], (sizes := plain_sizes(new.image_sizes))
         if self._stacked is not None:
             self._stacked = images.converted(self._stacked[0], old.layout, new.layout), self._stacked[1]
-        if (pending := self._pending) is not None:
-            observation = images.converted(pending.observation, old.layout, new.layout)
-            self._pending = pending._replace(observation=observation, layout=new.layout)
+        if self._pending is not None:
+            (run, version, _), observation = self._pending[:2]
+            observation = images.converted(observation, old.layout, new.layout)
+            self._pending = (run, version, sizes), observation, *self._pending[2:]
 
     def _run_model(self, observation: bytes) -> tuple[Array, bytes]:
         """Runs the model on one observation. Returns its output, and its memory from before this step."""
@@ -235,16 +231,15 @@ class Episode:
     def _advance(self, decision: Decision) -> Step | None:
         """Makes a new action the pending one. Returns the step that its observation completes, if any."""
         pending, reward, position = self._pending, self._reward, self._steps
-        self._pending = decision if self._training or decision.demonstrated else None
-        self._reward, self._steps = 0.0, position + 1
-        return pending and Step(self._number, position - 1, pending, decision.observation, False, reward)
+        self._pending, self._reward, self._steps = decision if self._training else None, 0.0, position + 1
+        return pending and (*pending, self._number, position - 1, decision[1], reward, False)
 
-    def _complete_step(self, observation: bytes, *, terminated: bool) -> None:
-        """Puts the pending step in the outbox, with the last observation of the episode."""
+    def _complete_step(self, last_observation: bytes | None, *, terminated: bool) -> None:
+        """Puts the episode's last step in the outbox. Without an observation, the step's own stands in."""
         pending, self._pending = self._pending, None
-        self._put(
-            pending and Step(self._number, self._steps - 1, pending, observation, terminated, self._reward)
-        )
+        if pending is not None:
+            observation = last_observation or pending[1]
+            self._put((*pending, self._number, self._steps - 1, observation, self._reward, terminated))
 
     def _put(self, step: Step | None) -> None:
         if step is not None and self._outbox is not None:

@@ -92,7 +92,7 @@ def record(target, scratch):
         with _join(server, scratch / "second") as client:
             client.set_max_download("1Mbit")
             _play_every_way(client)
-            outputs = [client._session.policy(each[None], each[:0])[0].tolist() for each in PROBES]
+            outputs = [client._session.policy.run_one(each.tobytes(), b"")[0].tolist() for each in PROBES]
         eventually(lambda: not server.get("/api/status")["clients"])
         replayed = server.policy()
     (target / "cache").mkdir()

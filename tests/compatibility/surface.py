@@ -9,7 +9,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from typer.main import get_command
 
 import rl_client
-from rl_client.cli.commands import _parser
+from rl_client.cli.arguments import make_parser
 from rl_server import config
 from rl_server.cli.commands import app
 from rl_shared.protocol.messages import Message
@@ -53,7 +53,7 @@ def _signature(name, function):
 
 
 def commands():
-    yield from _client_command("rl-client", _parser())
+    yield from _client_command("rl-client", make_parser())
     yield from _server_command("rl-server", get_command(app))
 
 

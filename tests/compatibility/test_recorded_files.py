@@ -40,7 +40,7 @@ def frames(release):
 
 
 def outputs(policy):
-    return np.array([policy(each[None], each[:0])[0] for each in PROBES])
+    return np.array([policy.run_one(each.tobytes(), b"")[0] for each in PROBES])
 
 
 def test_its_data_folder_opens_whole_and_trains_on(release, expected, serve, caplog):

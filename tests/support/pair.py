@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from rl_client.buffer.outbox import Outbox
-from rl_client.buffer.steps import Decision, Step
+from rl_client.buffer.steps import DEMONSTRATED
 from rl_client.sync import unstored
 from rl_client.sync.session import Session as ClientSession
 from rl_server.config.settings import Settings, TrainSettings
@@ -58,8 +58,8 @@ class Pair:
 
     def play(self, steps=5):
         for _ in range(steps if self.client.policy else 0):
-            choice = Decision(self.client.policy.run, self.client.policy.version, *STEP)
-            self.outbox.put(Step(0, self.made, choice, bytes(16), terminated=False))
+            choice = (self.client.policy.run, self.client.policy.version, ()), *STEP
+            self.outbox.put((*choice, 0, self.made, bytes(16), 0.0, False))
             self.made += 1
 
     def play_on(self):
@@ -68,9 +68,7 @@ class Pair:
 
     def demonstrate(self):
         for _ in range(3):
-            self.outbox.put(
-                Step(1, self.demonstrated, Decision(None, 0, *STEP, demonstrated=True), bytes(16), False)
-            )
+            self.outbox.put(((DEMONSTRATED, 0, ()), *STEP, 1, self.demonstrated, bytes(16), 0.0, False))
             self.demonstrated += 1
 
     def fill_store(self):

@@ -121,8 +121,11 @@ def test_an_idle_branch_takes_its_first_value_and_the_others_learn(serve, join):
 @pytest.mark.parametrize(
     ("game", "message"),
     [
-        (("vector",), "is a vector environment. Name a single one, and pass --copies"),
-        (("pettingzoo",), "is a game of several agents"),
+        (("vector", "--num-envs", "2"), "is a vector environment already"),
+        (("pettingzoo", "--copies", "1"), "which --copies and --targets cannot run"),
+        (("pettingzoo", "--policy-of", "player_9=x"), "the game's agents are player_1, player_2"),
+        (("vector", "--policy-of", "agent=x"), "--policy-of needs a PettingZoo game"),
+        (("Doors", "--env-arg", "size=3"), "unexpected keyword argument 'size'"),
         (("Foragers",), "gives a reward for each of several agents"),
         (("Batched",), "is a vector environment"),
         (("ByAgent",), "first observation does not fit its spaces: observation must hold numbers"),

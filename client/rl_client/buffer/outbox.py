@@ -12,7 +12,15 @@ from collections import Counter, deque
 from collections.abc import Sequence
 
 from rl_client.buffer.agents import AgentCount, group_by_episode
-from rl_client.buffer.steps import Step, episode_of
+from rl_client.buffer.steps import (
+    DEMONSTRATED,
+    Source,
+    Step,
+    episode_of,
+    observation_of,
+    source_of,
+    version_of,
+)
 from rl_shared.protocol.messages import Outcome
 
 MAX_STEPS, _MAX_STEPS_PER_AGENT = 8192, 64
@@ -87,23 +95,23 @@ class Outbox:
         """
         with self._lock:
             self.steps_played += 1
-            if step.decision.demonstrated:
-                queued_bytes = self.demonstrations * (len(step.next_observation) + _STEP_OBJECT_BYTES)
+            if (source := source_of(step))[0] is DEMONSTRATED:
+                queued_bytes = self.demonstrations * (len(observation_of(step)) + _STEP_OBJECT_BYTES)
                 if queued_bytes < MAX_DEMONSTRATION_BYTES:
                     self._demonstrations.append(step)
                 else:
                     self.demonstrations_dropped += 1
                 return
-            self.agents.add((step.episode,), 1)
-            if self._usable(step):
+            self.agents.add((episode_of(step),), 1)
+            if self._is_fresh(source):
                 self._queue((step,))
             else:
-                self._pass_over(step, "stale" if step.decision.run else "no_policy")
+                self._pass_over(step, "stale" if source[0] else "no_policy")
 
     def put_all(self, steps: Sequence[Step]) -> None:
         """Does what `put` does for each."""
         with self._lock:
-            if all(map(self._usable, steps)):
+            if all(map(self._is_fresh, set(map(source_of, steps)))):
                 self.steps_played += len(steps)
                 self.agents.add(map(episode_of, steps), len(steps))
                 self._queue(steps)
@@ -139,10 +147,12 @@ class Outbox:
                 if run != self._run:
                     self.drop_late()
                 self._run, self._min_version = run, min_version
-                stale = [step for step in self._steps if not self._usable(step)]
-                if stale:
-                    self._steps = deque(filter(self._usable, self._steps))
-                    self._pass_over_all(stale)
+                if stale := {each for each in set(map(source_of, self._steps)) if not self._is_fresh(each)}:
+                    steps, self._steps = (
+                        self._steps,
+                        deque(x for x in self._steps if source_of(x) not in stale),
+                    )
+                    self._pass_over_all([each for each in steps if source_of(each) in stale])
 
     def keep_fresh(self, count: int) -> None:
         """Makes all but the newest `count` steps late, if late steps are kept."""
@@ -168,7 +178,7 @@ class Outbox:
         with self._lock:
             queue, start = self._demonstrations if demonstrations else self._steps, 0
             if newest_first and queue:
-                start = bisect.bisect_left(queue, _version(queue[-1]), key=_version)
+                start = bisect.bisect_left(queue, version_of(queue[-1]), key=version_of)
                 start = start if len(queue) - start >= count else 0
             queue.rotate(-start)
             taken = self._take_from(queue, count, skipped=start)
@@ -216,7 +226,7 @@ class Outbox:
         return [queue.popleft() for _ in range(min(count, len(queue)))]
 
     def _pass_over(self, step: Step, reason: str) -> None:
-        if not (self.keeps_late and self._run is not None and step.decision.run == self._run):
+        if not (self.keeps_late and self._run is not None and source_of(step)[0] == self._run):
             self._dropped[reason] += 1
         elif len(self._late) < self.capacity:
             self._late.append(step)
@@ -225,15 +235,11 @@ class Outbox:
 
     def _pass_over_all(self, steps: list[Step]) -> None:
         """For steps from the fresh queue. They are all of one run, and moving them takes no more memory."""
-        if self.keeps_late and steps and steps[0].decision.run == self._run:
+        if self.keeps_late and steps and source_of(steps[0])[0] == self._run:
             self._late.extend(steps)
         else:
             self._dropped["stale"] += len(steps)
 
-    def _usable(self, step: Step) -> bool:
-        decision = step.decision
-        return decision.run == self._run is not None and decision.version >= self._min_version
-
-
-def _version(step: Step) -> int:
-    return step.decision.version
+    def _is_fresh(self, source: Source) -> bool:
+        run, version, _ = source
+        return run is not None and run == self._run and version >= self._min_version

@@ -1,4 +1,4 @@
-"""Runs Gymnasium and gym environments for `rl-client play`: one in this process, or many in workers.
+"""Runs environments for `rl-client play`: one, many in this process (`many`), or many in workers (`pool`).
 
 Thread: the one that made the environment. A game with its own loop uses nothing here.
 May import: the public API, `acting`, `rl_shared`.

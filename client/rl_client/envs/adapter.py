@@ -21,6 +21,7 @@ from rl_client.acting.context import dry_run
 from rl_client.acting.invalid import InvalidValues
 from rl_client.envs import wrappers
 from rl_client.envs.mask_sources import MaskSources
+from rl_client.envs.viewer import Viewer
 from rl_shared.errors import InputError
 from rl_shared.spaces.description import MASK_KEY
 from rl_shared.spaces.layout import Spaces
@@ -29,8 +30,9 @@ from rl_shared.spaces.old_gym import to_gymnasium
 Env = gymnasium.Env[Any, Any]
 
 _SIGNS_OF_SEVERAL = "num_envs", "n_agents", "num_agents", "possible_agents", "agents"
-_FOR_A_VECTOR = "Name a single one, and pass --copies N for several"
-_FOR_AGENTS = "Play it in your own loop, with one episode of a Client for each agent"
+_FOR_A_VECTOR = "Name a single one, and pass --num-envs N for several"
+_FOR_AGENTS = "Give it PettingZoo's API, or play it in your own loop with an episode for each agent"
+_FOR_A_WORKER = "which --copies and --targets cannot run. Leave those out, or start one command for each"
 
 
 class EnvAdapter(Env):
@@ -42,11 +44,11 @@ class EnvAdapter(Env):
     It is not a Gymnasium wrapper, because those reject an environment that does not subclass `gymnasium.Env`.
     """
 
-    def __init__(self, env: Any, name: str, invalid: InvalidValues) -> None:
+    def __init__(self, env: Any, name: str, invalid: InvalidValues, viewer: Viewer) -> None:
         """Raises `InputError`, which calls the game `name`, if it is of a kind that cannot be played."""
         env, self._max_steps = wrappers.without_standard_wrappers(env)
         _require_one_agent(env, name)
-        self._env, self._name, self._steps = env, name, 0
+        self._env, self._name, self._steps, self._viewer = env, name, 0, viewer
         spaces = Spaces(to_gymnasium(env.observation_space), to_gymnasium(env.action_space))
         self.observation_space, self.action_space = spaces.observation, spaces.action
         self._mask_sources = MaskSources(env, spaces, invalid)
@@ -66,6 +68,8 @@ class EnvAdapter(Env):
         elif seed is not None and callable(getattr(self._env, "seed", None)):
             self._env.seed(seed)
         result, self._steps = self._env.reset(**arguments), 0
+        self._viewer.end_episode()
+        self._viewer.show()
         observation, info = result if self._includes_info(result) else (result, None)
         return observation, self._mask_info(info if isinstance(info, Mapping) else {})
 
@@ -75,6 +79,7 @@ class EnvAdapter(Env):
             raise InputError(
                 f"the step of {self._name} must return (observation, reward, terminated, truncated, info)"
             )
+        self._viewer.show()
         observation, reward, *flags, info = result
         names = ("terminated", "truncated") if flags[1:] else ("done",)
         done = [
@@ -90,6 +95,7 @@ class EnvAdapter(Env):
         return None if terminated else observation, reward, bool(terminated), not terminated, metrics
 
     def close(self) -> None:
+        self._viewer.close()
         close(self._env)
 
     def _includes_info(self, result: object) -> bool:
@@ -116,7 +122,9 @@ class EnvAdapter(Env):
         reward = self._env.step(distribution.to_action(sample))[1]
         if isinstance(reward, Mapping) or inputs.numbers("reward", reward, context.invalid).size > 1:
             if hasattr(self._env, "num_envs"):
-                raise InputError(f"{self._name} is a vector environment. {_FOR_A_VECTOR}")
+                raise InputError(
+                    f"{self._name} is a vector environment, but not Gymnasium's. {_FOR_A_VECTOR}"
+                )
             raise InputError(f"{self._name} gives a reward for each of several agents. {_FOR_AGENTS}")
 
 
@@ -149,12 +157,19 @@ def close(env: object) -> None:
         method()
 
 
+def is_petting_zoo(env: object) -> bool:
+    """PettingZoo's spaces are methods that take an agent."""
+    return callable(getattr(env, "action_space", None))
+
+
 def _require_one_agent(env: Any, name: str) -> None:
+    if isinstance(env, gymnasium.vector.VectorEnv) or is_petting_zoo(env):
+        raise InputError(f"{name} has several agents or environments, {_FOR_A_WORKER}")
     bases = {each.__name__ for each in type(env).__mro__}
     if bases & {"VectorEnv", "VecEnv"} or getattr(env, "is_vector_env", False):
-        raise InputError(f"{name} is a vector environment. {_FOR_A_VECTOR}")
-    if bases & {"AECEnv", "ParallelEnv", "MultiAgentEnv"} or callable(getattr(env, "action_space", None)):
-        raise InputError(f"{name} is a game of several agents, as in PettingZoo. {_FOR_AGENTS}")
+        raise InputError(f"{name} is a vector environment, but not Gymnasium's. {_FOR_A_VECTOR}")
+    if "MultiAgentEnv" in bases:
+        raise InputError(f"{name} is a game of several agents. {_FOR_AGENTS}")
     if not all(hasattr(env, part) for part in ("observation_space", "action_space", "reset", "step")):
         raise InputError(f"{name} returned a {type(env).__name__}, not a Gymnasium environment")
 

@@ -11,6 +11,7 @@ import gymnasium
 from rl_client.acting.invalid import InvalidValues, Mode
 from rl_client.envs import adapter, com, registry
 from rl_client.envs.adapter import Env, EnvAdapter
+from rl_client.envs.viewer import VideoRecorder, Viewer, Window
 from rl_client.shrink import Shrink
 from rl_shared.errors import InputError
 
@@ -30,56 +31,93 @@ class EnvSpec(NamedTuple):
     invalid: Mode = "raise"
     runs_on: bool = False
     """Whether the game goes on in real time while the client joins its server."""
+    keywords: tuple[tuple[str, object], ...] = ()
+    """The keyword arguments for the factory or the id."""
+    render: bool = False
+    video: str | None = None
+    """The folder to record episodes in."""
+    fps: float | None = None
 
-    def make(self) -> Env:
-        """Makes the environment, or raises `InputError`. Only the calling thread may use the result."""
-        game = _make(self.name, self.arguments)
+    def make(self, raw: object = None) -> Env:
+        """Makes a single-agent environment, or raises `InputError`. Only the calling thread may use it.
+
+        `raw` is the result of `make_raw`, if that has been called.
+        """
+        raw = self.make_raw() if raw is None else raw
         try:
-            env = EnvAdapter(game, self.name, InvalidValues(self.invalid))
-            if (self.downscale, self.bits) == (1, 8):
-                return env
-            space = env.observation_space
-            return _ShrunkEnv(
-                env, Shrink(space, downscale=self.downscale, bits=self.bits, invalid=self.invalid)
-            )
+            env = EnvAdapter(raw, self.name, InvalidValues(self.invalid), self.viewer(raw))
+            shrink = self.shrink(env.observation_space)
+            return env if shrink is None else _ShrunkEnv(env, shrink)
         except InputError:
-            adapter.close(game)
+            adapter.close(raw)
             raise
 
-
-def _make(name: str, arguments: tuple[int | str, ...]) -> object:
-    module_name, _, attribute = name.rpartition(":")
-    if module_name.endswith(".py") or not all(p.isidentifier() for p in (module_name or "_").split(".")):
-        raise InputError(f"cannot make {name}: name the module as Python imports it, such as my_game:make")
-    try:
-        module = None
-        if module_name:
-            # A console script does not import from the working folder, which is where a user's own game is.
-            sys.path.insert(0, str(Path.cwd()))
-            module = importlib.import_module(module_name)
-        com.initialise()  # This follows the import, during which a module may choose its own COM apartment.
-        if module and attribute.isidentifier() and attribute not in gymnasium.registry:
-            return _from_factory(name, getattr(module, attribute, None), arguments)
-        if arguments:
+    def make_raw(self) -> object:
+        """Returns whatever the name makes."""
+        name, (module_name, _, attribute) = self.name, self.name.rpartition(":")
+        if module_name.endswith(".py") or not all(p.isidentifier() for p in (module_name or "_").split(".")):
             raise InputError(
-                f"cannot make {name} for a target: name a function that takes it, as module:make"
+                f"cannot make {name}: name the module as Python imports it, such as my_game:make"
             )
-        return registry.make(attribute, module_name)
-    except (ImportError, gymnasium.error.Error) as error:
-        raise InputError(f"cannot make {name}: {error}") from error
+        try:
+            module = None
+            if module_name:
+                # A console script does not import from the working folder, where a user's own game is.
+                sys.path.insert(0, str(Path.cwd()))
+                module = importlib.import_module(module_name)
+            com.initialise()  # This follows the import, in which a module may choose its COM apartment.
+            if module and attribute.isidentifier() and attribute not in gymnasium.registry:
+                return self._from_factory(getattr(module, attribute, None))
+            if self.arguments:
+                raise InputError(
+                    f"cannot make {name} for a target: name a function that takes it, as module:make"
+                )
+            return registry.make(attribute, module_name, self._render_mode() | dict(self.keywords))
+        except (ImportError, gymnasium.error.Error) as error:
+            raise InputError(f"cannot make {name}: {error}") from error
+        except TypeError as error:
+            if not any(repr(key) in str(error) for key in self._render_mode() | dict(self.keywords)):
+                raise
+            raise InputError(f"cannot make {name}: {error!s:.300}") from error
 
+    def unwatched(self) -> "EnvSpec":
+        """Returns the recipe for a further copy. Only the first is shown or recorded."""
+        return self._replace(render=False, video=None)
 
-def _from_factory(name: str, factory: object, arguments: tuple[int | str, ...]) -> object:
-    if not callable(factory):
-        raise InputError(f"cannot make {name}: the module has no function or class of that name")
-    try:
-        inspect.signature(factory).bind(*arguments)
-    except ValueError:  # A compiled function may have no signature.
-        pass
-    except TypeError as error:
-        given = "the target as its one argument" if arguments else "no argument, unless there are --targets"
-        raise InputError(f"cannot make {name}: {error}; it is called with {given}") from None
-    return factory(*arguments)
+    def viewer(self, raw: object) -> Viewer:
+        if self.video is not None:
+            return VideoRecorder(raw, self.video, self.fps)
+        return Window(raw) if self.render else Viewer()
+
+    def shrink(self, space: gymnasium.Space[Any]) -> Shrink | None:
+        if (self.downscale, self.bits) == (1, 8):
+            return None
+        return Shrink(space, downscale=self.downscale, bits=self.bits, invalid=self.invalid)
+
+    def _render_mode(self) -> dict[str, object]:
+        return {"render_mode": "human" if self.render else "rgb_array"} if self.render or self.video else {}
+
+    def _from_factory(self, factory: object) -> object:
+        if not callable(factory):
+            raise InputError(f"cannot make {self.name}: the module has no function or class of that name")
+        keywords = dict(self.keywords)
+        try:
+            signature = inspect.signature(factory)
+            if any(x.name == "render_mode" or x.kind is x.VAR_KEYWORD for x in signature.parameters.values()):
+                keywords = self._render_mode() | keywords
+            signature.bind(*self.arguments, **keywords)
+        except ValueError:  # A compiled function may have no signature.
+            pass
+        except TypeError as error:
+            given = (
+                "the target as its one argument"
+                if self.arguments
+                else "no argument, unless there are --targets"
+            )
+            raise InputError(
+                f"cannot make {self.name}: {error}; besides --env-arg, it is called with {given}"
+            ) from None
+        return factory(*self.arguments, **keywords)
 
 
 class _ShrunkEnv(Env):

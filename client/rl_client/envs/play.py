@@ -71,8 +71,8 @@ def paced(fps: float | None) -> Callable[[], bool]:
 class SingleEnv:
     """One environment in this process, with the same interface as `EnvPool`. The creating thread owns it."""
 
-    def __init__(self, spec: EnvSpec, seed: int | None) -> None:
-        self._env, self._seed = spec.make(), seed
+    def __init__(self, spec: EnvSpec, seed: int | None, raw: object = None) -> None:
+        self._env, self._seed = spec.make(raw), seed
         self.observation_space, self.action_space = self._env.observation_space, self._env.action_space
         try:
             self._first = checked_reset(self._env, spec, seed)

@@ -20,17 +20,19 @@ _KNOWN_PACKAGES = {
 """For a pattern of ids, the package to install and the module that registers them."""
 
 
-def make(env_id: str, module_name: str) -> Any:
+def make(env_id: str, module_name: str, keywords: dict[str, Any]) -> Any:
     """Makes the environment with this id. `module_name` is the module that the user named, if any."""
     if module_name == "gym":
-        return _make_with_gym(env_id)
+        return _make_with_gym(env_id, keywords)
+    if _is_petting_zoo_id(env_id):
+        return _make_with_petting_zoo(env_id, keywords)
     loaders = _register_more(env_id, search=not module_name)
     while not _is_in(gymnasium.registry, env_id):
         if "gym" in sys.modules and _is_in(_gym_ids(), env_id):
-            return _make_with_gym(env_id)
+            return _make_with_gym(env_id, keywords)
         if next(loaders, None) is None:
             raise _not_found(env_id, module_name)
-    return gymnasium.make(env_id)
+    return gymnasium.make(env_id, **keywords)
 
 
 def _register_more(env_id: str, *, search: bool) -> Iterator[str]:
@@ -78,10 +80,29 @@ def _gym_ids() -> Any:
     return registry if isinstance(registry, dict) else registry.env_specs  # gym 0.24 made it a dict.
 
 
-def _make_with_gym(env_id: str) -> Any:
-    gym = importlib.import_module("gym")
+def _is_petting_zoo_id(env_id: str) -> bool:
+    """Its newer releases have a registry, with ids such as `classic/connect_four-v3`."""
+    if "/" not in env_id or _is_in(gymnasium.registry, env_id) or not importlib.util.find_spec("pettingzoo"):
+        return False
+    zoo = importlib.import_module("pettingzoo")
+    return any(_is_in(getattr(zoo, kind, ()), env_id) for kind in ("parallel_registry", "aec_registry"))
+
+
+def _make_with_petting_zoo(env_id: str, keywords: dict[str, Any]) -> Any:
+    """Takes the parallel form if there is one, since its agents act in one batch."""
+    zoo = importlib.import_module("pettingzoo")
     try:
-        return gym.make(env_id)
+        return zoo.make("parallel" if _is_in(zoo.parallel_registry, env_id) else "aec", env_id, **keywords)
+    except importlib.import_module("pettingzoo.env_registry.exceptions").PettingZooRegistryError as error:
+        raise InputError(f"cannot make {env_id}: {error}") from error
+
+
+def _make_with_gym(env_id: str, keywords: dict[str, Any]) -> Any:
+    gym = importlib.import_module("gym")
+    if not hasattr(gym.Env, "render_mode"):  # Up to gym 0.24, the mode was an argument of `render`.
+        keywords = {key: value for key, value in keywords.items() if key != "render_mode"}
+    try:
+        return gym.make(env_id, **keywords)
     except gym.error.Error as error:
         raise InputError(f"cannot make {env_id}: {error}") from error
 

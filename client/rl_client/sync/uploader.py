@@ -326,11 +326,12 @@ class Uploader:
             self.steps_sent += pending.steps
 
     def _upload(self, welcome: Welcome, version: int, count: int, *, demonstrations: bool) -> Upload:
+        if not demonstrations:  # The credit falls first, or a waiting game might see room that is not there.
+            self._credit, self._due_steps = max(self._credit - count, 0), max(self._due_steps - count, 0)
         taken = self._outbox.take(count, demonstrations=demonstrations, newest_first=self.is_backlogged)
         steps, demonstration_steps = (0, len(taken)) if demonstrations else (len(taken), 0)
         self.steps_unsent += steps
         self.demonstrations_unacknowledged += demonstration_steps
-        self._credit, self._due_steps = max(self._credit - steps, 0), max(self._due_steps - steps, 0)
         self._sequence += 1
         behind = self._outbox.demonstrations if demonstrations else min(len(self._outbox), self._credit)
         data = self._encode(taken, behind, recorded=demonstrations)

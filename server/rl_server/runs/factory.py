@@ -17,11 +17,11 @@ from rl_server.storage.policy_file import SavedPolicy
 from rl_server.storage.recovery import StoredRun, recover
 from rl_server.training.interface import TrainerInterface
 from rl_shared.errors import InputError
+from rl_shared.protocol.messages import DEFAULT_POLICY
 from rl_shared.spaces.layout import Spaces
 
 _log = logging.getLogger(__name__)
 
-DEFAULT_POLICY = "default"
 """This policy must have the spaces in the settings. Another takes them only if its first client has none."""
 
 Source = StoredRun | SavedPolicy | None

@@ -12,7 +12,7 @@ from rl_server import status
 from rl_server.config.settings import Settings
 from rl_server.runs import bottleneck
 from rl_server.runs.active_run import ActiveRun
-from rl_server.runs.factory import DEFAULT_POLICY, BuiltRun, MakeTrainer, RunFactory
+from rl_server.runs.factory import BuiltRun, MakeTrainer, RunFactory
 from rl_server.runs.health import Health, HealthMonitor
 from rl_server.runs.training_loop import UpdateCallback
 from rl_server.runs.training_thread import TrainingThread
@@ -20,7 +20,7 @@ from rl_server.storage.data_folder import StorageError
 from rl_server.training.interface import StoppingError
 from rl_server.training.turns import Turns
 from rl_shared.errors import Error, InputError, RefusedError
-from rl_shared.protocol.messages import Hello
+from rl_shared.protocol.messages import DEFAULT_POLICY, Hello
 from rl_shared.spaces.description import build
 from rl_shared.spaces.layout import Spaces
 

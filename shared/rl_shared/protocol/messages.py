@@ -11,6 +11,7 @@ from rl_shared.spaces.real_time import RealTime
 from rl_shared.spaces.resizing import ImageSize
 from rl_shared.weights.replica import TensorSpec
 
+DEFAULT_POLICY = "default"
 PROTOCOL = 1
 """The protocol's version number. The client and the server must have the same one."""
 MAX_HELLO_BYTES = 2 << 20
@@ -68,7 +69,7 @@ class Hello:
     token: str = field(repr=False)
     client: bytes
     name: str = ""
-    policy: str = "default"
+    policy: str = DEFAULT_POLICY
     observation_space: Description | None = None
     action_space: Description | None = None
     max_download_bps: int | None = None

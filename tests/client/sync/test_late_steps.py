@@ -4,7 +4,6 @@ import numpy as np
 import pytest
 
 from rl_client.buffer.outbox import Outbox
-from rl_client.buffer.steps import Decision, Step
 from rl_client.sync import saved_steps
 from rl_client.sync.late_steps import TICK_S, LateSteps
 from rl_client.sync.saved_steps import SavedSteps
@@ -25,8 +24,8 @@ class Outage:
         for _ in range(round(seconds / TICK_S)):
             for _ in range(round(60 * TICK_S)):
                 seen = np.random.default_rng(number := self.outbox.steps_put).random(4, np.float32).tobytes()
-                choice = Decision(b"run", 0, seen, b"", None, bytes(4), -0.7)
-                self.outbox.put(Step(1, number, choice, seen, terminated=False))
+                choice = (b"run", 0, ()), seen, b"", None, bytes(4), -0.7
+                self.outbox.put((*choice, 1, number, seen, 0.0, False))
             self._now += TICK_S
             self.late_steps.tick(self._now)
         return self

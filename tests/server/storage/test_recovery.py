@@ -93,8 +93,8 @@ def test_an_update_that_a_stop_cut_short_is_done_again_to_the_same_bits(tmp_path
         each.receive(30)
     batch, rllib = stopped.run.intake.inbox.take(), stopped.trainer.learner.rllib
     stopped.receive(7)
-    apply = rllib.apply_gradients
-    monkeypatch.setattr(rllib, "apply_gradients", lambda found: apply(found) or stopped.trainer.interrupt())
+    step = rllib.step
+    monkeypatch.setattr(rllib, "step", lambda *given: (step(*given), stopped.trainer.interrupt())[0])
     with pytest.raises(StoppingError):
         stopped.trainer.train(batch)
     stopped.run.intake.inbox.give_back()

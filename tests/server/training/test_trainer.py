@@ -35,7 +35,7 @@ def log_probs_in_rllibs_loss(loop, fragments, weights, monkeypatch):
 
     with monkeypatch.context() as patch:
         patch.setattr(trained.rllib, "compute_loss_for_module", spy)
-        patch.setattr(trained.rllib, "apply_gradients", lambda _: None)
+        patch.setattr(trained.rllib, "step", lambda *_: [torch.zeros(())] * 2)
         patch.setattr("rl_server.training.algo.normalisation.plan_move", lambda _: None)
         trained.set_actor_weights(weights)
         update(trained, fragments, spaces=loop.spaces)

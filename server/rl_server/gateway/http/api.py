@@ -11,8 +11,8 @@ from rl_server.gateway.http.admin_guard import AdminGuard
 from rl_server.gateway.http.paced import paced_response
 from rl_server.gateway.state import AppState
 from rl_server.runs.active_run import ActiveRun
-from rl_server.runs.factory import DEFAULT_POLICY
 from rl_server.status import Limits, LostClient, Status
+from rl_shared.protocol.messages import DEFAULT_POLICY
 
 _BINARY = "application/octet-stream"
 _SAVE_S = 45.0

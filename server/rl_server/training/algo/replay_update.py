@@ -15,7 +15,6 @@ from functools import partial
 import torch
 from ray.rllib.core.columns import Columns
 from torch import Tensor
-from torch.nn.utils import clip_grad_norm_
 
 from rl_server.training.algo import minibatches, normalisation
 from rl_server.training.algo.forward_pass import Predictions, forward_pass
@@ -102,18 +101,13 @@ def replay_update(
         cloning = BehaviourCloning(demonstrations, actor, settings.model.memory_steps)
 
     # 4. Take one gradient step on each minibatch.
-    parameters = [list(module.trained_by(network).values()) for network in ("actor", ACTION_CRITIC)]
     norms = []
     for minibatch in minibatches.epochs(batch, minibatch_rows, 1):
         loss, outputs = rllib.replay_loss(minibatches.with_observations(minibatch, rollout))
         loss = loss + _regulariser(outputs, actor.distributions, critic, exploration)
         if cloning is not None:
             loss = loss + imitation_weight * cloning.loss()
-        gradients = rllib.backward(loss)
-        norms.append(
-            torch.stack([clip_grad_norm_(each, train.grad_clip, foreach=True) for each in parameters])
-        )
-        rllib.apply_gradients(gradients)
+        norms.append(torch.stack(rllib.step(loss, ("actor", ACTION_CRITIC), train.grad_clip)))
     if old_log_std is not None:
         _finish_noise_step(actor.network, old_log_std, exploration * _NOISE_STD)
     learner.sync_target_network()

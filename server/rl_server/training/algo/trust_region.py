@@ -11,7 +11,7 @@ from torch import Tensor
 
 from rl_server.training.algo.forward_pass import Predictions
 from rl_server.training.algo.rollout_batch import RolloutBatch
-from rl_server.training.model.distribution import DistributionFactory
+from rl_server.training.model.distribution import Distribution, DistributionFactory
 
 _MAX_BISECTIONS = 12
 _NEAR_ENOUGH = 0.8
@@ -25,13 +25,12 @@ class TrustRegion:
         self._start, self._distributions = start.outputs, distributions
         self._steps = rollout.is_step.nonzero()[:, 0]
 
-    def kl(self, outputs: Tensor, slots: Tensor) -> Tensor:
-        """Returns the mean KL from the start to `outputs` [n, outputs], which belong to `slots` [n].
+    def kl(self, policy: Distribution, slots: Tensor) -> Tensor:
+        """Returns the mean KL from the start to `policy`, whose n distributions belong to `slots` [n].
 
         It is exact. An estimate from the actions taken would miss the probability that moves to the others.
         """
-        start, now = (self._distributions.from_logits(each) for each in (self._start[slots], outputs))
-        return start.kl(now).mean()
+        return self._distributions.from_logits(self._start[slots]).kl(policy).mean()
 
     def line_search(
         self, move: Callable[[float], None], predict: Callable[[], Predictions], limit: float
@@ -45,7 +44,8 @@ class TrustRegion:
         def attempt(fraction: float) -> tuple[Predictions, float]:
             move(fraction)
             predictions = predict()
-            return predictions, float(self.kl(predictions.outputs[self._steps], self._steps))
+            policy = self._distributions.from_logits(predictions.outputs[self._steps])
+            return predictions, float(self.kl(policy, self._steps))
 
         predictions, kl = attempt(1.0)
         if not kl > limit:  # A NaN passes, so that the update is reported as diverged.

@@ -17,7 +17,6 @@ import torch
 from ray.rllib.core.columns import Columns
 from ray.rllib.utils.postprocessing.value_predictions import compute_value_targets
 from torch import Tensor
-from torch.nn.utils import clip_grad_norm_
 
 from rl_server.config.settings import TrainSettings
 from rl_server.training.algo import minibatches, normalisation, vtrace
@@ -97,7 +96,6 @@ def update(
 
     # 6. Optimise for some epochs of minibatch gradient descent.
     weights_before = [parameter.detach().clone() for parameter in actor.parameters()]
-    parameters = [list(learner.module.trained_by(network).values()) for network in ("actor", "critic")]
     stopped_early, diagnostics = False, []
     for minibatch in minibatches.epochs(batch, minibatch_rows, epochs):
         slots = minibatch[SLOT]
@@ -108,17 +106,15 @@ def update(
             slots, outputs = slots[is_step], outputs[is_step]
 
         # Early stopping, for the actor alone. All learner processes must stop it at the same minibatch.
-        if _mean_over_learners(region.kl(outputs, slots), learner.world_size) > train.max_kl:
+        policy = actor.distributions.from_logits(outputs)
+        if _mean_over_learners(region.kl(policy, slots), learner.world_size) > train.max_kl:
             stopped_early = True
             rllib.set_learning_rate("actor", 0.0)
 
-        gradients = rllib.backward(loss)
-        # Each network is clipped by itself, so that a large value error cannot shrink the actor's gradient.
-        norms = [clip_grad_norm_(each, train.grad_clip, foreach=True) for each in parameters]
-        rllib.apply_gradients(gradients)
+        norms = rllib.step(loss, ("actor", "critic"), train.grad_clip)
         actor.network.clamp_log_std()
 
-        log_probs = actor.distributions.from_logits(outputs).logp(rollout.actions[slots])
+        log_probs = policy.logp(rollout.actions[slots])
         clipped = (log_probs - old.log_probs[slots]).expm1().abs() > train.clip
         diagnostics.append(torch.stack([*norms, clipped.float().mean()]))
 

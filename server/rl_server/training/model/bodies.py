@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from rl_server.config.settings import ModelSettings
 from rl_server.training.model.embeddings import Embedding, embedded_counts
+from rl_server.training.model.fast_layers import Linear, Tanh
 from rl_server.training.model.image_layers import image_layers
 from rl_server.training.model.preprocessor import InputLayout, Preprocessed
 from rl_shared.errors import Error
@@ -34,7 +35,7 @@ class BodyOutput(NamedTuple):
 
 def dense(inputs: int, outputs: int, gain: float = 1.0, *, bias: bool = True) -> nn.Linear:
     """Makes a linear layer with a zero bias, and normal weights of standard deviation gain / sqrt(inputs)."""
-    layer = nn.Linear(inputs, outputs, bias)
+    layer = Linear(inputs, outputs, bias)
     nn.init.normal_(layer.weight, std=gain / inputs**0.5)
     if bias:
         nn.init.zeros_(layer.bias)
@@ -84,7 +85,7 @@ class BuiltIn(nn.Module):
         table = torch.randn(int(counts.sum()), hidden[0]) / fan_in**0.5
         self.table = nn.Parameter(table) if len(counts) else None
         # Thousands of positive features from a convolution would soon saturate tanh.
-        activation = nn.ReLU() if stacks else nn.Tanh()
+        activation = nn.ReLU() if stacks else Tanh()
         self.activations = nn.ModuleList(
             nn.Sequential(nn.LayerNorm(width), nn.ReLU()) if layer_norm else activation for width in hidden
         )

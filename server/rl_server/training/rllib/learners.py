@@ -1,6 +1,7 @@
 """RLlib's PPO and APPO learners, set up to be stepped one minibatch at a time without a Ray cluster."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -32,6 +33,13 @@ ZERO_WEIGHT_LOG_PROB = 1e4
 A masked ratio that overflowed would still turn the gradient into NaN.
 """
 MAX_IMPORTANCE_WEIGHT = 2.0
+
+
+class _LatestMetrics(dict[str, Any]):
+    """Keeps what a loss has logged last. RLlib's own logger takes as long as the loss itself."""
+
+    def log_dict(self, values: dict[str, Any], **_: object) -> None:
+        self.update(values)
 
 
 class RLlibLearner(TorchLearner):
@@ -79,14 +87,31 @@ class RLlibLearner(TorchLearner):
         )
         return loss, outputs[Columns.ACTION_DIST_INPUTS]
 
-    def backward(self, loss: Tensor) -> Any:
-        """Computes the gradients for `apply_gradients`. With several learner processes they are averaged."""
-        return self.compute_gradients({DEFAULT_MODULE_ID: loss})
+    def step(self, loss: Tensor, networks: Sequence[str], max_norm: float) -> list[Tensor]:
+        """Takes one gradient step for these networks, and returns the norm of each one's gradient.
+
+        Each is clipped by itself, so that a large value error cannot shrink the actor's gradient. With
+        several learner processes, the gradients are averaged first. RLlib's and torch's own routines for this
+        are slow on a small model. RLlib's would also turn a NaN into 0, where the update must notice it.
+        """
+        for parameter in self._params.values():
+            parameter.grad = None
+        torch.autograd.backward(loss)
+        norms = []
+        for name in networks:
+            optimiser = self.get_optimizer(optimizer_name=name)
+            gradients = [x.grad.ravel() for x in optimiser.param_groups[0]["params"] if x.grad is not None]
+            norms.append(
+                torch.stack([each @ each for each in gradients] or [loss.new_zeros(())]).sum().sqrt()
+            )
+            # Fused Adam divides the gradients by this, as it does for mixed precision.
+            optimiser.grad_scale, optimiser.found_inf = ((norms[-1] + 1e-6) / max_norm).clamp(min=1), None
+            optimiser.step()
+        return norms
 
     def last_losses(self) -> dict[str, float]:
         """Returns the terms of the latest minibatch's loss."""
-        logged = self.metrics.reduce()[DEFAULT_MODULE_ID]
-        return {name: float(logged[name].peek()) for name in ("policy_loss", "vf_loss", "entropy")}
+        return {name: float(self.metrics[name].detach()) for name in ("policy_loss", "vf_loss", "entropy")}
 
     def configure_optimizers_for_module(self, module_id: str, config: Any = None) -> None:
         for name in self.networks:
@@ -99,6 +124,7 @@ class RLlibLearner(TorchLearner):
             )
 
     def _make_module(self) -> Any:
+        self.metrics = _LatestMetrics()
         # RLlib has just asked Ray for a device, and Ray answers "CPU" unless a cluster is running.
         self._device = self.config.learner_config_dict["device"]
         return super()._make_module()
@@ -124,7 +150,7 @@ class _APPO(RLlibLearner, APPOTorchLearner):
             module_id=module_id, config=config, batch=batch, fwd_out=without_critic
         )
         value_loss = (values - batch[Columns.VALUE_TARGETS])[batch[Columns.LOSS_MASK]].square().mean()
-        self.metrics.log_value((module_id, "vf_loss"), value_loss.detach(), window=1)
+        self.metrics["vf_loss"] = value_loss
         return loss + value_loss
 
 
@@ -157,9 +183,6 @@ def build_rllib_learner(
         "make_action_critic": make_action_critic,
     }
     config.rl_module(rl_module_spec=RLModuleSpec(ActorCriticModule, model_config=makers))
-    # By default RLlib replaces a NaN gradient by 0 and trains on. Despite its name, this setting lets the NaN
-    # reach the weights, where the update notices it and is undone.
-    config.framework(torch_skip_nan_gradients=True)
     # Every process computes the same normaliser statistics, and a custom model may have unused parameters.
     config.framework(torch_ddp_kwargs={"broadcast_buffers": False, "find_unused_parameters": True})
     # RLlib's own seeding would also force slow deterministic CUDA kernels on the whole process.

@@ -12,7 +12,7 @@ import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from rl_client.buffer.steps import Decision, Step
+from rl_client.buffer.steps import DEMONSTRATED
 from rl_server.config.settings import Settings, TrainSettings
 from rl_server.gateway.ws.session import Session
 from rl_server.runs.run import Run
@@ -171,8 +171,8 @@ def test_a_client_that_takes_no_confirmations_is_refused_by_a_full_disk_alone(tm
 
 def test_a_malformed_demonstration_is_dropped_and_not_offered_for_ever(tmp_path):
     pair = Pair(folder=tmp_path)
-    impossible = Decision(None, 0, *STEP[:3], np.float32([7]).tobytes(), 0.0, demonstrated=True)
-    pair.outbox.put(Step(1, 0, impossible, bytes(16), False))
+    impossible = (DEMONSTRATED, 0, ()), *STEP[:3], np.float32([7]).tobytes(), 0.0
+    pair.outbox.put((*impossible, 1, 0, bytes(16), 0.0, False))
     with pytest.raises(ProtocolError, match="in a demonstration"):
         pair.settle()
     pair.reconnect()

@@ -1,0 +1,131 @@
+"""The flags of `rl-client`."""
+
+import argparse
+import ast
+import math
+from functools import partial
+from importlib.metadata import version
+
+from rl_client.envs.many.loading import MAX_ENVS
+
+_WORDS = {"true": True, "false": False, "none": None, "null": None}
+
+
+def make_parser() -> argparse.ArgumentParser:
+    def positive(text: str) -> float:
+        if not 0 < float(text) < math.inf:
+            raise ValueError
+        return float(text)
+
+    def natural(text: str) -> int:
+        if int(text) < 0:
+            raise ValueError
+        return int(text)
+
+    def above_one(text: str) -> int:
+        if int(text) < 2:
+            raise argparse.ArgumentTypeError("must be 2 or more; --evaluate evaluates in every episode")
+        return int(text)
+
+    parser = argparse.ArgumentParser(prog="rl-client", description="Play games for a remote learner.")
+    commands = parser.add_subparsers(dest="command", required=True)
+    command = commands.add_parser("doctor", help="check a join link, measure it, and suggest caps")
+    command.add_argument("link", metavar="LINK", help="the link that the server printed")
+    command.add_argument("--token", help="needed if the link has none (default: RL_TOKEN)")
+    command = commands.add_parser(
+        "play", help="drive a Gymnasium, gym or PettingZoo environment until Ctrl+C"
+    )
+    add, source = command.add_argument, command.add_mutually_exclusive_group(required=True).add_argument
+    add("env", metavar="ENV_ID", help="an id such as CartPole-v1, module:id, or module:factory")
+    repeated = partial(add, action="append", default=[])
+    repeated("--env-arg", metavar="KEY=VALUE", type=_env_argument, help="pass this to the id or the factory")
+    source("--server", metavar="LINK", help="the link that the server printed")
+    source("--file", metavar="FILE", help="play without a server, from what rl-server export wrote")
+    scoring = command.add_mutually_exclusive_group().add_argument
+    scoring("--evaluate", action="store_true", help="take the likeliest actions, and report only returns")
+    scoring("--evaluate-every", metavar="N", type=above_one, help="do that in every Nth episode, from 2 up")
+    add("--token", help="needed if the link has none (default: RL_TOKEN)")
+    add("--max-upload", metavar="RATE", help="cap on what this client sends, such as 256kbit")
+    add("--max-download", metavar="RATE", help="cap on what the server sends to this client")
+    add(
+        "--frames",
+        choices=("auto", "exact"),
+        default="auto",
+        help="auto lets pictures lose detail if the link cannot carry them, where exact makes steps late",
+    )
+    add("--downscale", metavar="N", type=natural, default=1, help="divide the sides of images by this")
+    add("--bits", metavar="N", type=natural, default=8, help="keep this many bits of each pixel, 1 to 8")
+    add("--fps", metavar="N", type=positive, help="play in real time (default: as fast as the learner takes)")
+    add("--frame-stack", metavar="N", type=natural, default=1, help="show the model the last N observations")
+    add("--previous-actions", metavar="N", type=natural, default=0, help="show the model the last N actions")
+    add(
+        "--invalid",
+        choices=("raise", "repair"),
+        default="raise",
+        help="repair clamps choices that are out of range and replaces NaNs, where raise stops",
+    )
+    add("--episodes", metavar="N", type=natural, help="stop after this many")
+    add("--policy", default="default", help="which of the server's policies to train")
+    repeated(
+        "--policy-of",
+        metavar="AGENT=NAME",
+        type=_policy_of,
+        help="one agent's policy, or its file (default: agents whose spaces match share one)",
+    )
+    watching = command.add_mutually_exclusive_group().add_argument
+    watching("--render", action="store_true", help="show the game, or the first of several")
+    watching("--video", metavar="DIR", help="record each of its episodes as an MP4 file")
+    add("--name", help="how the server lists this client (default: host and process id)")
+    add("--seed", metavar="N", type=natural, help="seeds the environment and the sampling of actions")
+    add("--cache-dir", metavar="DIR", help="where to keep the last policy (default: the user's cache)")
+    add(
+        "--timeout",
+        metavar="S",
+        type=positive,
+        default=120.0,
+        help="wait for a first worker or policy, or its next bytes",
+    )
+    many = command.add_argument_group("several games")
+    add = many.add_mutually_exclusive_group().add_argument
+    add("--num-envs", metavar="N", type=_env_count, help="step this many in one process, and act in batches")
+    add(
+        "--targets",
+        metavar="VALUE",
+        nargs="+",
+        action="extend",
+        help="call the factory with each, such as PIDs, each in its own process",
+    )
+    add("--copies", metavar="N", type=natural, help="make this many games alike, each in its own process")
+    add = many.add_argument
+    add("--hang-timeout", metavar="S", type=positive, default=300.0, help="restart a game after this silence")
+    for each in (parser, *commands.choices.values()):
+        each.add_argument("--version", action="version", version=f"rl-client {version('rl-client')}")
+    return parser
+
+
+def _pair(text: str) -> tuple[str, str]:
+    key, equals, value = text.partition("=")
+    if not (equals and key.strip()):
+        raise argparse.ArgumentTypeError(f"{text!r} needs a name, then =, then a value")
+    return key.strip(), value.strip()
+
+
+def _policy_of(text: str) -> tuple[str, str]:
+    if not (pair := _pair(text))[1]:
+        raise argparse.ArgumentTypeError(f"{text!r} needs a policy after the =")
+    return pair
+
+
+def _env_argument(text: str) -> tuple[str, object]:
+    """The value is read as a Python literal, or as true, false or none. Anything else stays text."""
+    key, value = _pair(text)
+    try:
+        return key, _WORDS[value.lower()] if value.lower() in _WORDS else ast.literal_eval(value)
+    except (ValueError, TypeError, SyntaxError):
+        return key, value
+
+
+def _env_count(text: str) -> int:
+    if not (text.strip().isdecimal() and 1 <= int(text) <= MAX_ENVS):
+        raise argparse.ArgumentTypeError(f"must be a whole number from 1 to {MAX_ENVS}")
+    return int(text)
