@@ -1,11 +1,16 @@
 """An export takes seconds, and most tests start from the same few models."""
 
+import functools
+
 import pytest
+from torch.onnx._internal.exporter._registration import ONNXRegistry
 
 from rl_server.training.model.custom import Custom
 from rl_server.training.model.onnx_export import check_graph, export_graph
 
 _exported = {}
+# torch builds the same table of operators for each export, which takes half of a small one's time.
+ONNXRegistry.from_torchlib = staticmethod(functools.cache(ONNXRegistry.from_torchlib))
 
 
 @pytest.fixture(autouse=True)
