@@ -54,7 +54,7 @@ def _checked_episodes(context: EpisodeContext, given: Iterable[Episode]) -> list
     episodes = list(given)
     for index, episode in enumerate(episodes):
         if not isinstance(episode, Episode):
-            raise InputError(f"episodes[{index}] is a {type(episode).__name__}, not an Episode")
+            raise InputError(f"episodes[{index}] has the type {type(episode).__name__}, not Episode")
         if episode._context is not context:
             raise InputError(f"episodes[{index}] belongs to another client or exported policy")
         if episode._closed_reason:

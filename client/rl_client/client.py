@@ -266,7 +266,10 @@ class Client:
         self._session.uploader.cap.bps = _parse_cap("max_upload", rate)
 
     def share_max_upload(self, other: "Client") -> None:
-        """Puts this client under the upload cap of `other`. What both send then counts against it."""
+        """Replaces this client's upload cap by that of `other`, which then holds for both together.
+
+        `set_max_upload` on either changes it for both.
+        """
         self._require_own_process()
         if not isinstance(other, Client):
             raise InputError(f"other is a {type(other).__name__}, not a Client")

@@ -13,11 +13,12 @@ class UnreachableError(Error, TimeoutError):
 
 
 class BatchInputError(InputError):
-    """The observation or the mask of one agent in a batch is invalid. `index` is its place in the batch."""
+    """The observation or the mask of one agent in a batch is invalid."""
 
     def __init__(self, index: int, problem: str) -> None:
         super().__init__(index, problem)
-        self.index, self.problem = index, problem
+        self.index: int = index
+        self.problem = problem
 
     def __str__(self) -> str:
         return f"at index {self.index}: {self.problem}"

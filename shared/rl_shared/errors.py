@@ -8,6 +8,9 @@ class Error(Exception):
 class InputError(Error, ValueError):
     """The caller passed an invalid argument. The call changed nothing."""
 
+    index: int | None = None
+    """In a batch, the place of the agent whose observation or mask is invalid."""
+
 
 class ProtocolError(Error):
     """The peer sent something that the protocol does not allow."""

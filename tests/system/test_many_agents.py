@@ -10,6 +10,7 @@ from rl_client.cli.arguments import make_parser
 from rl_server.runs.inbox import Inbox
 from rl_shared.protocol.link import Link
 from rl_shared.rollouts.joining import join_consecutive
+from tests.support.games import play_until
 from tests.support.server import TOKEN, Server
 from tests.support.waiting import eventually
 
@@ -147,6 +148,12 @@ def test_video_holds_each_frame_of_an_episode_and_overwrites_nothing(flags, turn
     assert brightness(folder / "episode-000008.mp4") == turns
 
 
+def test_a_game_from_an_id_is_recorded(play, tmp_path, monkeypatch):
+    monkeypatch.setenv("SDL_VIDEODRIVER", "dummy")
+    assert play("CartPole-v1", f"--video={tmp_path}", "--env-arg=max_episode_steps=4") == 0
+    assert len(brightness(tmp_path / "episode-000001.mp4")) == 5
+
+
 def test_watching_shows_only_the_first_game_and_says_what_it_lacks(play, tmp_path, capsys, monkeypatch):
     assert play(f"{CROWDS}:Corridor", "--num-envs=2", "--render", "--env-arg=render_mode=ansi") == 0
     assert [x for x in capsys.readouterr().out.splitlines() if "turn " in x[:5]][:4] == [
@@ -197,3 +204,17 @@ def test_a_thousand_agents_give_long_fragments_and_a_larger_batch(replay, stack,
     assert client.status().drop_reasons in ([{}] if replay == "auto" else [{}, {"stale": 1000}])
     assert 40_000 / len(received) > 3
     assert np.mean([each.steps for each in trained_on]) > 12
+
+
+def test_training_goes_on_after_a_crowd_has_left_in_the_middle_of_its_batch(stack, join):
+    server = stack.enter_context(Server("model.hidden=16", "train.epochs=1", "train.replay=off", small=False))
+    with join(server) as crowd:
+        episodes = [crowd.episode() for _ in range(200)]
+        for _ in range(11):
+            crowd.wait_for_learner()
+            crowd.act_batch(episodes, np.zeros((200, 4)))
+    eventually(lambda: server.policy()["steps_queued"] == 2000 and not server.get("/api/status")["clients"])
+    single = join(server)
+    assert single.wait_for_learner(10)
+    play_until(single, lambda: single.status().version)
+    assert server.policy()["batch_size"] == 1536

@@ -15,7 +15,7 @@ from rl_client.acting.context import EpisodeContext
 from rl_client.errors import BatchInputError
 from rl_shared.errors import InputError
 from rl_shared.packing import Array
-from rl_shared.spaces.description import MASK_KEY
+from rl_shared.spaces.description import MASK_KEY, children
 
 
 class CheckedBatch(NamedTuple):
@@ -29,10 +29,14 @@ class CheckedBatch(NamedTuple):
 def check(context: EpisodeContext, observations: Any, masks: Any, count: int) -> CheckedBatch:
     """Raises `InputError`, with the agent's index, for the first observation or mask that is invalid."""
     game = context.spaces.game
+    if isinstance(observations, Mapping) and not isinstance(game.observation, Dict):
+        raise InputError("observations is a dict, but must be a list with an entry for each episode")
     observations = _as_list_or_batch(observations, "observations", count, isinstance(game.observation, Tuple))
     if masks is not None:
-        masks = _as_list_or_batch(masks, "masks", count, isinstance(game.action, Tuple | MultiDiscrete))
+        masks = _as_list_or_batch(masks, "masks", count, _are_masks_by_part(masks, game.action))
         masks = None if isinstance(masks, list) and all(each is None for each in masks) else masks
+    if not count:
+        return CheckedBatch([], None)
     if context.select is not None:
         observations = [context.select(each) for each in rows(observations, count)]
     return _check_at_once(context, observations, masks, count) or _check_each(
@@ -59,8 +63,19 @@ def row_bytes(array: Array) -> list[bytes]:
     return whole
 
 
+def _are_masks_by_part(masks: Any, action: Space[Any]) -> bool:
+    """Whether a tuple has the masks of all agents for each part of the action.
+
+    A vector environment's `call("action_masks")` gives a tuple too, but with a flat mask for each agent.
+    """
+    if not (isinstance(masks, tuple) and isinstance(action, Tuple | MultiDiscrete) and action.shape != ()):
+        return False
+    is_flat = (inputs.is_sequence(each) and all(map(np.isscalar, each)) for each in masks)
+    return len(masks) == len(action) and not any(is_flat)
+
+
 def _as_list_or_batch(value: Any, name: str, count: int, has_parts: bool) -> Any:
-    """A tuple is a batch of each part if the space has parts, and otherwise stands for a list."""
+    """A tuple is a batch of each part if `has_parts` is set, and otherwise stands for a list."""
     if isinstance(value, Sequence | Iterator) and not isinstance(value, str):
         value = value if isinstance(value, tuple) and has_parts else list(value)
     _require_length(value, name, count)
@@ -86,27 +101,33 @@ def _check_at_once(context: EpisodeContext, observations: Any, masks: Any, count
     game = context.spaces.game
     try:
         columns = _columns(game.observation, observations)
-    except InputError:
+    except (InputError, TypeError):  # A part that is None cannot be iterated.
         return None
     if (records := context.inputs.observations(columns, count)) is None:
         return None
     sources = [] if masks is None else [masks]
-    if isinstance(masks, tuple):  # Its first axis is the action's parts, which could pass for the agents.
-        return None
     if context.masks.has_entry:
         is_list = not isinstance(observations, Mapping)
         sources.append([each[MASK_KEY] for each in observations] if is_list else observations[MASK_KEY])
+    if any(isinstance(each, tuple) for each in sources):  # Its parts could pass for the agents.
+        return None
     legal = context.masks.legal_rows(sources, count) if sources else None
     return None if sources and legal is None else CheckedBatch(row_bytes(records), legal)
 
 
 def _columns(space: Space[Any], observations: Any) -> list[Any]:
-    """Returns the values of all agents for each leaf."""
+    """Returns the values of all agents for each leaf. Any part of a batch may be a list by agent."""
     if not isinstance(space, Dict | Tuple):
+        if isinstance(observations, Mapping | tuple):
+            raise InputError("a leaf has no parts")
         return [observations]
-    if isinstance(observations, Mapping | tuple):
-        return list(inputs.split(space, observations, ""))
-    return list(zip(*(inputs.split(space, each, "") for each in observations), strict=True))
+    if not isinstance(observations, Mapping | tuple):
+        return list(zip(*(inputs.split(space, each, "") for each in observations), strict=True))
+    parts = {key: part for key, part, _ in children(space, "")}
+    given = dict(observations.items() if isinstance(observations, Mapping) else enumerate(observations))
+    if given.keys() != parts.keys() or isinstance(observations, tuple) != isinstance(space, Tuple):
+        raise InputError("the batch is not nested like its space")
+    return [column for key, part in parts.items() for column in _columns(part, given[key])]
 
 
 def _check_each(context: EpisodeContext, observations: list[Any], masks: list[Any]) -> CheckedBatch:

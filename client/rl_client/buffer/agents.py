@@ -5,6 +5,7 @@ each. Such a fragment costs two observations and a memory on the wire. So an upl
 has a few steps, and takes all the steps of some agents where it cannot take those of all.
 """
 
+import operator
 import random
 from collections import deque
 from collections.abc import Iterable
@@ -56,7 +57,9 @@ def group_by_episode(queue: deque[Step], wanted: int, window: int) -> None:
     """
     if not 0 < wanted < (window := min(window, len(queue))):
         return
-    if wanted / len(set(map(episode_of, islice(queue, wanted)))) >= 0.75 * FRAGMENT_STEPS:
+    first = list(map(episode_of, islice(queue, wanted)))
+    is_sorted = sum(map(operator.eq, first, first[1:])) >= 0.4 * wanted
+    if is_sorted or wanted / len(set(first)) >= 0.75 * FRAGMENT_STEPS:
         return
     steps = [queue.popleft() for _ in range(window)]
     episodes = list(set(map(episode_of, steps)))

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import gymnasium
 
 from rl_client.acting.invalid import InvalidValues, Mode
-from rl_client.envs import adapter, com, registry
+from rl_client.envs import adapter, com, registry, wrappers
 from rl_client.envs.adapter import Env, EnvAdapter
 from rl_client.envs.viewer import VideoRecorder, Viewer, Window
 from rl_client.shrink import Shrink
@@ -75,8 +75,9 @@ class EnvSpec(NamedTuple):
             return registry.make(attribute, module_name, self._render_mode() | dict(self.keywords))
         except (ImportError, gymnasium.error.Error) as error:
             raise InputError(f"cannot make {name}: {error}") from error
-        except TypeError as error:
-            if not any(repr(key) in str(error) for key in self._render_mode() | dict(self.keywords)):
+        except (AssertionError, TypeError, ValueError) as error:
+            keywords = self._render_mode() | dict(self.keywords)
+            if not any(key in str(error) for key in keywords):  # It is the game's own fault.
                 raise
             raise InputError(f"cannot make {name}: {error!s:.300}") from error
 
@@ -85,6 +86,8 @@ class EnvSpec(NamedTuple):
         return self._replace(render=False, video=None)
 
     def viewer(self, raw: object) -> Viewer:
+        # `EnvAdapter` plays the game without these wrappers, which would refuse to render before a reset.
+        raw, _ = wrappers.without_standard_wrappers(raw)
         if self.video is not None:
             return VideoRecorder(raw, self.video, self.fps)
         return Window(raw) if self.render else Viewer()

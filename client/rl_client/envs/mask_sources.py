@@ -41,14 +41,21 @@ class MaskSources:
         except InputError as error:
             if not self._actions_are_changed:
                 raise
-            self._warn(f"changes the action space, and {error}", "Give that wrapper a mask of its own")
+            _warn(
+                self._invalid, f"changes the action space, and {error}", "Give that wrapper a mask of its own"
+            )
             return None
         if mask is None and self._entry_is_hidden:
-            self._warn(f"removes {MASK_KEY!r} from the observation", "Nested observations need no flattening")
+            warn_of_hidden_mask(self._invalid)
         return mask
 
-    def _warn(self, cause: str, advice: str) -> None:
-        self._invalid.warn_once(MASK_KEY, f"A wrapper {cause}, so illegal actions may be chosen. {advice}.")
+
+def warn_of_hidden_mask(invalid: InvalidValues) -> None:
+    _warn(invalid, f"removes {MASK_KEY!r} from the observation", "Nested observations need no flattening")
+
+
+def _warn(invalid: InvalidValues, cause: str, advice: str) -> None:
+    invalid.warn_once(MASK_KEY, f"A wrapper {cause}, so illegal actions may be chosen. {advice}.")
 
 
 def _has_mask_entry(env: object) -> bool:

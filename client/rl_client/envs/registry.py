@@ -85,7 +85,8 @@ def _is_petting_zoo_id(env_id: str) -> bool:
     if "/" not in env_id or _is_in(gymnasium.registry, env_id) or not importlib.util.find_spec("pettingzoo"):
         return False
     zoo = importlib.import_module("pettingzoo")
-    return any(_is_in(getattr(zoo, kind, ()), env_id) for kind in ("parallel_registry", "aec_registry"))
+    ids = *getattr(zoo, "parallel_registry", ()), *getattr(zoo, "aec_registry", ())
+    return any(each.partition("/")[0] == env_id.partition("/")[0] for each in ids)
 
 
 def _make_with_petting_zoo(env_id: str, keywords: dict[str, Any]) -> Any:

@@ -88,7 +88,10 @@ class VideoRecorder(Viewer):
             raise InputError(
                 '--video needs a game whose render() returns a frame, as with render_mode="rgb_array"'
             )
-        return np.array(frame[..., :3], np.uint8, order="C")
+        height, width, _ = frame.shape  # The codec needs even sides.
+        return np.pad(
+            frame[..., :3].astype(np.uint8, order="C"), ((0, height % 2), (0, width % 2), (0, 0)), "edge"
+        )
 
     def _begin_file(self, first: Array) -> Generator[None, Any, None]:
         self._number += 1

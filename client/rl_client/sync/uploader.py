@@ -263,7 +263,7 @@ class Uploader:
         usual_steps = max(welcome.fragment_steps, outbox.agents.steps_to_group)
         full_steps = int(min(usual_steps, self._max_upload_steps, budget_steps))
         steps, demonstration_steps = (
-            min(full_steps, self._allowed_steps(), len(outbox)),
+            self._allowed_steps(full_steps),
             0 if is_store_full else min(full_steps, outbox.demonstrations),
         )
         if not (steps or demonstration_steps or outbox.outcomes):
@@ -290,10 +290,17 @@ class Uploader:
             return self._upload(welcome, version, 0, demonstrations=False)
         return None
 
-    def _allowed_steps(self) -> int:
-        """A game that waits for credit still moves all its agents at once. That last tick goes along too."""
-        may_overshoot = self._credit and self.frames.game_can_wait
-        return self._credit + (self._outbox.agents.count - 1 if may_overshoot else 0)
+    def _allowed_steps(self, full_steps: int) -> int:
+        """Returns how many steps the next upload may take.
+
+        A game that waits for credit still moves all its agents at once. The rest of that last tick goes
+        along, in the upload that uses up the credit. If it does not fit in this one, some credit is kept.
+        """
+        credit, queued = self._credit, len(self._outbox)
+        if not (self.grant and credit and self.frames.game_can_wait):
+            return min(full_steps, credit, queued)
+        allowed = min(credit + min(self._outbox.agents.count - 1, self.grant.steps), queued)
+        return allowed if allowed <= full_steps else min(full_steps, max(credit - 1, 1))
 
     def _grouped_steps(self) -> int:
         """Returns how many steps of many agents to wait for, so that their fragments are long."""

@@ -142,7 +142,8 @@ class Inbox:
     def remove_supplier(self, client: bytes) -> None:
         self._suppliers.discard(client)
         self._previous_suppliers.discard(client)
-        self.note_agents(client, 0)
+        # The batch keeps its size for now. If it became full here, nothing would wake the training loop.
+        self._agents.pop(client, None)
 
     def note_agents(self, client: bytes, agents: int) -> None:
         """Call it before `put`, with the number that the client's upload gives."""

@@ -10,12 +10,14 @@ from typing import Any
 
 import gymnasium
 import numpy as np
+from gymnasium.spaces import Dict
 from gymnasium.vector.utils import concatenate, create_empty_array
 
 from rl_client.acting.batches import rows
 from rl_client.acting.invalid import InvalidValues
 from rl_client.acting.masks import Masks
 from rl_client.envs.many.events import ONLY_AGENT, Event, Kind, ending
+from rl_client.envs.mask_sources import warn_of_hidden_mask
 from rl_client.envs.viewer import Viewer
 from rl_shared.spaces.description import MASK_KEY
 from rl_shared.spaces.layout import Spaces
@@ -35,6 +37,9 @@ class VectorGame:
         call = None if _IS_BEFORE_1_0 else getattr(env.unwrapped, "call", None)
         # Calling a method that they lack would end the processes of an AsyncVectorEnv.
         self._has_mask_methods = call is not None and all(call("has_wrapper_attr", "action_masks"))
+        inner = env.unwrapped.single_observation_space
+        if isinstance(inner, Dict) and MASK_KEY in inner.spaces and self._spaces.mask_entries is None:
+            warn_of_hidden_mask(invalid)
         self._acting: list[int] = []
         self._actions: list[Any] = [None] * self._count
         """The latest of each environment. One that is about to be reset gets it again, and ignores it."""

@@ -10,6 +10,7 @@ from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tu
 from gymnasium.vector.utils import concatenate, create_empty_array
 
 from rl_client import ClosedError, InputError
+from rl_client.acting import batches
 from rl_client.acting.context import EpisodeContext
 from rl_client.acting.invalid import InvalidValues
 from rl_client.batch import act_batch
@@ -158,7 +159,7 @@ GOOD = [[0, 0, 0, 0]] * 3
         (GOOD[:2], None, "observations has 2 entries, but there are 3 episodes"),
         (GOOD, [None], "masks has 1 entries"),
         (None, None, "observations is a NoneType"),
-        ({"a": GOOD}, None, "at index 0: observation must hold numbers"),
+        ({"a": GOOD}, None, "observations is a dict, but must be a list"),
     ],
 )
 def test_a_bad_value_names_its_index_and_changes_nothing(observations, masks, message):
@@ -184,7 +185,7 @@ def test_episodes_must_be_open_distinct_and_the_clients_own():
     for other, error, message in (
         (own, InputError, r"episodes\[1\] is episodes\[0\] again"),
         (foreign, InputError, r"episodes\[1\] belongs to another client"),
-        (3, InputError, r"episodes\[1\] is a int"),
+        (3, InputError, r"episodes\[1\] has the type int"),
         (ended, ClosedError, r"episodes\[1\]: this episode has ended"),
     ):
         with pytest.raises(error, match=message):
@@ -210,3 +211,16 @@ def test_queued_steps_give_the_garbage_collector_nothing_to_look_at():
     for _ in range(4):  # Each pass lets go of one more level of tuples.
         gc.collect()
     assert [gc.is_tracked(each) for each in player.outbox.take(9)] == [False] * 3
+
+
+def test_agents_are_never_taken_for_parts_where_there_are_as_many_of_each():
+    spaces = Spaces(Dict(place=Tuple([Discrete(9), Discrete(9)])), MultiDiscrete([2, 2]))
+    context, places = EpisodeContext(spaces, np.random.default_rng(0)), [(1, 2), (3, 4)]
+    for given in places, np.array(places), tuple(np.array(places).T):
+        assert batches.check(context, {"place": given}, None, 2).records == [b"\1\2", b"\3\4"]
+    masks = np.array([[1, 0, 1, 0], [1, 0, 0, 1], [0, 1, 1, 0], [1, 0, 1, 1]], bool)
+    for count in 2, 3, 4:
+        own, seen = masks[:count], [{"place": (0, 0)}] * count
+        for given in tuple(own), (own[:, :2], own[:, 2:]):
+            assert batches.check(context, seen, given, count).legal.tolist() == own.tolist()
+    assert act_batch(context, [], [], None) == []
