@@ -34,6 +34,30 @@ class _Piece(NamedTuple):
         return f"{self.client}-{self.summary.episode}"
 
 
+class _Uploads:
+    """Tells from one client's uploads which of its episodes have stopped, as a time limit leaves no mark.
+
+    An upload may hold only some of a client's agents. So an episode has stopped once it has been missing for
+    longer than any has been that then went on.
+    """
+
+    def __init__(self) -> None:
+        self._latest: tuple[Segment, int] | None = None
+        self._count = self._longest_absence = 0
+        self._last_seen: dict[str, int] = {}
+
+    def add(self, piece: _Piece) -> None:
+        """Call it in the order of arrival."""
+        self._count += (piece.segment, piece.record) != self._latest
+        self._latest = piece.segment, piece.record
+        absence = self._count - self._last_seen.get(piece.episode, self._count) - 1
+        self._longest_absence = max(self._longest_absence, absence)
+        self._last_seen[piece.episode] = self._count
+
+    def has_stopped(self, episode: str) -> bool:
+        return self._count - self._last_seen[episode] > self._longest_absence
+
+
 @dataclass(frozen=True)
 class StoredEpisode:
     """What the store has of one episode. Any thread may read it."""
@@ -59,12 +83,12 @@ class StoredEpisodes:
 
     def find(self, choice: Choice) -> StoredEpisode | None:
         """Returns a whole episode if there is one. A game that never ends has none, and gets a part."""
-        by_episode, last_upload = defaultdict[str, list[_Piece]](list), {}
+        by_episode, clients = defaultdict[str, list[_Piece]](list), defaultdict[str, _Uploads](_Uploads)
         for piece in self._index():
             by_episode[piece.episode].append(piece)
-            last_upload[piece.client] = piece.segment, piece.record
+            clients[piece.client].add(piece)
         by_end = sorted(by_episode.values(), key=lambda pieces: (pieces[-1].segment, pieces[-1].record))
-        episodes = [_described(pieces, last_upload[pieces[0].client]) for pieces in by_end]
+        episodes = [_described(pieces, clients[pieces[0].client]) for pieces in by_end]
         newest_first = [each for each in reversed(episodes) if math.isfinite(each.total)]
         candidates = [each for each in newest_first if each.is_whole] or newest_first
         sign = {"recent": 0, "best": 1, "worst": -1}[choice]
@@ -108,10 +132,9 @@ class StoredEpisodes:
                 )
 
 
-def _described(pieces: list[_Piece], last_upload: tuple[Segment, int]) -> StoredEpisode:
-    """A time limit is not marked in the steps. Such an episode is over once its client uploads without it."""
+def _described(pieces: list[_Piece], uploads: _Uploads) -> StoredEpisode:
     parts = [each.summary for each in pieces]
     first, end = min(each.start for each in parts), max(each.start + each.steps for each in parts)
-    is_over = any(each.terminated for each in parts) or (pieces[-1].segment, pieces[-1].record) != last_upload
+    is_over = any(each.terminated for each in parts) or uploads.has_stopped(pieces[0].episode)
     is_whole = is_over and sum(each.steps for each in parts) == end
     return StoredEpisode(pieces[0].episode, first, end, sum(each.total for each in parts), is_whole)
