@@ -61,7 +61,9 @@ def display():
         xvfb.terminate()
 
 
-def test_the_window_is_seen_in_its_colours_and_scored_from_the_screen(serve, display):
+def test_the_window_is_seen_in_its_colours_and_scored_from_the_screen(serve, display, stack):
+    # Run in a shell's background, the tests ignore SIGINT, and so would the bot.
+    stack.callback(signal.signal, signal.SIGINT, signal.signal(signal.SIGINT, signal.default_int_handler))
     server, environment = serve(), os.environ | {"DISPLAY": display, "SDL_AUDIODRIVER": "dummy"}
     with started(*example("window.py", server), env=environment) as bot:
         # Without a key press, the only point to be had is the crash that ends a game.

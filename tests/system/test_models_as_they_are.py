@@ -157,10 +157,11 @@ def test_only_the_critic_sees_its_fields_and_the_export_does_not_ask_for_them(se
     for own in range(2):
         shipped, whole = {"own": own, "table": [[0, 0]]}, {"deck": None, "own": own, "table": (9, [0, 0])}
         assert [policy.episode().act(each) for each in (shipped, whole)] == [own, own]
+        assert policy.act_batch([policy.episode(), policy.episode()], [shipped, whole]) == [own, own]
         (logits,) = runtime.run(None, {"observation": np.float32([[own, 0, 0, 0]])})
         for hidden in 0, 1:
             seen = np.float32([[1000 * hidden, 7, own, 0, hidden, 0, 0]])
-            assert client._session.policy(seen, seen[0, :0])[0] == pytest.approx(logits[0])
+            assert client._session.policy.run_one(seen.tobytes(), b"")[0] == pytest.approx(logits[0])
 
     with pytest.raises(InputError, match=r"model.critic_only is \['deck'\] now"):
         serve("model.critic_only=deck", *settings)

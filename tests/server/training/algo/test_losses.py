@@ -125,14 +125,14 @@ def played_by(module, first_seed):
 @pytest.mark.parametrize(("algo", "losses"), [("ppo", ppo_losses), ("appo", appo_losses)])
 def test_every_minibatch_has_the_formulas_loss_and_gradient(algo, losses, lag, monkeypatch):
     trained = learner(f"algo={algo}", *SETTINGS)
-    actor, critic, backward = trained.module.actor, trained.module.critic, trained.rllib.backward
+    actor, critic, take_step = trained.module.actor, trained.module.critic, trained.rllib.step
     update(trained, played_by(trained.module, 0))
     fragments = played_by(trained.module, 10)
     for version in range(lag):
         update(trained, played_by(trained.module, 20 + 10 * version))
     before, clip_fractions, norms = [], [], []
 
-    def checked_backward(loss):
+    def checked_step(loss, names, max_norm):
         now = [evaluate(actor, critic, each) for each in fragments]
         if not before:
             before.extend(evaluate(*copy.deepcopy((actor, critic)), each) for each in fragments)
@@ -140,22 +140,28 @@ def test_every_minibatch_has_the_formulas_loss_and_gradient(algo, losses, lag, m
         assert loss.item() == pytest.approx(expected.item(), abs=1e-5)
         networks = [list(each.parameters()) for each in (actor, critic)]
         wanted = [torch.autograd.grad(expected, each, retain_graph=True) for each in networks]
-        gradients = backward(loss)
-        torch.testing.assert_close(
-            [[p.grad for p in each] for each in networks], wanted, atol=1e-5, rtol=1e-3
-        )
         norms.append([torch.cat([part.flatten() for part in each]).norm().item() for each in wanted])
+        states = [trained.rllib.get_optimizer(optimizer_name=name).state for name in names]
+        momenta = [[state[p]["exp_avg"] for p in each] for state, each in zip(states, networks, strict=True)]
+        earlier = copy.deepcopy(momenta)
+        found_norms = take_step(loss, names, max_norm)
+        # Adam's momentum shows the gradient that it was given, which is clipped for each network.
+        for old, new, gradients, norm in zip(earlier, momenta, wanted, norms[-1], strict=True):
+            given = [(after - 0.9 * first) / 0.1 for first, after in zip(old, new, strict=True)]
+            clipped = [each * min(max_norm / norm, 1) for each in gradients]
+            torch.testing.assert_close(given, clipped, atol=1e-5, rtol=1e-3)
         pairs = zip(chain(*now), chain(*before), strict=True)
         clip_fractions.append(
             np.mean([abs(step.pi.item() / old.pi.item() - 1) > CLIP for step, old in pairs])
         )
-        return gradients
+        return found_norms
 
-    monkeypatch.setattr(trained.rllib, "backward", checked_backward)
+    monkeypatch.setattr(trained.rllib, "step", checked_step)
     metrics = update(trained, fragments)
 
     # The data must reach every branch of the formulas.
     assert len(norms) == 4
+    assert np.max(norms) > trained.settings.train.grad_clip
     assert clip_fractions[0] == 0 < clip_fractions[-1]
     weights = [step.pi.item() / step.mu for step in chain(*before)]
     assert not lag or (min(weights) < 0.25 and max(weights) > 2)
