@@ -113,6 +113,12 @@ class RLlibLearner(TorchLearner):
         """Returns the terms of the latest minibatch's loss."""
         return {name: float(self.metrics[name].detach()) for name in ("policy_loss", "vf_loss", "entropy")}
 
+    def build(self) -> None:
+        super().build()
+        # This stops APPO's own learner thread. The inbox already lets games play while the learner trains.
+        self.shutdown()
+        self.metrics = _LatestMetrics()
+
     def configure_optimizers_for_module(self, module_id: str, config: Any = None) -> None:
         for name in self.networks:
             parameters = list(self.actor_critic.trained_by(name).values())
@@ -124,7 +130,6 @@ class RLlibLearner(TorchLearner):
             )
 
     def _make_module(self) -> Any:
-        self.metrics = _LatestMetrics()
         # RLlib has just asked Ray for a device, and Ray answers "CPU" unless a cluster is running.
         self._device = self.config.learner_config_dict["device"]
         return super()._make_module()
@@ -135,11 +140,6 @@ class _PPO(RLlibLearner, PPOTorchLearner):
 
 
 class _APPO(RLlibLearner, APPOTorchLearner):
-    def build(self) -> None:
-        """Stops APPO's own learner thread. The inbox already lets games play while the learner trains."""
-        super().build()
-        self.shutdown()
-
     def compute_loss_for_module(
         self, *, module_id: str, config: Any, batch: dict[str, Tensor], fwd_out: dict[str, Tensor]
     ) -> Tensor:

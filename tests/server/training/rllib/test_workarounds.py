@@ -70,6 +70,7 @@ def test_appos_trace_goes_on_where_a_long_fragment_is_cut_into_rows(monkeypatch)
 
 
 @both
+@pytest.mark.filterwarnings("error::pytest.PytestUnhandledThreadExceptionWarning")
 def test_an_update_needs_no_cluster_or_thread_and_its_weights_are_there_on_return(algo):
     threads = set(threading.enumerate())
     trained = learner(algo)
