@@ -42,10 +42,12 @@ class _BoundCall:
 
     def __init__(self, runtime: Any, weights: dict[str, Floats], inputs: dict[str, Floats]) -> None:
         """`inputs` become its buffers."""
+        from onnxruntime import OrtValue  # `load_runtime` has imported the package, with its telemetry off.
+
         self._run, self._binding = runtime.run_with_iobinding, runtime.io_binding()
         self._inputs = [each.data.cast("B") for each in inputs.values()]
         self._outputs = runtime.run(None, weights | inputs)
-        as_value = import_onnxruntime().OrtValue.ortvalue_from_numpy
+        as_value = OrtValue.ortvalue_from_numpy
         self._values = {name: as_value(array) for name, array in (weights | inputs).items()}
         for name, value in self._values.items():
             self._binding.bind_ortvalue_input(name, value)

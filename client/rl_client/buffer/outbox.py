@@ -111,7 +111,7 @@ class Outbox:
     def put_all(self, steps: Sequence[Step]) -> None:
         """Does what `put` does for each."""
         with self._lock:
-            if all(map(self._is_fresh, set(map(source_of, steps)))):
+            if self._are_all_fresh(steps):
                 self.steps_played += len(steps)
                 self.agents.add(map(episode_of, steps), len(steps))
                 self._queue(steps)
@@ -147,12 +147,10 @@ class Outbox:
                 if run != self._run:
                     self.drop_late()
                 self._run, self._min_version = run, min_version
-                if stale := {each for each in set(map(source_of, self._steps)) if not self._is_fresh(each)}:
-                    steps, self._steps = (
-                        self._steps,
-                        deque(x for x in self._steps if source_of(x) not in stale),
-                    )
-                    self._pass_over_all([each for each in steps if source_of(each) in stale])
+                if not self._are_all_fresh(self._steps):
+                    stale = [step for step in self._steps if not self._is_fresh(source_of(step))]
+                    self._steps = deque(step for step in self._steps if self._is_fresh(source_of(step)))
+                    self._pass_over_all(stale)
 
     def keep_fresh(self, count: int) -> None:
         """Makes all but the newest `count` steps late, if late steps are kept."""
@@ -239,6 +237,9 @@ class Outbox:
             self._late.extend(steps)
         else:
             self._dropped["stale"] += len(steps)
+
+    def _are_all_fresh(self, steps: Sequence[Step]) -> bool:
+        return all(map(self._is_fresh, set(map(source_of, steps))))
 
     def _is_fresh(self, source: Source) -> bool:
         run, version, _ = source

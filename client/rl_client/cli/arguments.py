@@ -7,6 +7,7 @@ from functools import partial
 from importlib.metadata import version
 
 from rl_client.envs.many.loading import MAX_ENVS
+from rl_shared.protocol.messages import DEFAULT_POLICY
 
 _WORDS = {"true": True, "false": False, "none": None, "null": None}
 
@@ -65,7 +66,7 @@ def make_parser() -> argparse.ArgumentParser:
         help="repair clamps choices that are out of range and replaces NaNs, where raise stops",
     )
     add("--episodes", metavar="N", type=natural, help="stop after this many")
-    add("--policy", default="default", help="which of the server's policies to train")
+    add("--policy", default=DEFAULT_POLICY, help="which of the server's policies to train")
     repeated(
         "--policy-of",
         metavar="AGENT=NAME",

@@ -22,7 +22,6 @@ from rl_shared.spaces.layout import Spaces
 
 _log = logging.getLogger(__name__)
 
-"""This policy must have the spaces in the settings. Another takes them only if its first client has none."""
 
 Source = StoredRun | SavedPolicy | None
 """What a trainer starts from: a checkpoint, an exported actor, or nothing."""
@@ -116,6 +115,7 @@ class RunFactory:
             advice = f"rename it to {expected.latest.parent.name}, or keep copies outside of {folder.parent}"
             raise InputError(f"{folder} holds policy {name!r}; {advice}")
         difference = spaces.game.difference(settings.observation_space, settings.action_space)
+        # Any other policy takes the spaces in the settings only if its first client has none.
         if name == DEFAULT_POLICY and difference:
             problem = "{} is {!s} in the settings, but {!s} in {}".format(*difference, folder)
             raise InputError(f"{problem}; to begin again, use another --data-dir")

@@ -22,8 +22,6 @@ class PolicyNames:
         self.spaces: dict[str, Spaces] = {}
         """Those of each policy that has been named so far."""
         self._first_agents: dict[str, Hashable] = {}
-        self._groups: list[tuple[Spaces, str]] = []
-        """The policies that were not chosen by the user."""
         agents = {agent: game.spaces(agent) for agent in game.possible_agents}
         if agents and (unknown := chosen.keys() - set(map(str, agents))):
             known = ", ".join(map(str, agents))
@@ -33,6 +31,7 @@ class PolicyNames:
             if str(agent) not in chosen and not any(_match(spaces, agents[each]) for each in leaders):
                 leaders.append(agent)
         self._groups = [(agents[each], self._group_name(each, leaders)) for each in leaders]
+        """The policies that were not chosen by the user."""
         self._known = {agent: self._assign(agent, spaces) for agent, spaces in agents.items()}
 
     def of(self, agent: Hashable) -> str:
