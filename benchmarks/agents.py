@@ -18,7 +18,7 @@ from rl_server.cli.processes import Processes
 _QUICK_LEARNER = "--set=train.epochs=1", "--set=train.minibatch_size=1024"
 """With these, a learner of the default size keeps up on one core."""
 _EPISODE_STEPS, _ROUNDS = 200, 5
-_LANDER, _GOAL, _ENVS, _MAX_STEPS = "LunarLander-v3", 200, 16, 1_500_000
+_LANDER, _GOAL, _ENVS, _MAX_S = "LunarLander-v3", 200, 16, 600
 
 
 def _join(processes, folder):
@@ -126,7 +126,7 @@ def _our_lander(seed):
             policy = processes.status()["policies"].get("default")
             if policy is None or policy["episodes"] < 100:
                 continue
-            if policy["return_mean"] >= _GOAL or policy["steps_received"] >= _MAX_STEPS:
+            if policy["return_mean"] >= _GOAL or time.monotonic() - started >= _MAX_S:
                 return time.monotonic() - started, policy["steps_received"]
 
 
@@ -139,17 +139,23 @@ def _sb3_lander(seed, settings):
 
     def goes_on(variables, _):
         returns.extend(info["episode"]["r"] for info in variables["infos"] if "episode" in info)
-        return len(returns) < 100 or statistics.fmean(returns) < _GOAL
+        if not any(variables["dones"]):
+            return True
+        is_solved = len(returns) == 100 and statistics.fmean(returns) >= _GOAL
+        return not is_solved and time.monotonic() - started < _MAX_S
 
     torch.set_num_threads(1)
     started = time.monotonic()
     model = PPO("MlpPolicy", make_vec_env(_LANDER, _ENVS, seed), seed=seed, device="cpu", **settings)
-    model.learn(_MAX_STEPS, goes_on)
+    model.learn(10**9, goes_on)
     return time.monotonic() - started, model.num_timesteps
 
 
 def lander(seeds):
-    """Stable-Baselines3 runs with the Zoo's settings, and with ours in case those suit it better."""
+    """Stable-Baselines3 runs with the Zoo's settings, and with ours in case those suit it better.
+
+    A run that has not reached the goal ends after `_MAX_S`.
+    """
     from benchmarks.stable_baselines import LANDER
 
     ours = {"n_steps": 1536 // _ENVS, "batch_size": 256, "n_epochs": 8, "gamma": 0.995, "gae_lambda": 0.97}

@@ -80,7 +80,7 @@ class Status:
     values_repaired: int = 0
     """Invalid values that `invalid="repair"` has replaced."""
     frame_quality: int = EXACT
-    """100 while pictures are uploaded exactly. Anything lower is the quality in use, on WebP's scale."""
+    """100 while pictures are uploaded exactly. Anything lower is the quality in use, down to 0."""
     preview: bool = False
     """Whether the game acts with a rough copy of the policy, while a long first download goes on."""
 

@@ -8,6 +8,8 @@ from typing import Literal
 
 from pydantic import BaseModel, ConfigDict
 
+from rl_shared.rollouts.observation_codec import EXACT
+
 LimitedBy = Literal["learner", "link", "steps"]
 TroubleKind = Literal["silent", "rejected", "upload_cap", "slow_download"]
 
@@ -152,8 +154,8 @@ class Client(Schema):
     """Steps that the server dropped as they arrived, by reason."""
     steps_skipped: dict[str, int]
     """Steps that the client never uploaded, by reason, as of its last upload."""
-    frame_quality: int = 100
-    """100 while its pictures arrive exactly. Anything lower is the WebP quality that fits its link."""
+    frame_quality: int = EXACT
+    """100 while its pictures arrive exactly. Anything lower is the quality that fits its link, down to 0."""
     trouble: Trouble | None = None
     """The worst thing that is wrong with it now."""
 

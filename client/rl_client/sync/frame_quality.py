@@ -15,7 +15,7 @@ from rl_shared.rollouts.observation_codec import EXACT
 
 Frames = Literal["auto", "exact"]
 
-_QUALITIES = 95, 90, 85, 75, 60, 45, 30, 15, 5, 0
+_QUALITIES = 95, 90, 85, 80, 75, 60, 45, 30, 15, 5, 0
 _LOWEST_WITHOUT_HURRY = 75
 """A slow link costs only time to recorded steps, and to a game that waits for the learner."""
 _MAX_EXACT_BACKLOG_S, _DRAIN_S, _PLAY_WINDOW_S = 2.0, 4.0, 10.0

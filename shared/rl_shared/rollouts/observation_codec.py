@@ -17,7 +17,7 @@ from rl_shared.spaces.layout import MIN_IMAGE_ELEMENTS, Leaf, ObservationLayout,
 from rl_shared.spaces.resizing import ImageSize
 
 EXACT = 100
-"""The quality of pictures that have lost nothing. Any lower one is on WebP's scale."""
+"""The quality of pictures that have lost nothing. Any lower one sets the step of `picture_codec`."""
 _MARKER = bytes([0, 0, 2])
 """It stands where the lossless codec's arrays would begin, and those never begin so."""
 

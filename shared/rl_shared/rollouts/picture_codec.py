@@ -1,30 +1,35 @@
-"""Lossy coding of pictures with WebP, for a link that cannot carry them exactly.
+"""Lossy coding of pictures with JPEG, for a link that cannot carry them exactly.
+
+Codecs usually spare their bits where an eye sees little: in colour, and in fine detail. A network has no such
+weakness, and a small target may differ from its background by colour alone. So colour keeps its full
+resolution, which WebP cannot do, and every frequency is quantised alike.
 
 An upload's distinct frames are placed one below another, and coded as one image. A small frame coded alone
-would spend much of its bytes on headers and probability tables.
+would spend much of its bytes on headers.
 """
 
 import io
-import struct
 from typing import Any
 
 import numpy as np
 from PIL import Image
+from PIL.JpegImagePlugin import JpegImageFile
 
 from rl_shared.errors import ProtocolError
 from rl_shared.packing import Array, PlaneReader
 from rl_shared.rollouts import frame_stacks
 
-_BLOCK = 16
-"""Frames are padded to a multiple of this many rows, so that no WebP block holds parts of two."""
-MAX_WEBP_SIDE = 16_383
+_BLOCK = 8
+"""Frames are padded to a multiple of this many rows, so that no JPEG block holds parts of two."""
+_MAX_SIDE = 16_384
 _MAX_CATEGORIES = 32
 """Frames with no more distinct values than this may be a map of classes, and compress well as they are."""
 _COLOURS = {1: 1, 3: 3, 4: 3}
-"""How many of a frame's channels WebP codes, by their number. A fourth is alpha or depth, and stays exact."""
-_EFFORT = 2
-"""WebP's `method`. The default of 4 takes twice as long, and saves 3% of the bytes."""
-_WEBP_HEADER = struct.Struct("<4s4x8s7x3sHH")
+"""How many of a frame's channels JPEG codes, by their number. A fourth is alpha or depth, and stays exact."""
+_MODES = {1: "L", 3: "RGB"}
+_COARSEST_STEP, _QUALITY_PER_HALVING = 108, 20
+"""The quantisation step at quality 0, and the rise in quality that halves it. At 95 it is 4."""
+_START_OF_SCAN = b"\xff\xda"
 
 
 def pack(column: Array, channels_last: bool, channels: int, quality: int) -> list[Array] | None:
@@ -33,7 +38,7 @@ def pack(column: Array, channels_last: bool, channels: int, quality: int) -> lis
     height, width = moved.shape[-2:]
     stacking, planes = frame_stacks.unstack(moved.reshape(len(column), -1, height, width), may_be_last=False)
     channels = abs(stacking.shift) or channels  # The game's own stack may have merged frames and channels.
-    if channels not in _COLOURS or max(_padded(height), width) > MAX_WEBP_SIDE:
+    if channels not in _COLOURS or max(_padded(height), width) > _MAX_SIDE:
         return None
     colours, rest = np.split(planes.reshape(-1, channels, height, width), [_COLOURS[channels]], axis=1)
     low, high = (0.0, 255.0) if colours.dtype == np.uint8 else (float(colours.min()), float(colours.max()))
@@ -46,7 +51,7 @@ def pack(column: Array, channels_last: bool, channels: int, quality: int) -> lis
 
     arrays = [np.array([stacking.shift, channels], np.int8), stacking.follows, np.array([low, high])]
     for start in range(0, len(colours), _frames_per_file(height)):
-        data = _to_webp(colours[start : start + _frames_per_file(height)], quality)
+        data = _to_jpeg(colours[start : start + _frames_per_file(height)], quality)
         arrays += [np.array([len(data)], np.uint32), np.frombuffer(data, np.uint8)]
     return [*arrays, rest]
 
@@ -65,7 +70,7 @@ def unpack(
         levels = (levels if dtype.kind == "f" else np.rint(levels)).astype(dtype)
 
     def read(planes_shape: tuple[int, ...]) -> Array:
-        if channels not in _COLOURS or planes_shape[0] % channels or _padded(height) > MAX_WEBP_SIDE:
+        if channels not in _COLOURS or planes_shape[0] % channels or _padded(height) > _MAX_SIDE:
             raise ProtocolError("the planes of a picture do not form frames")
         frames, coded = (
             np.empty((planes_shape[0] // channels, channels, height, width), dtype),
@@ -74,7 +79,7 @@ def unpack(
         for start in range(0, len(frames), _frames_per_file(height)):
             part = frames[start : start + _frames_per_file(height), :coded]
             data = reader.take(np.uint8, int(reader.take(np.uint32, 1)[0])).tobytes()
-            part[:] = levels[_from_webp(data, *part.shape)]
+            part[:] = levels[_from_jpeg(data, *part.shape)]
         frames[:, coded:] = reader.take(dtype, len(frames), channels - coded, height, width)
         return frames.reshape(planes_shape)
 
@@ -88,29 +93,29 @@ def _padded(height: int) -> int:
 
 
 def _frames_per_file(height: int) -> int:
-    return MAX_WEBP_SIDE // _padded(height)
+    return _MAX_SIDE // _padded(height)
 
 
-def _to_webp(frames: Array, quality: int) -> bytes:
+def _to_jpeg(frames: Array, quality: int) -> bytes:
     """Encodes bytes [n, 1 or 3, height, width]."""
     _, channels, height, width = frames.shape
     padded = np.pad(frames, [(0, 0), (0, 0), (0, _padded(height) - height), (0, 0)], "edge")
     bands = [Image.fromarray(padded[:, band].reshape(-1, width)) for band in range(channels)]
-    Image.merge("RGB" if channels == 3 else "L", bands).save(
-        file := io.BytesIO(), "WEBP", quality=quality, method=_EFFORT
+    step = round(_COARSEST_STEP / 2 ** (quality / _QUALITY_PER_HALVING))
+    Image.merge(_MODES[channels], bands).save(
+        file := io.BytesIO(), "JPEG", qtables=[[step] * _BLOCK**2], subsampling="4:4:4"
     )
     return file.getvalue()
 
 
-def _from_webp(data: bytes, count: int, channels: int, height: int, width: int) -> Array:
-    # Opening a file allocates whatever size it declares. So the header is checked first, which also keeps
-    # animations, transparency and WebP's lossless format away from the decoder.
-    expected = b"RIFF", b"WEBPVP8 ", b"\x9d\x01\x2a", width, count * _padded(height)
-    if len(data) < _WEBP_HEADER.size or _WEBP_HEADER.unpack_from(data) != expected:
-        raise ProtocolError(f"a picture must be a plain lossy WebP file of {expected[3]} x {expected[4]}")
+def _from_jpeg(data: bytes, count: int, channels: int, height: int, width: int) -> Array:
+    # Decoding allocates whatever size the file declares, and passes over all of it once for each scan.
+    mode, size = _MODES[channels], (width, count * _padded(height))
     try:
-        with Image.open(io.BytesIO(data), formats=["WEBP"]) as image:
-            pixels = np.asarray(image.convert("RGB" if channels == 3 else "L"))
-    except (OSError, EOFError, Image.DecompressionBombError) as error:
-        raise ProtocolError(f"damaged WebP file: {error}") from error
+        image = JpegImageFile(io.BytesIO(data))
+        if (image.mode, image.size, data.count(_START_OF_SCAN)) != (mode, size, 1):
+            raise ProtocolError(f"a picture must be a JPEG file of {size[0]} x {size[1]} {mode}, in one scan")
+        pixels = np.asarray(image)
+    except (OSError, SyntaxError, ValueError) as error:
+        raise ProtocolError(f"damaged JPEG file: {error}") from error
     return np.moveaxis(pixels.reshape(count, -1, width, channels)[:, :height], -1, 1)

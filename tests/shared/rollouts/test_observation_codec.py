@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 from gymnasium.spaces import Box, Dict, Discrete
 from PIL import Image
+from PIL.JpegImagePlugin import JpegImageFile
 
 from rl_shared.errors import ProtocolError
 from rl_shared.packing import compress, decompress
@@ -143,20 +144,36 @@ def test_a_few_bytes_cannot_unpack_to_more_than_the_limit(monkeypatch):
         fragment.decode(data, small, 0)
 
 
+def test_a_small_target_keeps_its_colour():
+    frames = np.stack([screen(0)] * 2)
+    frames[:, 50, 70] = 255, 0, 0
+    assert np.abs(sent(frames, 85)[0][0, 50, 70].astype(int) - (255, 0, 0)).max() < 16
+
+
+def test_noise_can_be_coded_at_the_highest_quality():
+    frames = np.random.default_rng(0).integers(0, 256, (8, 120, 160, 3), np.uint8)
+    assert 0 < error(sent(frames, 95)[0], frames) < 3
+
+
 @pytest.mark.parametrize(
-    ("size", "options"),
-    [((4000, 4000), {}), ((160, 256), {"lossless": True}), ((160, 256), {"format": "PNG"})],
+    ("mode", "size", "options", "message"),
+    [
+        ("RGB", (4000, 4000), {}, "JPEG file of 160 x 240 RGB, in one scan"),
+        ("RGB", (160, 240), {"progressive": True}, "in one scan"),
+        ("CMYK", (160, 240), {}, "RGB"),
+        ("RGB", (160, 240), {"format": "PNG"}, "damaged JPEG file"),
+    ],
 )
-def test_only_a_lossy_webp_file_of_the_stated_size_is_decoded(size, options, monkeypatch):
+def test_only_a_plain_jpeg_file_of_the_stated_size_is_decoded(mode, size, options, message, monkeypatch):
     planes = decompress(
         fragment.encode([with_observations(SCREEN, np.stack([screen(0)] * 2))], SCREEN, 50), 10**6
     )
-    start = planes.index(b"RIFF")
+    start = planes.index(b"\xff\xd8\xff")
     end = start + int.from_bytes(planes[start - 4 : start], "little")
-    Image.new("RGB", size).save(file := io.BytesIO(), **{"format": "WEBP", "method": 0} | options)
+    Image.new(mode, size).save(file := io.BytesIO(), **{"format": "JPEG"} | options)
     other = len(file.getvalue()).to_bytes(4, "little") + file.getvalue()
-    monkeypatch.setattr(Image, "open", None)
-    with pytest.raises(ProtocolError, match="plain lossy WebP file of 160 x 256"):
+    monkeypatch.setattr(JpegImageFile, "load", None)
+    with pytest.raises(ProtocolError, match=message):
         fragment.decode(compress(planes[: start - 4] + other + planes[end:]), SCREEN, 0)
 
 

@@ -11,13 +11,12 @@ from PIL import Image
 from rl_server.gateway.http import schemas
 from rl_shared.packing import Array
 from rl_shared.rollouts.fragment import Fragment
-from rl_shared.rollouts.picture_codec import MAX_WEBP_SIDE
 from rl_shared.spaces import images
 from rl_shared.spaces.description import subscript
 from rl_shared.spaces.layout import Leaf, Spaces
 
 _MAX_SERIES, _MAX_IMAGES, _MAX_TILES = 24, 4, 8
-_QUALITY = 85
+_QUALITY, _MAX_WEBP_SIDE = 85, 16_383
 
 
 class Window:
@@ -90,8 +89,8 @@ class EpisodeViews:
         is_colour = is_picture and (channels == 3 or (channels == 4 and _has_alpha(planes)))
         pixels = np.moveaxis(planes[:, -channels:][:, :3], 1, -1) if is_colour else _side_by_side(planes)
         pixels = pixels.reshape(-1, *pixels.shape[2:])
-        if max(pixels.shape) > MAX_WEBP_SIDE:
-            raise ValueError(f"the frames come to more than {MAX_WEBP_SIDE:,} pixels on a side")
+        if max(pixels.shape) > _MAX_WEBP_SIDE:
+            raise ValueError(f"the frames come to more than {_MAX_WEBP_SIDE:,} pixels on a side")
         is_lossless = exact or not is_picture
         Image.fromarray(pixels).save(file := io.BytesIO(), "WEBP", lossless=is_lossless, quality=_QUALITY)
         return file.getvalue()
