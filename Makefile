@@ -45,7 +45,7 @@ fuzz: .venv/dev-ready
 
 # Some hours in all. Tables and plots go to benchmarks/results. One alone: make bench BENCHMARKS=peers
 BENCHMARKS ?= peers client agents uploads fleet chaos load stream learning played_steps wasted_steps \
-	screens screen_learning image_models
+	screens screen_learning image_models self_play lessons
 bench: .venv/bench-ready
 	set -e; for name in $(BENCHMARKS); do $(BIN)/python -m benchmarks.$$name $(ARGS); done
 

@@ -1,6 +1,5 @@
 """`Client`, which connects a game to a server. It ties together the episodes, outbox and network thread."""
 
-import itertools
 import math
 import os
 import platform
@@ -21,7 +20,9 @@ from rl_client.acting.invalid import InvalidValues, Mode
 from rl_client.acting.policy import Policy, import_onnxruntime
 from rl_client.buffer.outbox import Outbox
 from rl_client.episode import Episode
+from rl_client.episodes import Episodes
 from rl_client.errors import FORKED, ClosedError, UnreachableError
+from rl_client.match import Side
 from rl_client.pace import Pace
 from rl_client.sync.cache import Cache
 from rl_client.sync.frame_quality import Frames
@@ -40,7 +41,6 @@ from rl_shared.spaces.real_time import RealTime
 
 _CACHE_FALLBACK_S = 3.0
 _PROGRESS_INTERVAL_S = 0.1
-MAX_OPEN_EPISODES = 65_536
 
 
 @dataclass(frozen=True)
@@ -171,8 +171,6 @@ class Client:
         cache_fallback_s = _CACHE_FALLBACK_S if timeout is None else min(_CACHE_FALLBACK_S, timeout / 2)
 
         import_onnxruntime()
-        self._episode_numbers = itertools.count()
-        self._episodes: weakref.WeakValueDictionary[int, Episode] = weakref.WeakValueDictionary()
         self._closed = False
         self._outbox = Outbox()
         self._session = session = Session(hello, self._outbox, upload_bps, frames)
@@ -185,11 +183,12 @@ class Client:
         spaces = declared or self._session.spaces
         assert spaces is not None
         if real_time and not real_time.is_met_by(spaces.real_time):
-            self.close()
+            self._disconnect(FLUSH_S)
             problem = "the server is too old to stack frames or actions onto its own spaces"
             raise RefusedError("spaces", f"{problem}; pass observation_space and action_space")
         self._fps = real_time.fps if real_time else None
         self._context = EpisodeContext(spaces, rng, invalid_values)
+        self._episodes = Episodes(self._context, self._get_policy, self._outbox, session)
         # Every episode refers to the context, so the connection lasts for as long as any of them can play.
         weakref.finalize(self._context, self._network.stop, FLUSH_S).atexit = False
 
@@ -206,25 +205,14 @@ class Client:
     def episode(self, training: bool = True, explore: bool = True) -> Episode:
         """Starts an episode for one agent. Many episodes may be open at once, on any threads.
 
-        Self-play is two episodes of one client, one for each side.
+        For self-play, `opponent()` of the new episode starts the other side.
 
         `training=False` makes the episode an evaluation, which keeps the version that it starts with and
         reports only its return and metrics. `explore=False` takes the likeliest action at each step. That is
         also an evaluation, because PPO can learn only from sampled actions.
         """
         self._require_open()
-        if len(self._episodes) >= MAX_OPEN_EPISODES:
-            self._forget_closed_episodes()
-        number = next(self._episode_numbers) % 2**32
-        episode = self._episodes[number] = Episode(
-            number,
-            self._context,
-            self._get_policy,
-            self._outbox,
-            training=training and explore,
-            explore=explore,
-        )
-        return episode
+        return self._episodes.start(Side(training and explore, explore))
 
     def act_batch(self, episodes: Iterable[Episode], observations: object, masks: object = None) -> list[Any]:
         """Returns an action for each episode, as their `act` calls would, at a fraction of the cost.
@@ -312,17 +300,18 @@ class Client:
         if self._closed or self._outbox.is_inherited:
             return
         self._closed = True
-        # valuerefs() copies atomically, so this is safe while another thread starts an episode.
-        for episode in filter(None, (reference() for reference in self._episodes.valuerefs())):
-            episode.abandon()
-        self._network.stop(timeout)
-        self._network.join()
+        self._episodes.abandon_all()
+        self._disconnect(timeout)
 
     def __enter__(self) -> "Client":
         return self
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+    def _disconnect(self, flush_s: float) -> None:
+        self._network.stop(flush_s)
+        self._network.join()
 
     def _require_own_process(self) -> None:
         if self._outbox.is_inherited:
@@ -332,16 +321,6 @@ class Client:
         self._require_own_process()
         if self._closed:
             raise ClosedError("this client is closed")
-
-    def _forget_closed_episodes(self) -> None:
-        """Stops tracking episodes that are over. Raises `InputError` if too many are still open."""
-        for episode in filter(None, (reference() for reference in self._episodes.valuerefs())):
-            if episode._closed_reason:
-                self._episodes.pop(episode._number, None)
-        if len(self._episodes) >= MAX_OPEN_EPISODES:
-            raise InputError(
-                f"{MAX_OPEN_EPISODES:,} episodes are open, which is the limit; end or abandon some"
-            )
 
     def _wait_for_policy(
         self, url: str, timeout_s: float | None, on_progress: Callable[[int, int], object]
@@ -359,7 +338,7 @@ class Client:
                     cause = self._network.problem or cause
                     raise UnreachableError(f"no policy from {url} within {timeout_s} s: {cause}")
         except BaseException:
-            self.close()
+            self._disconnect(FLUSH_S)
             raise
 
 

@@ -1,19 +1,28 @@
 """`Episode`, whose methods a game calls on every tick. None of them uses or waits for a socket or a file."""
 
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, Protocol
 
 from rl_client.acting import inputs
 from rl_client.acting.context import EpisodeContext
+from rl_client.acting.lessons import Draw
 from rl_client.acting.policy import Policy
 from rl_client.acting.recorder import Recorder
 from rl_client.buffer.outbox import Outbox
 from rl_client.buffer.steps import DEMONSTRATED, Decision, Source, Step, plain_sizes
 from rl_client.errors import FORKED, ClosedError
+from rl_client.match import SCORES, Match, Result, Side
 from rl_shared.errors import InputError
 from rl_shared.packing import Array
 from rl_shared.protocol.messages import DEMONSTRATION, EVALUATION, TRAINING, Outcome
 from rl_shared.spaces import images
+
+
+class _Starter(Protocol):
+    """What an episode needs of `episodes.Episodes`."""
+
+    def start(self, side: Side, draw: Draw | None = None) -> "Episode": ...
+    def add_opponent(self, match: Match) -> None: ...
 
 
 class Episode:
@@ -59,7 +68,24 @@ class Episode:
         self._closed_reason: str | None = None
         self.total_reward = 0.0
         """The sum of all rewards so far."""
+        self._starter: _Starter | None = None
+        self._draw, self._is_scored = Draw(None, {}), True
+        self._match: Match | None = None
+        self._side = 0
         self._use_policy(get_policy())
+
+    @property
+    def parameters(self) -> dict[str, Any]:
+        """What the server's curriculum asks of this episode, such as a level's size. Empty without one.
+
+        Start the episode first, and then set the game up from these. They do not change while it lasts.
+        """
+        return self._draw.parameters
+
+    @property
+    def version(self) -> int | None:
+        """The version of the policy that chose the last action, or None if there has been no policy."""
+        return None if self._source[0] is None else self._source[1]
 
     @property
     def steps(self) -> int:
@@ -114,8 +140,25 @@ class Episode:
         self.total_reward += amount
         self._reward += amount
 
+    def opponent(self) -> "Episode":
+        """Starts an episode for the other side of this game. It never waits.
+
+        The newest version plays it, and then learns from both sides, or else a past version from the league.
+        Calling it again adds an episode to that same side. When all the episodes of both sides have ended,
+        the side with the higher total reward has won, unless `end` was given a `result`.
+        """
+        return self._start_beside(1 - self._side)
+
+    def teammate(self) -> "Episode":
+        """Starts an episode on this one's side, with the same version and `parameters`."""
+        return self._start_beside(self._side)
+
     def end(
-        self, observation: object = None, truncated: bool = False, metrics: Mapping[str, object] | None = None
+        self,
+        observation: object = None,
+        truncated: bool = False,
+        metrics: Mapping[str, object] | None = None,
+        result: Result | None = None,
     ) -> None:
         """Ends the episode, and reports its return to the server.
 
@@ -124,22 +167,27 @@ class Episode:
         in that case, and is otherwise not looked at.
 
         `metrics` holds up to 64 of the game's own numbers, such as a score, for the server's status.
+        In self-play, `result` is "win", "loss" or "draw" for this episode's side. One episode may give it
+        for all.
         """
         self._require_running()
         checked_metrics = {} if metrics is None else inputs.metrics(metrics, self._context.invalid)
         if observation is None and truncated:
             raise InputError("a truncated episode needs its last observation, to estimate what would follow")
-        if truncated:
-            self._complete_step(self._validate(observation)[1], terminated=False)
-        else:
-            self._complete_step(None, terminated=True)
+        last = self._validate(observation)[1] if truncated else None
+        if result is not None:
+            self._state_result(result)
+        self._complete_step(last, terminated=not truncated)
         policy, self._policy = self._policy, None
-        if self._outbox is not None and (policy is not None or self._kind == DEMONSTRATION):
-            is_scored = self._kind == EVALUATION and not self._acted_at_random
-            version = policy.version if is_scored and policy and policy.shared else None
-            outcome = Outcome(self.total_reward, self._steps, self._kind, version, checked_metrics)
+        if self._outbox is not None and ((policy and self._is_scored) or self._kind == DEMONSTRATION):
+            is_ranked = self._kind == EVALUATION and not self._acted_at_random
+            version, lesson = (
+                policy.version if is_ranked and policy and policy.shared else None,
+                self._draw.lesson,
+            )
+            outcome = Outcome(self.total_reward, self._steps, self._kind, version, checked_metrics, lesson)
             self._outbox.put_outcome(policy.run if policy and self._kind != DEMONSTRATION else None, outcome)
-        self._close("this episode has ended; start another with episode()")
+        self._close("this episode has ended; start another with episode()", self.total_reward)
 
     def abandon(self) -> None:
         """Leaves the episode without reporting a return. Its completed steps are still trained on.
@@ -147,7 +195,7 @@ class Episode:
         Dropping the last reference to an episode, or closing its client, does the same.
         """
         if not self._closed_reason:
-            self._close("this episode was abandoned, or its client closed")
+            self._close("this episode was abandoned, or its client closed", None)
         pending = self._pending
         if pending is not None and pending[0][0] is DEMONSTRATED:  # Imitation needs no next observation.
             self._complete_step(None, terminated=False)
@@ -159,7 +207,11 @@ class Episode:
         self.abandon()
 
     def _end_with_any(
-        self, observation: object, truncated: bool, metrics: Mapping[str, object] | None
+        self,
+        observation: object,
+        truncated: bool,
+        metrics: Mapping[str, object] | None,
+        result: Result | None = None,
     ) -> None:
         """Does what `end` does, for a caller that has no better last observation to offer.
 
@@ -173,10 +225,44 @@ class Episode:
                 last, problem = None, f"After a time limit, {error}."
                 self._context.invalid.warn_once("last observation", f"{problem} The one before it stands in.")
             self._complete_step(last, terminated=False)
-        self.end(metrics=metrics)
+        self.end(metrics=metrics, result=result)
 
-    def _close(self, reason: str) -> None:
+    def _place(self, starter: _Starter, side: Side, draw: Draw) -> None:
+        """Completes a new episode."""
+        self._starter, self._draw, self._is_scored = starter, draw, side.is_scored
+        if side.policy is not None:
+            self._use_policy(side.policy)
+
+    def _start_beside(self, side: int) -> "Episode":
+        self._require_running()
+        assert self._starter is not None
+        match = self._own_match()
+        with match.lock:
+            if side == len(match.sides):
+                self._starter.add_opponent(match)
+        episode = self._starter.start(match.sides[side], self._draw)
+        episode._match, episode._side = match, side
+        match.join()
+        return episode
+
+    def _own_match(self) -> Match:
+        if self._match is None:
+            kept = None if self._training else self._policy
+            self._match = Match(Side(self._training, self._rng is not None, kept))
+        return self._match
+
+    def _state_result(self, result: Result) -> None:
+        if not (isinstance(result, str) and result in SCORES):
+            raise InputError(f'result is {result!r:.80}, but must be "win", "loss" or "draw"')
+        self._own_match().state(self._side, result)
+
+    def _close(self, reason: str, total: float | None) -> None:
+        """`total` is None if the episode is abandoned."""
         self._closed_reason = reason
+        if self._match is not None and not (self._outbox is not None and self._outbox.is_inherited):
+            # A result says something about the versions only if they played the whole game themselves.
+            spoils = self._kind == DEMONSTRATION or (total is None and self._steps > 0)
+            self._match.leave(self._side, total, spoils=spoils)
         if self._outbox is not None:
             self._outbox.end_episode(self._number)
 

@@ -13,6 +13,8 @@ from rl_client.acting.context import EpisodeContext, make_rng
 from rl_client.acting.invalid import InvalidValues, Mode
 from rl_client.acting.policy import Policy, import_onnxruntime, load_runtime
 from rl_client.episode import Episode
+from rl_client.episodes import Episodes
+from rl_client.match import Side
 from rl_client.pace import Pace
 from rl_shared.errors import Error, InputError
 from rl_shared.spaces import fields
@@ -50,7 +52,8 @@ class ExportedPolicy:
         select = partial(fields.value_without, space=whole, paths=hidden) if hidden else None
         self._context = EpisodeContext(spaces, make_rng(seed), InvalidValues(invalid), select)
         self._trained = trained
-        self._policy = Policy(b"", manifest.version, runtime, {}, manifest.memory)
+        policy = self._policy = Policy(b"", manifest.version, runtime, {}, manifest.memory)
+        self._episodes = Episodes(self._context, lambda: policy)
 
     @property
     def observation_space(self) -> Space[Any]:
@@ -72,7 +75,7 @@ class ExportedPolicy:
 
         It takes the likeliest action at each step. With `explore=True` it samples actions, as in training.
         """
-        return Episode(0, self._context, lambda: self._policy, None, training=False, explore=explore)
+        return self._episodes.start(Side(training=False, explore=explore))
 
     def act_batch(self, episodes: Iterable[Episode], observations: object, masks: object = None) -> list[Any]:
         """Returns an action for each of these episodes, as `Client.act_batch` does."""

@@ -13,6 +13,7 @@ from rl_client.acting.context import dry_run
 from rl_client.acting.policy import Policy
 from rl_client.client import Client, Status
 from rl_client.episode import Episode
+from rl_client.episodes import Episodes
 from rl_shared.errors import InputError
 from rl_shared.protocol.messages import MAX_METRICS
 
@@ -36,6 +37,7 @@ class AgentClient(Client):
         self._pinned, self._warned = self._session.policy, False
         if manual_updates:
             self._get_policy = self._pinned_policy
+            self._episodes = Episodes(self._context, self._get_policy, self._outbox, self._session)
 
     def update(self) -> None:
         """Switches to the newest version that has arrived."""

@@ -70,9 +70,9 @@ def _connect_parts(
     from rl_server.gateway.server import Server
     from rl_server.gateway.state import AppState
     from rl_server.gateway.uplink import Uplink
-    from rl_server.runs.factory import Source
     from rl_server.runs.manager import RunManager
     from rl_server.training.devices import choose_device, limit_threads, share_one_heap
+    from rl_server.training.interface import Source
 
     auth = Auth(admin_token, Players(DataFolder(settings.data_dir)))
     device, reason, _ = choose_device(settings)
@@ -83,8 +83,8 @@ def _connect_parts(
     from rl_server.training.parallel.distributed_learner import start_learners
     from rl_server.training.trainer import Trainer
 
-    factory = plugins.load("model.custom", settings.model.custom)
-    on_update = plugins.load("on_update", settings.on_update)
+    for key, name in plugins.named(settings).items():
+        plugins.load(key, name)  # A mistake shows now, and not when the policy's first client comes.
     distributed = None
     if settings.learners > 1 or settings.ray_address:
         _log.info("Starting the learners on Ray")
@@ -92,13 +92,14 @@ def _connect_parts(
         for rank, each in enumerate(distributed.workers):
             _log.info("Learner %d: process %d on %s, using %s", rank, each.pid, each.host, each.device)
 
-    def make_trainer(spaces: Spaces, source: Source, steps: int) -> Trainer:
-        trainer = Trainer(settings, device, factory, spaces, source, steps, distributed)
+    def make_trainer(own: Settings, spaces: Spaces, source: Source, steps: int) -> Trainer:
+        factory = plugins.load("model.custom", own.model.custom)
+        trainer = Trainer(own, device, factory, spaces, source, steps, distributed)
         after_model_built()
         return trainer
 
     state = AppState(
-        manager=RunManager(make_trainer, settings, on_update),
+        manager=RunManager(make_trainer, settings),
         auth=auth,
         uplink=Uplink(settings.max_upload, settings.max_upload_per_client, secure=identity is not None),
         listener=listener,

@@ -4,9 +4,9 @@ These class and field names are the HTTP API, and the fields' docstrings are its
 event loop builds a status. It is immutable, so any thread may read it.
 """
 
-from typing import Literal
+from typing import Any, Literal
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, Field
 
 from rl_shared.rollouts.observation_codec import EXACT
 
@@ -21,12 +21,51 @@ class Schema(BaseModel):
 
 
 class Best(Schema):
-    """The version with the highest mean return in its evaluations."""
+    """The version with the highest rating in self-play, or else the highest mean return in evaluations."""
 
     version: int
-    return_mean: float
+    return_mean: float | None
+    """Null if the rating has decided."""
     episodes: int
     """0 if best.onnx is from a release that did not record it."""
+    rating: float | None = None
+
+
+class Lesson(Schema):
+    """A policy's place in its curriculum."""
+
+    number: int
+    """From 1."""
+    lessons: int
+    parameters: dict[str, Any]
+
+
+class LeagueMember(Schema):
+    """A past version that is an opponent in self-play."""
+
+    version: int
+    steps: int
+    rating: float
+    deviation: float
+    """The standard deviation of the rating."""
+    games: int
+    newest_score: float
+    """The newest version's recent mean result against it: 1 for a win, 0.5 for a draw, 0 for a loss."""
+    share: float
+    """The share of all opponents that it plays."""
+
+
+class League(Schema):
+    """A policy's past versions and their ratings. Ratings start at 25, and 6.5 more means 3 wins in 4."""
+
+    rating: float | None
+    """That of the newest version. Null until it has played a member."""
+    deviation: float | None
+    games: int
+    best: int | None
+    """The version whose rating, less its deviation, is the highest."""
+    members: list[LeagueMember]
+    """Oldest first. It is empty until a game has asked for an opponent."""
 
 
 class Policy(Schema):
@@ -65,7 +104,12 @@ class Policy(Schema):
     evaluation_steps: int
     """Steps played in evaluations. They do not count as received."""
     best: Best | None
-    """The best evaluated version, which is the one in best.onnx."""
+    """The version in best.onnx."""
+    rating: float | None = None
+    """The newest version's rating in self-play."""
+    lesson: Lesson | None = None
+    run: str = ""
+    """Changes when the policy's versions begin again at 0, as after a reset."""
     demonstration_episodes: int
     """Episodes with at least one recorded action."""
     demonstration_return_mean: float | None
@@ -114,7 +158,10 @@ class Policy(Schema):
     def summary(self) -> str:
         """Returns the main figures in one line."""
         means = {"return": self.return_mean, "evaluation": self.evaluation_return_mean, "lag": self.lag_mean}
+        means["rating"] = self.rating
         parts = [f"version {self.version}", f"{self.steps_trained:,} steps"]
+        if self.lesson:
+            parts.append(f"lesson {self.lesson.number} of {self.lesson.lessons}")
         parts += [f"{label} {value:.1f}" for label, value in means.items() if value is not None]
         if self.reuse:
             parts.append(f"reuse {self.reuse:.0f}x")
@@ -200,3 +247,5 @@ class Status(Schema):
     limits: Limits
     error: str | None = None
     """The faults of the server itself. Each policy has its own."""
+    forks: dict[str, str] = Field(default_factory=dict)
+    """The forks that wait for their first client, each with the policy that it starts from."""

@@ -15,7 +15,7 @@ from rl_shared.rollouts import fragment
 from rl_shared.rollouts.observation_codec import EXACT
 from rl_shared.spaces.images import shrink
 from rl_shared.spaces.layout import Spaces
-from rl_shared.weights import delta, edits
+from rl_shared.weights import chain, delta, edits
 from rl_shared.weights.replica import Replica, TensorSpec
 from tests.support import games
 from tests.support.edits import random_edits
@@ -76,6 +76,10 @@ DECODERS = {
     "lossy fragments": _fragments(shrink(_PICTURES, 16), 0, quality=30),
     "zstd": (lambda data: decompress(data, 1 << 16), compress(msgpack.packb([*range(99)] * 3))),
     "edits": (_edits, delta.encode(random_edits(_SPECS[:2], seed=3), _SPECS)),
+    "chain": (
+        lambda data: chain.apply(_ORIGIN, data),
+        chain.pack(delta.encode(random_edits(_SPECS[:2], seed), _SPECS) for seed in (3, 4)),
+    ),
     "link": (
         lambda data: Link.parse(data.decode(errors="replace")),
         b"wss://t%40:" + b"a" * 32 + b"@[::1]:9/x",

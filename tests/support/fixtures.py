@@ -32,6 +32,12 @@ def join(stack):
 
 
 @pytest.fixture
+def no_detours(monkeypatch):
+    """On a busy machine a client may get a detour, and so not play a version's exact weights."""
+    monkeypatch.setattr("rl_server.gateway.ws.weight_sender._MAX_DETOUR_WEIGHTS", 0)
+
+
+@pytest.fixture
 def trained_on(monkeypatch):
     """The fragments that reach the learner."""
     fragments, train = [], Trainer.train

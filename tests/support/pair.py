@@ -14,6 +14,7 @@ from rl_server.gateway.ws.session import Session as ServerSession
 from rl_server.gateway.ws.weight_sender import DetourJob
 from rl_server.runs.checkpointer import Checkpointer
 from rl_server.runs.run import Run
+from rl_server.storage import checkpoints
 from rl_server.storage.data_folder import PolicyFiles
 from rl_server.storage.demonstrations import Demonstrations
 from rl_server.storage.recovery import recover
@@ -188,7 +189,7 @@ class StoredPair(Pair):
         self.checkpointer.checkpoint_job()()
 
     def crash(self):
-        stored = recover(self.files, self.run.settings)
+        stored = recover(self.files, checkpoints.newest(self.files.checkpoints), self.run.settings)
         self.run = Run(
             "default", self.policy, self.run.settings, self.store, stored.journal, stored.backlog()
         )

@@ -6,9 +6,11 @@ import ssl
 import tempfile
 import threading
 import urllib.request
+from pathlib import Path
 
 from rl_server import config
 from rl_server.app import build_server
+from rl_server.storage import policy_file
 
 TOKEN = "a secret/with:odd@characters"
 SMALL = ("model.hidden=16", "train.batch_size=128", "train.epochs=2", "train.fragment_s=0.05", "device=cpu")
@@ -40,6 +42,16 @@ class Server:
 
     def post(self, path, token=TOKEN):
         return self._ask("POST", path, token)
+
+    def delete(self, path, token=TOKEN):
+        return self._ask("DELETE", path, token)
+
+    def export(self, query=""):
+        """Returns the exported file's manifest and weights."""
+        with self.open(f"/api/export?{query}") as response, tempfile.NamedTemporaryFile() as file:
+            Path(file.name).write_bytes(response.read())
+            saved = policy_file.read(Path(file.name))
+        return saved.manifest, {name: saved.weights[name] for name in saved.manifest.tensors}
 
     def _ask(self, method, path, token, data=None):
         with self.open(path, method, token, data) as response:

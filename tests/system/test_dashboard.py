@@ -348,3 +348,48 @@ def test_an_episode_plays_in_its_true_colours_and_costs_nothing_until_asked_for(
     expect(page.locator("#episode-figures dd").first).to_have_text("4")
     page.get_by_role("button", name="Close").click()
     expect(page.locator("#episode")).to_be_hidden()
+
+
+def test_a_policy_is_managed_and_its_league_and_lessons_are_drawn(serve, join, visit, page):
+    lessons = f"[{{return_mean = 99}}, {{parameters = {{'{MARKUP}' = {{min = 1, max = 2}}}}}}]"
+    server = serve(f"curriculum={lessons}", "train.batch_size=20")
+    client = join(server)
+    while not server.policy()["rating"]:
+        client.wait_for_learner()
+        for episode in (me := client.episode(), me.opponent()):
+            episode.act(np.zeros(4))
+            episode.end()
+    server.patch("/api/training", {"paused": True})
+    visit(server)
+    expect(page.locator("#league-members")).to_contain_text("version 0 (best)")
+
+    def manage(button, field=None, text=None):
+        page.get_by_role("button", name="Manage").click()
+        if field:
+            page.locator("#manager").get_by_label(field).fill(text)
+        page.locator("#manager").get_by_role("button", name=button).click()
+
+    page.evaluate(
+        "window.drawn = new Set(); CanvasRenderingContext2D.prototype.fillText = (x) => drawn.add(x); 0"
+    )
+    manage("Go to it", "Lesson", "2")
+    expect(page.locator("#tiles")).to_contain_text(f"2 of 2{MARKUP} 1 to 2")
+    eventually(lambda: page.evaluate("drawn.has('L2')"))
+    manage("Fork", "New name", MARKUP)
+    expect(page.locator("#forks")).to_contain_text(f"{MARKUP}, from default")
+
+    manage("Reset")  # The question is dismissed.
+    page.locator("#manager").get_by_role("button", name="Close").click()
+    assert server.policy()["version"] > 0
+    page.on("dialog", lambda question: question.accept())
+    manage("Roll back", "Version", "999")
+    expect(page.locator("#manager-error")).to_contain_text("does not have version 999")
+    page.keyboard.press("Escape")
+    manage("Roll back", "Version", "best")
+    expect(page.locator("#notice")).to_contain_text("with the weights of version 0")
+    manage("Reset")
+    expect(page.locator("#league")).to_be_hidden()
+    manage("Delete")
+    expect(page.locator("#empty")).to_be_visible()
+    page.locator("#forks button").click()
+    expect(page.locator("#forks")).to_be_hidden()

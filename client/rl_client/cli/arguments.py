@@ -73,6 +73,14 @@ def make_parser() -> argparse.ArgumentParser:
         type=_policy_of,
         help="one agent's policy, or its file (default: agents whose spaces match share one)",
     )
+    add("--self-play", action="store_true", help="one side of a PettingZoo game may be a past version")
+    add(
+        "--team",
+        metavar="AGENT,AGENT",
+        type=_names,
+        default=[],
+        help="one side's agents in self-play (default: by their names)",
+    )
     watching = command.add_mutually_exclusive_group().add_argument
     watching("--render", action="store_true", help="show the game, or the first of several")
     watching("--video", metavar="DIR", help="record each of its episodes as an MP4 file")
@@ -109,6 +117,10 @@ def _pair(text: str) -> tuple[str, str]:
     if not (equals and key.strip()):
         raise argparse.ArgumentTypeError(f"{text!r} needs a name, then =, then a value")
     return key.strip(), value.strip()
+
+
+def _names(text: str) -> list[str]:
+    return [name for each in text.split(",") if (name := each.strip())]
 
 
 def _policy_of(text: str) -> tuple[str, str]:

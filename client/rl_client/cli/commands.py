@@ -20,6 +20,7 @@ from rl_client.envs.loading import EnvSpec
 from rl_client.envs.many.loading import has_many_agents, make_game
 from rl_client.envs.many.play import ManyAgents
 from rl_client.envs.many.policy_names import PolicyNames
+from rl_client.envs.many.teams import Teams
 from rl_client.envs.play import SingleEnv
 from rl_client.envs.players import Players, Returns
 from rl_client.envs.pool.env_pool import EnvPool
@@ -30,7 +31,6 @@ from rl_shared.spaces.layout import Spaces
 from rl_shared.spaces.real_time import RealTime
 
 _Envs = SingleEnv | EnvPool | ManyAgents
-_NO_AGENTS = "--policy-of needs a PettingZoo game. For any other, name the policy with --policy"
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -63,6 +63,8 @@ def _doctor(options: argparse.Namespace) -> int:
 
 def _make_envs(options: argparse.Namespace) -> _Envs:
     RealTime.of(options.frame_stack, options.previous_actions)  # Raises before any game is started.
+    if options.team and not options.self_play:
+        raise InputError("--team needs --self-play")
     spec = EnvSpec(
         options.env,
         downscale=options.downscale,
@@ -77,24 +79,34 @@ def _make_envs(options: argparse.Namespace) -> _Envs:
     if options.targets is not None or options.copies is not None:
         return _make_pool(spec, options)
     raw = spec.make_raw()
-    if options.policy_of and not adapter.is_petting_zoo(raw):
+    if not adapter.is_petting_zoo(raw) and (problem := _needs_agents(options)):
         adapter.close(raw)
-        raise InputError(_NO_AGENTS)
+        raise InputError(problem)
     if options.num_envs is None and not has_many_agents(raw):
         return SingleEnv(spec, options.seed, raw)
     game = make_game(spec, raw, options.num_envs)
     try:
         chosen, is_online = dict(options.policy_of), options.file is None
         names = PolicyNames(game, _default_policy(options), chosen, makes_up_names=is_online)
-        return ManyAgents(game, names, spec, options.seed)
+        teams = Teams(game.possible_agents, names, options.team) if options.self_play else None
+        return ManyAgents(game, names, spec, options.seed, teams)
     except BaseException:
         game.close()
         raise
 
 
-def _make_pool(spec: EnvSpec, options: argparse.Namespace) -> EnvPool:
+def _needs_agents(options: argparse.Namespace) -> str | None:
+    """Returns the error for a game with a single agent, if a flag needs several."""
     if options.policy_of:
-        raise InputError(_NO_AGENTS)
+        return "--policy-of needs a PettingZoo game. For any other, name the policy with --policy"
+    if options.self_play:
+        return "--self-play needs a PettingZoo game in this process. For several at once, pass --num-envs"
+    return None
+
+
+def _make_pool(spec: EnvSpec, options: argparse.Namespace) -> EnvPool:
+    if problem := _needs_agents(options):
+        raise InputError(problem)
     if options.targets is not None:
         specs = {f"target {t}": spec._replace(arguments=(t,)) for t in read_targets(options.targets)}
     else:

@@ -55,6 +55,7 @@ class EnvAdapter(Env):
         # A standard wrapper passes the arguments of `reset` on, so the layer below must take them too.
         resetting = wrappers.layers(env, standard_only=True)
         self._takes_seed = all(_reset_takes(each, "seed") for each in resetting)
+        self._takes_options = all(_reset_takes(each, "options") for each in resetting)
         self._takes_return_info = all(_reset_takes(each, "return_info") for each in resetting) and any(
             "return_info" in _reset_parameters(each) for each in resetting
         )
@@ -67,6 +68,11 @@ class EnvAdapter(Env):
             arguments["seed"] = seed
         elif seed is not None and callable(getattr(self._env, "seed", None)):
             self._env.seed(seed)
+        if options and not self._takes_options:
+            problem = f"the server has lessons, but the reset of {self._name} takes no options"
+            raise InputError(f"{problem}, through which their parameters are passed")
+        if options:
+            arguments["options"] = options
         result, self._steps = self._env.reset(**arguments), 0
         self._viewer.end_episode()
         self._viewer.show()

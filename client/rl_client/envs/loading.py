@@ -131,7 +131,7 @@ class _ShrunkEnv(Env):
         self.observation_space, self.action_space = shrink.space, env.action_space
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> Any:
-        observation, info = self._env.reset(seed=seed)
+        observation, info = self._env.reset(seed=seed, options=options)
         return self._shrink(observation), info
 
     def step(self, action: Any) -> Any:

@@ -34,11 +34,11 @@ def play(
     """Plays episodes without end, and takes a step whenever `ready()` returns True.
 
     It yields the return when an episode ends, and otherwise None. If the environment raises, the episode is
-    abandoned. `first` is the result of the first reset, if that has been done.
+    abandoned. `first` is the result of the first reset, if that has been done. A lesson makes it void.
     """
-    observation, info = first or env.reset(seed=seed)
     episode = start()
     try:
+        observation, info = first if first and not episode.parameters else _reset(env, episode, seed)
         while True:
             if not ready():
                 yield None
@@ -49,12 +49,15 @@ def play(
             if terminated or truncated:
                 episode._end_with_any(observation, not terminated, info.get("metrics"))
                 yield episode.total_reward
-                observation, info = env.reset()
-                episode = start()
+                observation, info = _reset(env, episode := start(), None)
             else:
                 yield None
     finally:
         episode.abandon()
+
+
+def _reset(env: Env, episode: Episode, seed: int | None) -> Reset:
+    return env.reset(seed=seed, options=dict(episode.parameters) or None)
 
 
 def paced(fps: float | None) -> Callable[[], bool]:

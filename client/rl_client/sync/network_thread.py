@@ -22,6 +22,7 @@ from rl_client.sync.connect import close_inherited_sockets, describe_error, is_l
 from rl_client.sync.connection import Connection
 from rl_client.sync.download_lock import DownloadLock
 from rl_client.sync.late_steps import TICK_S, LateSteps
+from rl_client.sync.league_cache import LeagueCache
 from rl_client.sync.lost_play import SAMPLE_EVERY_S, LostPlay
 from rl_client.sync.saved_steps import SavedSteps
 from rl_client.sync.session import Session
@@ -73,6 +74,7 @@ class NetworkThread:
         self._session, self._outbox = session, outbox
         self._cache, self._lost_play = cache, LostPlay(session, outbox)
         self._saved, self._late_steps = saved, LateSteps(session.uploader, outbox, saved)
+        self._league_cache = LeagueCache(cache.path.with_suffix(".league"), session)
         self._cache_fallback_s = cache_fallback_s
         self._flush_s: float | None = None
         """How long queued uploads get to leave. It is None until `stop` is called."""
@@ -180,7 +182,7 @@ class NetworkThread:
 
     def _use_cached_policy(self) -> None:
         try:
-            self._session.use_cached_policy()
+            self._session.use_cached_policy(self._league_cache.load)
         except ProtocolError as error:
             _log.warning("Doing without the cache in %s: %s", self._cache.path, error)
             self._cache.clear()
@@ -277,6 +279,8 @@ class NetworkThread:
         if isinstance(message, Welcome) and message.model and before and before.run == message.run:
             # The server sent the model of the same run again, so it rejects the cached weights.
             self._cache.clear()
+            self._league_cache.clear()
+        self._league_cache.note(message)
         if applied and session.receiver is not None:
             self._cache.store(session.receiver, applied)
             self._download_lock.write_progress(session.receiver.download)

@@ -2,11 +2,14 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
+from rl_client.acting import lessons
+from rl_client.acting.opponents import Opponents
 from rl_client.acting.policy import Policy
 from rl_client.buffer.outbox import Outbox
 from rl_client.sync.frame_quality import Frames
+from rl_client.sync.league_receiver import LeagueReceiver
 from rl_client.sync.uploader import Uploader
 from rl_client.sync.weight_receiver import WeightReceiver, Weights
 from rl_shared.errors import ProtocolError, RefusedError
@@ -15,10 +18,14 @@ from rl_shared.protocol.messages import (
     Delta,
     Grant,
     Hello,
+    League,
+    Lesson,
     Limit,
     Message,
+    Opponent,
     Receipt,
     Refusal,
+    SelfPlay,
     Upload,
     Welcome,
 )
@@ -34,13 +41,15 @@ _CATCH_UP_BATCH_S = 0.1
 class Session:
     """The protocol state of one client, across all of its connections. The network thread owns it.
 
-    The game's threads read `policy`, which is replaced whole and never changed in place.
+    The game's threads read `policy`, `lesson` and `opponents()`, which are replaced and never changed.
     """
 
     def __init__(
         self, hello: Hello, outbox: Outbox, max_upload_bps: int | None = None, frames: Frames = "auto"
     ) -> None:
         self.policy: Policy | None = None
+        self.lesson: Lesson | None = None
+        self.league = LeagueReceiver()
         self.spaces: Spaces | None = None
         self.receiver: WeightReceiver | None = None
         self.uploader = Uploader(outbox, max_upload_bps, frames)
@@ -73,11 +82,20 @@ class Session:
             late_steps=True,
             images=True,
             agents=True,
+            league=True,
+            lessons=True,
         )
         return dataclasses.replace(with_features, holding=holding, acknowledged=self.uploader.acknowledged)
 
-    def use_cached_policy(self) -> None:
-        """Starts acting with the cached weights, if there is no policy or connection and the spaces match."""
+    def opponents(self) -> Opponents:
+        self.league.is_used = True
+        return self.league.opponents
+
+    def use_cached_policy(self, load_more: Callable[[], None] = lambda: None) -> None:
+        """Starts acting with the cached weights, if there is no policy or connection and the spaces match.
+
+        `load_more` is called just before, so that the first episode has its lesson and its opponents.
+        """
         receiver, hello = self.receiver, self._hello
         if receiver is None or receiver.version is None or self.connected or self.policy is not None:
             return
@@ -85,6 +103,7 @@ class Session:
         wanted = hello.observation_space or cached[0], hello.action_space or cached[1]
         if wanted == cached and (hello.observation_space or asked.is_met_by(receiver.spaces.real_time)):
             self._switch_run(receiver)
+            load_more()
             self._set_policy(receiver)
 
     def disconnect(self) -> None:
@@ -92,6 +111,7 @@ class Session:
         self._welcome, self._arrivals_ms, self._receipt_due = None, [], False
         self._missed = []
         self.uploader.disconnect()
+        self.league.disconnect()
 
     @property
     def connected(self) -> bool:
@@ -123,7 +143,9 @@ class Session:
         May raise `RefusedError` or `ProtocolError`.
         """
         self._arrivals_ms.append(round(1000 * now))
-        self._receipt_due |= isinstance(message, Weights) or len(self._arrivals_ms) >= _MAX_UNCONFIRMED
+        self._receipt_due |= (
+            isinstance(message, Weights | Opponent) or len(self._arrivals_ms) >= _MAX_UNCONFIRMED
+        )
         match message, self._welcome, self.receiver:
             case Refusal() as refusal, _, _:
                 raise RefusedError(refusal.code, refusal.printable)
@@ -136,11 +158,18 @@ class Session:
                 self.finished = grant.finished
             case Confirmation() as answer, Welcome(), _:
                 self.uploader.confirm(answer, now)
+            case Lesson() as lesson, Welcome(), _:
+                self.lesson = lessons.checked(lesson)
+            case League() as roster, Welcome(league=True), WeightReceiver() as receiver:
+                with self._discarding_bad_weights():
+                    self.league.set_roster(roster, receiver)
+            case Opponent() as chunk, Welcome(league=True), WeightReceiver() as receiver:
+                self.league.add_chunk(chunk, receiver)
             case _:
                 raise ProtocolError(f"unexpected {type(message).__name__.lower()} message")
         return []
 
-    def next_message(self, now: float, *, flush: bool = False) -> Receipt | Limit | Upload | None:
+    def next_message(self, now: float, *, flush: bool = False) -> Receipt | Limit | SelfPlay | Upload | None:
         """Returns the next message to send, or None. With `flush`, steps do not wait for a full upload.
 
         Call it only when the connection is ready to send, so that the steps are as fresh as possible.
@@ -150,6 +179,8 @@ class Session:
         if (bps := self.max_download_bps) != self._hello.max_download_bps:
             self._hello = dataclasses.replace(self._hello, max_download_bps=bps)
             return Limit(bps)
+        if self._welcome.league and self.receiver and (request := self.league.next_request(self.receiver)):
+            return request
         version = self.receiver.version if self.receiver else None
         # Uploads and receipts alternate, so that on a slow connection neither starves the other.
         if not (self._receipt_due and self._receipt_next) and (
@@ -166,7 +197,9 @@ class Session:
     def _handle_welcome(self, welcome: Welcome) -> None:
         if not (welcome.fragment_steps and welcome.fragment_s >= 0 and 0 <= welcome.memory_grid <= 1):
             raise ProtocolError("the welcome's fragment_steps, fragment_s or memory_grid is out of range")
+        self.lesson = lessons.checked(welcome.lesson)
         if welcome.model is not None:
+            self.league.forget()
             self.receiver = WeightReceiver(welcome.run, welcome.model)
         receiver = self.receiver
         if receiver is None or receiver.run != welcome.run:
@@ -181,6 +214,7 @@ class Session:
             self.uploader.set_spaces(receiver.shrunk_spaces, receiver.model.memory)
             return
         self._run, self.spaces = receiver.run, receiver.spaces
+        self.league.forget()
         self.uploader.begin(receiver.run, receiver.shrunk_spaces, receiver.model.memory)
         # Every later hello names these spaces, so that a server restarted for another game refuses this
         # client.
@@ -196,7 +230,8 @@ class Session:
         if isinstance(weights, Delta):
             self._missed_since = self._missed_since if self._missed else now
             self._missed.append(weights)
-            if weights.version < goal and now - self._missed_since < _CATCH_UP_BATCH_S:
+            can_wait = weights.version < goal and not self.league.lacks(weights.version)
+            if can_wait and now - self._missed_since < _CATCH_UP_BATCH_S:
                 return []
         deltas, self._missed = self._missed, []
         others = [] if isinstance(weights, Delta) else [weights]
@@ -205,6 +240,7 @@ class Session:
                 receiver.replay(deltas)
             for each in others:
                 receiver.apply(each)
+            self.league.note_weights(receiver)
         self._set_policy_if_caught_up(receiver)
         return [*deltas, *others]
 

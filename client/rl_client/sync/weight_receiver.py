@@ -10,7 +10,7 @@ from rl_shared.errors import ProtocolError
 from rl_shared.packing import decompress
 from rl_shared.protocol.messages import MAX_MEMORY, Begun, Delta, Detour, Holding, Keyframe, Model
 from rl_shared.spaces.layout import Spaces
-from rl_shared.weights import delta, edits
+from rl_shared.weights import chain, delta, edits
 from rl_shared.weights.replica import MAX_WEIGHTS, Replica
 
 _MAX_GRAPH_BYTES = 16 << 20
@@ -34,6 +34,7 @@ class WeightReceiver:
         _check_sizes(model)
         self.run = run
         self.model = model
+        self.size = sum(spec.size for spec in model.tensors)
         self.spaces = Spaces.described(model.observation_space, model.action_space, model.real_time)
         self.shrunk_spaces = self.spaces.shrunk(model.shrunk.sizes if model.shrunk else ())
         """The spaces of what the runtime takes, and what uploads hold."""
@@ -109,23 +110,33 @@ class WeightReceiver:
         """Encodes the shared replica as one keyframe, for the cache."""
         assert self.shared is not None
         version, replica = self.shared
-        changes = edits.between(self._seeded, replica)
-        data = delta.encode(changes, replica.specs)
+        data = self._from_seed(replica)
         return Keyframe(version, replica.checksum, len(data), data)
 
     def policy(self) -> Policy:
         """Builds a policy from the newest weights, which are the detour's if there is one."""
-        return self._policy_of(self._newest(), shared=not self.detour)
+        return self.policy_of(self._newest(), shared=not self.detour)
+
+    def policy_of(self, versioned: VersionedReplica, *, shared: bool = True) -> Policy:
+        weights, sizes = versioned.replica.floats(), self.shrunk_spaces.image_sizes
+        return Policy(self.run, versioned.version, self._runtime, weights, self.model.memory, shared, sizes)
+
+    def as_chain(self, replica: Replica) -> bytes:
+        """Encodes any replica of this run, for the cache."""
+        return chain.pack([self._from_seed(replica)])
+
+    def rebuild(self, version: int, checksum: bytes, data: bytes) -> VersionedReplica:
+        """Decodes a past version from its chain, or raises `ProtocolError`."""
+        return _verified(version, chain.apply(self._seeded, data), checksum)
+
+    def _from_seed(self, replica: Replica) -> bytes:
+        return delta.encode(edits.between(self._seeded, replica), replica.specs)
 
     def _newest(self) -> VersionedReplica:
         self.replay([])
         newest = self.detour or self.shared
         assert newest is not None
         return newest
-
-    def _policy_of(self, versioned: VersionedReplica, *, shared: bool) -> Policy:
-        weights, sizes = versioned.replica.floats(), self.shrunk_spaces.image_sizes
-        return Policy(self.run, versioned.version, self._runtime, weights, self.model.memory, shared, sizes)
 
     @cached_property
     def _seeded(self) -> Replica:
@@ -147,15 +158,14 @@ class WeightReceiver:
 
     def _validate_first(self, weights: VersionedReplica) -> None:
         if self.shared is None and self.detour is None:
-            self._policy_of(weights, shared=True).validate(self.shrunk_spaces)
+            self.policy_of(weights, shared=True).validate(self.shrunk_spaces)
 
     def _assemble(self, chunk: Keyframe) -> Keyframe | None:
         """Adds a chunk, and returns the whole keyframe if that was its last."""
         header = dataclasses.replace(chunk, data=b"", offset=0)
         if not chunk.offset:
             self._partial_keyframe, self._chunks = header, bytearray()
-        weights = sum(spec.size for spec in self.model.tensors)
-        max_bytes = min(chunk.size, _MAX_KEYFRAME_BYTES_PER_WEIGHT * weights + _KEYFRAME_SLACK_BYTES)
+        max_bytes = min(chunk.size, _MAX_KEYFRAME_BYTES_PER_WEIGHT * self.size + _KEYFRAME_SLACK_BYTES)
         follows = (header, chunk.offset) == (self._partial_keyframe, len(self._chunks))
         if not follows or chunk.offset + len(chunk.data) > max_bytes:
             raise ProtocolError(f"a chunk of keyframe {chunk.version} does not fit those before it")
@@ -185,6 +195,10 @@ def _apply_edits(base: VersionedReplica | None, messages: Sequence[Weights]) -> 
     replica = edits.apply(
         base.replica, (edit for each in messages for edit in delta.decode(each.data, specs))
     )
-    if replica.checksum != last.checksum:
-        raise ProtocolError(f"the weights of version {last.version} do not match their checksum")
-    return VersionedReplica(last.version, replica)
+    return _verified(last.version, replica, last.checksum)
+
+
+def _verified(version: int, replica: Replica, checksum: bytes) -> VersionedReplica:
+    if replica.checksum != checksum:
+        raise ProtocolError(f"the weights of version {version} do not match their checksum")
+    return VersionedReplica(version, replica)

@@ -9,14 +9,15 @@ from dataclasses import replace
 from functools import partial
 from importlib.metadata import version
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
 from rl_server import config, logs
 from rl_server.app import ADMIN_TOKEN_FILE, build_server
-from rl_server.cli import doctor, signals, terminal
+from rl_server.cli import doctor, policies, signals, terminal
 from rl_server.cli.demo import show_demo
+from rl_server.cli.options import ConfigFile, DataDir, Token, data_folder, flag
 from rl_server.config.settings import Settings
 from rl_server.storage.data_folder import DataFolder
 from rl_server.storage.players import DEFAULT_PLAYER, Players
@@ -25,35 +26,26 @@ from rl_shared.protocol.link import Link
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 players = typer.Typer(
-    no_args_is_help=True, help="Add, list and revoke players' tokens, with the server running or not."
+    no_args_is_help=True, help="Add, list, limit and revoke players' tokens, with the server running or not."
 )
 app.add_typer(players, name="players")
+app.add_typer(policies.app, name="policies")
 
-
-def _flag(key: str, metavar: str) -> Any:
-    """Declares a setting's flag. Its value stays text, so that `config` reports all mistakes together."""
-    field = config.declared()[key]
-    shown = False if field.default is None else str(field.default)
-    return typer.Option(
-        "--" + key.replace("_", "-"), metavar=metavar, help=field.description, show_default=shown
-    )
-
-
-ConfigFile = Annotated[
-    Path | None, typer.Option("--config", metavar="FILE", envvar="RL_CONFIG", help="A TOML file of settings.")
-]
 Assignments = Annotated[
     list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Any setting, such as train.lr=0.001.")
 ]
-DataDir = Annotated[str | None, _flag("data_dir", "DIR")]
-Host = Annotated[str | None, _flag("host", "HOST")]
-Port = Annotated[str | None, _flag("port", "PORT")]
-Device = Annotated[str | None, _flag("device", "NAME")]
-Learners = Annotated[str | None, _flag("learners", "N")]
-RayAddress = Annotated[str | None, _flag("ray_address", "HOST:PORT")]
+Host = Annotated[str | None, flag("host", "HOST")]
+Port = Annotated[str | None, flag("port", "PORT")]
+Device = Annotated[str | None, flag("device", "NAME")]
+Learners = Annotated[str | None, flag("learners", "N")]
+RayAddress = Annotated[str | None, flag("ray_address", "HOST:PORT")]
 PlayerName = Annotated[str, typer.Argument(help="Any name, such as laptop.")]
-Algo = Annotated[str | None, _flag("algo", "NAME")]
-Seed = Annotated[str | None, _flag("seed", "N")]
+OnlyPolicies = Annotated[
+    list[str] | None,
+    typer.Option("--policy", metavar="NAME", help="Allow only this policy. It may be repeated."),
+]
+Algo = Annotated[str | None, flag("algo", "NAME")]
+Seed = Annotated[str | None, flag("seed", "N")]
 
 
 @app.callback(invoke_without_command=True)
@@ -71,14 +63,14 @@ def serve(
     data_dir: DataDir = None,
     host: Host = None,
     port: Port = None,
-    address: Annotated[str | None, _flag("address", "ADDRESS")] = None,
-    token: Annotated[str | None, _flag("token", "TOKEN")] = None,
+    address: Annotated[str | None, flag("address", "ADDRESS")] = None,
+    token: Token = None,
     algo: Algo = None,
     device: Device = None,
     learners: Learners = None,
     ray_address: RayAddress = None,
-    max_upload: Annotated[str | None, _flag("max_upload", "RATE")] = None,
-    max_upload_per_client: Annotated[str | None, _flag("max_upload_per_client", "RATE")] = None,
+    max_upload: Annotated[str | None, flag("max_upload", "RATE")] = None,
+    max_upload_per_client: Annotated[str | None, flag("max_upload_per_client", "RATE")] = None,
     seed: Seed = None,
 ) -> None:
     """Start the server and print its join link. It takes the spaces from the first client."""
@@ -111,7 +103,7 @@ def link(
     data_dir: DataDir = None,
 ) -> None:
     """Print a join link of the server that last ran with this data folder."""
-    folder = _folder(file, data_dir)
+    folder = data_folder(file, data_dir)
     print(replace(folder.address(address), token=Players(folder).token(player)).with_secret())
 
 
@@ -153,41 +145,55 @@ def health(
 
 
 @players.command()
-def add(name: PlayerName, file: ConfigFile = None, data_dir: DataDir = None) -> None:
+def add(
+    name: PlayerName, only: OnlyPolicies = None, file: ConfigFile = None, data_dir: DataDir = None
+) -> None:
     """Make a token for one more player, and print its join link."""
-    folder = _folder(file, data_dir)
-    print(replace(folder.address(), token=Players(folder).add(name)).with_secret())
+    folder = data_folder(file, data_dir)
+    print(replace(folder.address(), token=Players(folder).add(name, only or ())).with_secret())
+
+
+@players.command()
+def limit(
+    name: PlayerName, only: OnlyPolicies = None, file: ConfigFile = None, data_dir: DataDir = None
+) -> None:
+    """Set which policies a player may play. Without --policy, it may play any."""
+    (folder := data_folder(file, data_dir)).address()
+    Players(folder).limit(name, only or ())
+    print(f"{name!r} may play {', '.join(map(repr, only)) if only else 'any policy'}")
 
 
 @players.command()
 def revoke(name: PlayerName, file: ConfigFile = None, data_dir: DataDir = None) -> None:
     """End a player's token. Its games are disconnected within seconds."""
-    (folder := _folder(file, data_dir)).address()
+    (folder := data_folder(file, data_dir)).address()
     Players(folder).revoke(name)
     print(f"Revoked {name!r}")
 
 
 @players.command("list")
 def list_players(file: ConfigFile = None, data_dir: DataDir = None) -> None:
-    """Print the players' names."""
-    (folder := _folder(file, data_dir)).address()
-    for name in Players(folder).tokens():
-        print(name)
+    """Print the players' names, and any policies that they are limited to."""
+    (folder := data_folder(file, data_dir)).address()
+    tokens, limits = Players(folder).access()
+    for name in tokens:
+        print(f"{name} (only {', '.join(map(repr, limits[name]))})" if limits.get(name) else name)
 
 
 @app.command()
 def export(
     output: Annotated[Path, typer.Argument(metavar="FILE", help="Where to write.")] = Path("policy.onnx"),
     policy: Annotated[str | None, typer.Option(metavar="NAME", help="Needed if there are several.")] = None,
-    best: Annotated[bool, typer.Option("--best", help="The best evaluated version, not the newest.")] = False,
+    best: Annotated[bool, typer.Option("--best", help="The best version, not the newest.")] = False,
     file: ConfigFile = None,
     data_dir: DataDir = None,
 ) -> None:
     """Write a policy as one ONNX file that a game can run without a server."""
     from rl_server.storage import policy_file
 
-    manifest = policy_file.export(_folder(file, data_dir), policy, output, best=best)
+    manifest = policy_file.export(data_folder(file, data_dir), policy, output, best=best)
     score = "" if manifest.evaluation_return is None else f", which scored {manifest.evaluation_return:.6g}"
+    score += "" if manifest.rating is None else f", which was rated {manifest.rating:.1f}"
     print(f"Wrote {output}: version {manifest.version} of policy {manifest.policy!r}{score}")
 
 
@@ -213,10 +219,6 @@ def _freeze_heap() -> None:
     """Hides existing objects from the garbage collector, whose walk through torch would stall the loop."""
     gc.collect()
     gc.freeze()
-
-
-def _folder(file: Path | None, data_dir: str | None) -> DataFolder:
-    return DataFolder(config.load(file, os.environ, flags={"data_dir": data_dir}).data_dir)
 
 
 def main() -> None:

@@ -95,6 +95,7 @@ def _check_folder(settings: Settings) -> tuple[str, str]:
 
 
 def _check_plugins(settings: Settings) -> tuple[str, str]:
-    named = {"model.custom": settings.model.custom, "on_update": settings.on_update}
-    loaded = [f"{key} = {name} loads" for key, name in named.items() if plugins.load(key, name)]
+    loaded = [
+        f"{key} = {name} loads" for key, name in plugins.named(settings).items() if plugins.load(key, name)
+    ]
     return ", ".join(loaded) or "none is set", ""

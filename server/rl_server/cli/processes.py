@@ -64,10 +64,20 @@ class Processes(contextlib.ExitStack):
     def status(self) -> dict[str, Any]:
         """Returns the server's answer to `/api/status`."""
         self.check()
-        with contextlib.closing(http.client.HTTPConnection("127.0.0.1", self.port, timeout=60)) as server:
-            server.request("GET", "/api/status", headers={"Authorization": f"Bearer {self.token}"})
-            status: dict[str, Any] = json.load(server.getresponse())
+        status: dict[str, Any] = json.loads(self.get("/api/status"))
         return status
+
+    def get(self, path: str) -> bytes:
+        with contextlib.closing(http.client.HTTPConnection("127.0.0.1", self.port, timeout=60)) as server:
+            server.request("GET", path, headers={"Authorization": f"Bearer {self.token}"})
+            return server.getresponse().read()
+
+    def wait_for_clients(self) -> None:
+        """Returns once all have ended, as they do when training has finished. Raises if one has failed."""
+        for name in self.children.keys() - {"server"}:
+            if self.children[name].wait() == 0:
+                del self.children[name]
+        self.check()
 
     def check(self) -> None:
         """Raises `Error` if any child has exited."""

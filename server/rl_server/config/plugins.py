@@ -6,7 +6,16 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from rl_server.config.settings import Settings
 from rl_shared.errors import InputError
+
+
+def named(settings: Settings) -> dict[str, str]:
+    """Returns the name of each callable that the settings give, for any policy, by its key."""
+    names = {"model.custom": settings.model.custom, "on_update": settings.on_update}
+    for policy, own in settings.policies.items():
+        names |= {f"policies.{policy}.{key}": own.get(key) for key in ("model.custom", "on_update")}
+    return {key: name for key, name in names.items() if name is not None}
 
 
 def load(key: str, name: str | None) -> Callable[..., Any] | None:
@@ -14,7 +23,8 @@ def load(key: str, name: str | None) -> Callable[..., Any] | None:
     if name is None:
         return None
     # A console script does not look in the working folder, where a user's own module is.
-    sys.path.append(str(Path.cwd()))
+    if str(Path.cwd()) not in sys.path:
+        sys.path.append(str(Path.cwd()))
     try:
         found = pkgutil.resolve_name(name)
     except Exception as error:

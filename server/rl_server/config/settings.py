@@ -4,6 +4,7 @@ All classes here are frozen, so any thread may read them.
 """
 
 import re
+from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal
@@ -11,17 +12,18 @@ from typing import Annotated, Any, ClassVar, Literal
 from gymnasium import Space
 from pydantic import (
     AfterValidator,
-    BaseModel,
     BeforeValidator,
     ByteSize,
-    ConfigDict,
     Field,
     PlainValidator,
     PositiveInt,
 )
 
+from rl_server.config.lessons import Lessons
 from rl_server.config.schedule import Schedule
+from rl_server.config.section import Section
 from rl_shared.protocol.link import DEFAULT_PORT, Link
+from rl_shared.protocol.messages import DEFAULT_POLICY, MAX_LEAGUE
 from rl_shared.protocol.rates import parse_rate
 from rl_shared.spaces.images import SMALLEST_GREY_SIDE
 from rl_shared.spaces.parse import parse_space
@@ -101,19 +103,6 @@ Rate = Annotated[int, BeforeValidator(parse_rate)]
 Cap = Annotated[Rate | None, BeforeValidator(_parse_none)]
 WrittenSpace = Annotated[Space[Any], PlainValidator(parse_space)]
 AnyCase = BeforeValidator(_lower)
-
-
-class Section(BaseModel):
-    """The base of every group of settings. An attribute's docstring is that setting's help text."""
-
-    model_config = ConfigDict(
-        frozen=True,
-        extra="forbid",
-        allow_inf_nan=False,
-        coerce_numbers_to_str=True,
-        str_strip_whitespace=True,
-        use_attribute_docstrings=True,
-    )
 
 
 class TrainSettings(Section):
@@ -238,6 +227,19 @@ class CheckpointSettings(Section):
     """Seconds between checkpoints. One is also written when the server stops."""
     keep: int = Field(default=3, ge=2, le=1000)
     """How many checkpoints of each policy stay on disk."""
+    snapshots: int = Field(default=16, ge=2, le=1000)
+    """How many versions from the whole run stay on disk, to roll back to, fork or export."""
+
+
+class LeagueSettings(Section):
+    """The `league.*` settings: which past versions a policy meets in self-play."""
+
+    size: int = Field(default=16, ge=2, le=MAX_LEAGUE)
+    """How many past versions are opponents. A large model gets fewer, so that they fit in 256 MB."""
+    every: int = Field(default=10, ge=1)
+    """Versions between two that join the league. The first few join sooner."""
+    newest_share: float = Field(default=0.5, ge=0, le=1)
+    """The share of opponents that are the newest version. Those are trained on too."""
 
 
 class TlsSettings(Section):
@@ -301,6 +303,8 @@ class Settings(Section):
     """What policies see, such as `Box(-1, 1, (4,), float32)`. Left out, a policy's first client says."""
     action_space: WrittenSpace | None = None
     """What policies may do, such as `Discrete(2)`. Left out, a policy's first client says."""
+    curriculum: Lessons = ()
+    """Lessons, each with parameters for the games and a goal at which the next begins."""
     tls: TlsSettings = TlsSettings()
     train: TrainSettings = TrainSettings()
     replay: ReplaySettings = ReplaySettings()
@@ -310,3 +314,36 @@ class Settings(Section):
     evaluation: EvaluationSettings = EvaluationSettings()
     stop: StopSettings = StopSettings()
     checkpoint: CheckpointSettings = CheckpointSettings()
+    league: LeagueSettings = LeagueSettings()
+    policies: dict[str, dict[str, Any]] = Field(default_factory=dict, exclude=True)
+    """The validated values that each policy has of its own, by their dotted keys."""
+
+    def for_policy(self, name: str, forked_from: Sequence[str] = ()) -> "Settings":
+        """Returns the settings of one policy. A fork inherits from its origins, given oldest first."""
+        inherited = (pair for origin in forked_from for pair in self.policies.get(origin, {}).items())
+        values = {key: value for key, value in inherited if key not in _NOT_INHERITED}
+        settings = self
+        for key, value in (values | self.policies.get(name, {})).items():
+            section, _, field = key.rpartition(".")
+            update = {field: value}
+            if section:
+                update = {section: getattr(settings, section).model_copy(update=update)}
+            settings = settings.model_copy(update=update)
+        return settings
+
+    def fixed_space(self, name: str, key: str) -> Space[Any] | None:
+        """Returns the `observation_space` or `action_space` that this policy must have, if there is one.
+
+        The general setting binds only the default policy. Others take it if their first client has none.
+        """
+        general = getattr(self, key) if name == DEFAULT_POLICY else None
+        space: Space[Any] | None = self.policies.get(name, {}).get(key, general)
+        return space
+
+
+_NOT_INHERITED = "observation_space", "action_space", "start_from"
+POLICY_KEYS = (
+    *("algo", "seed", "on_update", "curriculum", *_NOT_INHERITED),
+    *("train", "replay", "model", "stream", "imitation", "evaluation", "stop", "checkpoint", "league"),
+)
+"""The keys and groups that a policy may have of its own. The others concern the whole server."""

@@ -7,7 +7,7 @@ import time
 
 from rl_server.storage.players import Players
 from rl_server.storage.sign_outs import SignOuts
-from rl_shared.errors import Error
+from rl_shared.errors import Error, RefusedError
 
 _log = logging.getLogger(__name__)
 
@@ -19,7 +19,7 @@ class Auth:
 
     def __init__(self, admin_token: str, players: Players) -> None:
         self._admin, self._players = admin_token.encode(), players
-        self._file_signature, self._tokens = players.file_signature(), players.tokens()
+        self._file_signature, self._access = players.file_signature(), players.access()
         self._sign_outs = SignOuts(players.folder, int(time.time()) + SIGNED_IN_S - 1)
         self.cookie_name = f"rl-{self._signed('name')[:8]}"
         """It differs between servers, because browsers share cookies between the ports of one host."""
@@ -49,8 +49,16 @@ class Auth:
         """Returns the name of the player whose token this is."""
         self._refresh()
         # Every token is compared, so that the time taken does not reveal which one matched.
-        names = [name for name, each in self._tokens.items() if hmac.compare_digest(token, each.encode())]
+        tokens = self._access.tokens
+        names = [name for name, each in tokens.items() if hmac.compare_digest(token, each.encode())]
         return names[0] if names else None
+
+    def require_policy(self, token: bytes, policy: str) -> None:
+        """Raises `RefusedError` if the token is a player's who is limited to other policies."""
+        player = self.player(token)
+        if player and (allowed := self._access.policies.get(player)) and policy not in allowed:
+            names = ", ".join(map(repr, allowed))
+            raise RefusedError("policy", f"this token may play only {names}, and not {policy!r:.80}")
 
     def _verified(self, cookie: str) -> tuple[str, int]:
         """Returns a cookie's signature and its expiry, which is 0 if this server did not make it."""
@@ -71,7 +79,7 @@ class Auth:
             return
         self._file_signature = signature
         try:
-            self._tokens = self._players.tokens()
+            self._access = self._players.access()
         except Error as error:
             _log.error("%s. The players stay as they were.", error)
 

@@ -85,4 +85,5 @@ class AppState:
             learners=self.learners(),
             limits=self.limits(),
             error=self.manager.monitor.error,
+            forks={name: each.origin for name, each in self.manager.forks.items()},
         )

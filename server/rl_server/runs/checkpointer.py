@@ -1,14 +1,15 @@
-"""Stores a run: every version in the journal, and now and then the learner in a checkpoint."""
+"""Stores a run: every version in the journal, and now and then the learner in a checkpoint and a snapshot."""
 
 import time
 from collections.abc import Callable, Sequence
 
 from rl_server.runs.run import Run
-from rl_server.storage import backlog, checkpoints
+from rl_server.storage import backlog, checkpoints, snapshots
 from rl_server.storage.counters import Counters
 from rl_server.storage.data_folder import PolicyFiles
 from rl_server.storage.journal import Journal
 from rl_server.storage.recovery import recorded_settings
+from rl_server.storage.snapshots import Snapshots
 from rl_server.training.interface import UpdateResult
 from rl_shared.packing import Array
 from rl_shared.protocol.messages import Delta, Keyframe
@@ -29,13 +30,14 @@ class Checkpointer:
         self.due_at = time.monotonic() + run.settings.checkpoint.every_s
         """When the next checkpoint should be written."""
         self._run, self._files, self._trainer_state = run, files, trainer_state
-        self._journal = Journal(files.journal)
+        self._journal, self._snapshots = Journal(files.journal), Snapshots(files.snapshots)
         self._journalled_revision = 0
-        self._checkpointed_position: tuple[int, int, int] | None = None
+        self._checkpointed_position: tuple[int, ...] | None = None
 
     def store_new_run(self) -> None:
         """Writes the first checkpoint and starts the journal. It blocks, before any client has joined."""
         run = self._run
+        self._snapshots.set_aside()
         self._checkpoint(run.counters())()
         self._journal.create(run.id, run.policy.model, run.policy.keyframe, run.counters())
 
@@ -67,10 +69,10 @@ class Checkpointer:
 
         return write
 
-    def _position(self) -> tuple[int, int, int]:
+    def _position(self) -> tuple[int, ...]:
         """Returns figures that change whenever a checkpoint's contents would."""
-        inbox = self._run.intake.inbox
-        return self._run.stream.version, inbox.received, inbox.queued
+        inbox, league = self._run.intake.inbox, self._run.league
+        return self._run.stream.version, inbox.received, inbox.queued, league.games, len(league.members)
 
     def _journal_entry(self, weights: Sequence[Delta | Keyframe], counters: Counters) -> DiskJob:
         cursors, oldest = self._run.intake.cursors, self._run.stream.history.oldest
@@ -96,12 +98,15 @@ class Checkpointer:
             tally=counters,
             real_time=run.policy.model.real_time,
             image_size=run.policy.spaces.image_size,
+            league=run.league.record(),
         )
+        league, replica, kept = run.league.arrays(), run.stream.history.replica, run.settings.checkpoint
 
         def write() -> None:
             if position != self._checkpointed_position:
-                arrays = self._trainer_state() | backlog.to_arrays(waiting, run.policy.spaces)
-                checkpoints.write(self._files.checkpoints, header, arrays, run.settings.checkpoint.keep)
+                arrays = self._trainer_state() | backlog.to_arrays(waiting, run.policy.spaces) | league
+                checkpoints.write(self._files.checkpoints, header, arrays, kept.keep)
+                self._snapshots.add(header, snapshots.arrays_of(arrays, replica.floats()), kept.snapshots)
                 self._checkpointed_position = position
 
         return write

@@ -1,4 +1,4 @@
-"""Keeps a run's newest version in latest.onnx, and its best evaluated version in best.onnx."""
+"""Keeps a run's newest version in latest.onnx, and its best rated or evaluated version in best.onnx."""
 
 import asyncio
 import time
@@ -6,14 +6,17 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
+from rl_server import status
 from rl_server.runs.health import Health
+from rl_server.runs.past_versions import manifest_of, member_rebuilder
 from rl_server.runs.run import Run
 from rl_server.runs.scores import VersionScore
 from rl_server.runs.waiting import wait_at_most
 from rl_server.storage import policy_file
 from rl_server.storage.data_folder import PolicyFiles, write_atomically
+from rl_server.storage.league_record import Member
 from rl_server.storage.policy_file import SavedPolicy
-from rl_shared.weights.manifest import FORMAT, Manifest
+from rl_shared.weights.manifest import Manifest
 from rl_shared.weights.replica import Replica
 
 _PAUSE_IN_WRITES = 20
@@ -41,11 +44,12 @@ class PolicyExporter:
     def __init__(self, run: Run, files: PolicyFiles, earlier_best: SavedPolicy | None) -> None:
         self._run, self._files = run, files
         self._earlier_best: _EarlierBest | None = None
-        if earlier_best and (saved := earlier_best.manifest).evaluation_return is not None:
-            run.stats.best = VersionScore(
-                saved.evaluation_return, saved.version, saved.evaluation_episodes or 0
-            )
-            self._earlier_best = _EarlierBest(run.stats.best, earlier_best.data)
+        self._lesson, self._rated_version = run.curriculum.lesson, -1
+        if earlier_best and (run_best := _best_of(saved := earlier_best.manifest)):
+            run.stats.best = run_best
+            if saved.evaluation_return is not None and saved.lesson == self._lesson:
+                score = VersionScore(saved.evaluation_return, saved.version, run_best.episodes)
+                self._earlier_best = _EarlierBest(score, earlier_best.data)
         # If a run begins from latest.onnx, its version 0 is that file rounded, and must not replace it.
         self._exported_version = 0 if files.latest.exists() else None
         self._best: _Best | None = None
@@ -73,13 +77,24 @@ class PolicyExporter:
         self._wakeup.clear()
         with self._run.health.attempt(Health.EXPORT_FAILED):
             if (version := history.version) != self._exported_version:
-                await self._write(
-                    self._files.latest, history.replica, version, self._run.intake.inbox.trained
-                )
+                manifest = manifest_of(self._run, version, self._run.intake.inbox.trained)
+                await self._write(self._files.latest, history.replica, manifest)
                 self._exported_version = version
-            await self._export_best()
+            rated = self._run.league.best()
+            await (self._export_best_rated(rated) if rated else self._export_best_evaluated())
 
-    async def _export_best(self) -> None:
+    async def _export_best_rated(self, member: Member) -> None:
+        """In a zero-sum game the return says nothing, so the league's ratings decide."""
+        manifest = replace(manifest_of(self._run, member.version, member.steps), rating=member.rating.mu)
+        if member.version != self._rated_version:
+            replica = await asyncio.to_thread(member_rebuilder(self._run, member.version))
+            await self._write(self._files.best, replica, manifest)
+        self._run.stats.best = _best_of(replace(manifest, evaluation_episodes=member.games))
+        self._rated_version = member.version
+
+    async def _export_best_evaluated(self) -> None:
+        if self._lesson != self._run.curriculum.lesson:  # Any version of this lesson beats those before.
+            self._lesson, self._best, self._earlier_best = self._run.curriculum.lesson, None, None
         run, history, exported = self._run, self._run.stream.history, self._best
         oldest = max(history.oldest, run.version_steps.oldest)
         leader = run.stats.ranking.leader(oldest, None if exported is None else exported.score.version)
@@ -88,33 +103,32 @@ class PolicyExporter:
         if (earlier := self._earlier_best) and leader.return_mean <= earlier.score.return_mean:
             if exported is not None:  # More evaluations have put this start's best behind the earlier one.
                 await asyncio.to_thread(write_atomically, self._files.best, earlier.data)
-                run.stats.best, self._best = earlier.score, None
+                run.stats.best, self._best = status.Best(**earlier.score._asdict()), None
             return
         if exported is not None and leader.version == exported.score.version:
             best = exported._replace(score=leader)
         else:
             steps = run.version_steps[leader.version]
             best = _Best(leader, steps, await asyncio.to_thread(history.rebuilder(leader.version)))
-        await self._write(self._files.best, best.replica, leader.version, best.steps, leader)
-        run.stats.best, self._best = leader, best
-
-    async def _write(
-        self, path: Path, replica: Replica, version: int, steps: int, score: VersionScore | None = None
-    ) -> None:
-        run, model = self._run, self._run.policy.model
-        spaces, names = (
-            (model.observation_space, model.action_space),
-            tuple(spec.name for spec in replica.specs),
-        )
-        manifest = Manifest(FORMAT, run.name, *spaces, model.memory, names, version, steps)
         manifest = replace(
-            manifest,
-            real_time=model.real_time,
-            critic_only=run.settings.model.critic_only,
-            image_size=run.policy.spaces.image_size,
+            manifest_of(run, leader.version, best.steps),
+            evaluation_return=leader.return_mean,
+            evaluation_episodes=leader.episodes,
+            lesson=self._lesson,
         )
-        if score is not None:
-            manifest = replace(
-                manifest, evaluation_return=score.return_mean, evaluation_episodes=score.episodes
-            )
-        await asyncio.to_thread(policy_file.write, path, model, replica, manifest)
+        await self._write(self._files.best, best.replica, manifest)
+        run.stats.best, self._best = _best_of(manifest), best
+
+    async def _write(self, path: Path, replica: Replica, manifest: Manifest) -> None:
+        await asyncio.to_thread(policy_file.write, path, self._run.policy.model, replica, manifest)
+
+
+def _best_of(manifest: Manifest) -> status.Best | None:
+    if manifest.evaluation_return is None and manifest.rating is None:
+        return None
+    return status.Best(
+        version=manifest.version,
+        return_mean=manifest.evaluation_return,
+        episodes=manifest.evaluation_episodes or 0,
+        rating=manifest.rating,
+    )

@@ -9,24 +9,21 @@ from rl_server.config.settings import Settings
 from rl_server.replay.store import ReplayStore
 from rl_server.runs.checkpointer import Checkpointer
 from rl_server.runs.run import Run
-from rl_server.storage import policy_file
+from rl_server.storage import checkpoints, policy_file
+from rl_server.storage.checkpoints import Checkpoint
 from rl_server.storage.counters import Counters
 from rl_server.storage.data_folder import DataFolder, PolicyFiles
 from rl_server.storage.demonstrations import Demonstrations
 from rl_server.storage.policy_file import SavedPolicy
-from rl_server.storage.recovery import StoredRun, recover
-from rl_server.training.interface import TrainerInterface
-from rl_shared.errors import InputError
-from rl_shared.protocol.messages import DEFAULT_POLICY
+from rl_server.storage.recovery import StoredRun, recover, require_same_layers
+from rl_server.training.interface import Source, TrainerInterface
+from rl_shared.errors import Error, InputError
 from rl_shared.spaces.layout import Spaces
 
 _log = logging.getLogger(__name__)
 
-
-Source = StoredRun | SavedPolicy | None
-"""What a trainer starts from: a checkpoint, an exported actor, or nothing."""
-MakeTrainer = Callable[[Spaces, Source, int], TrainerInterface]
-"""Takes the spaces, the source, and the number of steps that the source has been trained on."""
+MakeTrainer = Callable[[Settings, Spaces, Source, int], TrainerInterface]
+"""Takes a policy's settings and spaces, the source, and the number of steps that it has been trained on."""
 
 
 class BuiltRun(NamedTuple):
@@ -42,20 +39,111 @@ class BuiltRun(NamedTuple):
     """The player whose client started the policy, if it was a player's."""
 
 
+class WaitingFork(NamedTuple):
+    """A fork that has had no client yet. Any thread may read it."""
+
+    origin: str
+    version: int
+    spaces: Spaces
+    """The origin's, which a first client without spaces gets."""
+
+    @classmethod
+    def of(cls, snapshot: Checkpoint) -> "WaitingFork":
+        header = snapshot.header
+        spaces = Spaces.described(header.observation_space, header.action_space, header.real_time)
+        return cls(header.policy, header.version, spaces)
+
+
 class RunFactory:
     """Builds runs, which takes seconds: on the main thread at the start, and later on the training thread."""
 
     def __init__(self, make_trainer: MakeTrainer, settings: Settings) -> None:
         self._make_trainer, self._settings = make_trainer, settings
         self._folder = DataFolder(settings.data_dir)
-        self._start_from = _read_start_from(settings.start_from)
-        if settings.observation_space is not None and settings.action_space is not None:
-            Spaces(settings.observation_space, settings.action_space)  # Raises if they are not supported.
+        every = {None: settings} | {name: settings.for_policy(name) for name in settings.policies}
+        self._start_from = {path: _read_start_from(path) for path in {x.start_from for x in every.values()}}
+        for name, each in every.items():
+            if each.observation_space is not None and each.action_space is not None:
+                Spaces(each.observation_space, each.action_space)  # Raises if they are not supported.
+            if name is not None and "start_from" in settings.policies[name] and not self._first_actor(name):
+                problem = f"policies.{name}.start_from = {each.start_from} holds no policy of that name"
+                raise InputError(f"{problem}; name an exported file")
 
     def create(self, name: str, spaces: Spaces, player: str | None) -> BuiltRun:
         _log.info("Policy %r is new. Building its model takes some seconds.", name)
-        source = self._start_from.get(name) or self._start_from.get(None)
-        built = self._build(name, spaces, source, Counters())
+        files, settings = self._folder.policy(name), self._settings_of(name)
+        source: Source = self._first_actor(name)
+        if files.fork.exists():
+            require_same_layers(source := checkpoints.read_file(files.fork), name, settings)
+        built = self._begin(name, self._make_trainer(settings, spaces, source, 0), source, player)
+        if isinstance(source, Checkpoint):
+            origin = source.header.version, source.header.policy, built.run.policy.inheritance
+            _log.info("Policy %r starts from version %d of %r; %s.", name, *origin)
+            files.fork.unlink()
+        return built
+
+    def fresh_trainer(self, name: str, spaces: Spaces) -> TrainerInterface:
+        """Returns the trainer for a reset. It changes no file, so that a failure here loses nothing."""
+        return self._make_trainer(self._settings_of(name), spaces, self._first_actor(name), 0)
+
+    def reset(self, name: str, trainer: TrainerInterface, *, keep_demonstrations: bool) -> BuiltRun:
+        """Replaces a policy that has been stopped."""
+        files = self._folder.policy(name)
+        player = files.starter()
+        files.erase(keep=[files.lineage, *([files.demonstrations] if keep_demonstrations else [])])
+        return self._begin(name, trainer, self._first_actor(name), player)
+
+    def save_fork(self, name: str, snapshot: Checkpoint) -> WaitingFork:
+        """Stores what a fork will start from. Raises `InputError` if its settings give it other layers."""
+        origin, files = snapshot.header.policy, self._folder.policy(name)
+        origins = [*self._folder.policy(origin).origins(), origin]
+        require_same_layers(snapshot, name, self._settings.for_policy(name, origins))
+        files.save_lineage(origins, name)
+        checkpoints.write_file(files.fork, snapshot.header, snapshot.arrays)
+        return WaitingFork.of(snapshot)
+
+    def waiting_forks(self) -> dict[str, WaitingFork]:
+        """Reads the forks in the data folder that have had no client."""
+        forks = {}
+        for files in self._folder.policies():
+            if files.fork.exists() and not checkpoints.newest_first(files.checkpoints):
+                try:
+                    forks[files.fork_name()] = WaitingFork.of(checkpoints.read_file(files.fork))
+                except Error as error:
+                    _log.error("A fork cannot start: %s. Delete %s, and fork again.", error, files.folder)
+        return forks
+
+    def resume_all(self) -> list[BuiltRun]:
+        """Builds every policy in the data folder. Raises if one does not fit the settings."""
+        resumed = []
+        for files in self._folder.policies():
+            if checkpoint := checkpoints.newest(files.checkpoints):
+                name = checkpoint.header.policy
+                stored = recover(files, checkpoint, self._settings.for_policy(name, files.origins()))
+                counters = stored.journal.counters if stored.journal else checkpoint.header.tally
+                source: Source = stored
+                spaces = stored.spaces.full
+            elif files.latest.exists():
+                source = saved = policy_file.read(files.latest)
+                name, spaces = saved.manifest.policy, saved.spaces
+                counters = Counters(received=saved.manifest.steps, trained=saved.manifest.steps)
+                _log.warning("Policy %r has no checkpoint, so only its actor is taken up.", name)
+            else:
+                continue
+            self._check_stored(name, spaces, files)
+            trainer = self._make_trainer(self._settings_of(name), spaces, source, counters.trained)
+            resumed.append(self._build(name, trainer, source, counters)._replace(started_by=files.starter()))
+        return resumed
+
+    def _settings_of(self, name: str) -> Settings:
+        return self._settings.for_policy(name, self._folder.policy(name).origins())
+
+    def _first_actor(self, name: str) -> SavedPolicy | None:
+        actors = self._start_from[self._settings.for_policy(name).start_from]
+        return actors.get(name) or actors.get(None)
+
+    def _begin(self, name: str, trainer: TrainerInterface, source: Source, player: str | None) -> BuiltRun:
+        built = self._build(name, trainer, source, Counters())
         for leaf in built.run.policy.spaces.game.observations.leaves:
             if size := leaf.shrunk_to:
                 shrunk = name, leaf.name, size.width, size.height
@@ -66,37 +154,19 @@ class RunFactory:
         built.files.save_starter(player)
         return built._replace(started_by=player)
 
-    def resume_all(self) -> list[BuiltRun]:
-        """Builds every policy in the data folder. Raises if one does not fit the settings."""
-        resumed = []
-        for files in self._folder.policies():
-            if stored := recover(files, self._settings):
-                header = stored.checkpoint.header
-                name, spaces = header.policy, stored.spaces.full
-                counters = stored.journal.counters if stored.journal else header.tally
-                source: Source = stored
-            elif files.latest.exists():
-                source = saved = policy_file.read(files.latest)
-                name, spaces = saved.manifest.policy, saved.spaces
-                counters = Counters(received=saved.manifest.steps, trained=saved.manifest.steps)
-                _log.warning("Policy %r has no checkpoint, so only its actor is taken up.", name)
-            else:
-                continue
-            self._check_stored(name, spaces, files)
-            resumed.append(self._build(name, spaces, source, counters)._replace(started_by=files.starter()))
-        return resumed
-
-    def _build(self, name: str, spaces: Spaces, source: Source, counters: Counters) -> BuiltRun:
-        files, trainer = self._folder.policy(name), self._make_trainer(spaces, source, counters.trained)
+    def _build(self, name: str, trainer: TrainerInterface, source: Source, counters: Counters) -> BuiltRun:
+        files, settings = self._folder.policy(name), self._settings_of(name)
         policy, journal, backlog = trainer.policy, None, None
         if isinstance(source, StoredRun) and policy.resumed:
             journal, backlog = source.journal, source.backlog()
-        max_bytes = self._settings.imitation.max_size
+        max_bytes = settings.imitation.max_size
         demonstrations = Demonstrations(files.demonstrations, policy.spaces, counters.trained, max_bytes)
         store = None
-        if self._settings.train.replay != "off":
-            store = ReplayStore(files.replay, self._settings.replay.max_size, policy.step_bytes)
-        run = Run(name, policy, self._settings, demonstrations, journal or counters, backlog, store)
+        if settings.train.replay != "off":
+            store = ReplayStore(files.replay, settings.replay.max_size, policy.step_bytes)
+        run = Run(name, policy, settings, demonstrations, journal or counters, backlog, store)
+        if journal and isinstance(source, StoredRun) and (league := source.checkpoint.header.league):
+            run.league.restore(league, source.checkpoint.arrays)
         best = policy_file.read(files.best) if files.best.exists() else None
         checkpointer = Checkpointer(run, files, trainer.state)
         if journal is None:
@@ -110,13 +180,12 @@ class RunFactory:
 
     def _check_stored(self, name: str, spaces: Spaces, files: PolicyFiles) -> None:
         """Refuses a copied or renamed policy folder, and stored spaces that differ from the settings."""
-        settings, folder = self._settings, files.latest.parent
+        settings, folder = self._settings, files.folder
         if (expected := self._folder.policy(name)) != files:
-            advice = f"rename it to {expected.latest.parent.name}, or keep copies outside of {folder.parent}"
+            advice = f"rename it to {expected.folder.name}, or keep copies outside of {folder.parent}"
             raise InputError(f"{folder} holds policy {name!r}; {advice}")
-        difference = spaces.game.difference(settings.observation_space, settings.action_space)
-        # Any other policy takes the spaces in the settings only if its first client has none.
-        if name == DEFAULT_POLICY and difference:
+        fixed = (settings.fixed_space(name, key) for key in ("observation_space", "action_space"))
+        if difference := spaces.game.difference(*fixed):
             problem = "{} is {!s} in the settings, but {!s} in {}".format(*difference, folder)
             raise InputError(f"{problem}; to begin again, use another --data-dir")
 

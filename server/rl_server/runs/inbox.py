@@ -196,8 +196,8 @@ class Inbox:
         self.is_replaying = True
         return self._take(len(self._waiting))
 
-    def take_for_warm_start(self) -> list[Fragment]:
-        """Starts an update on demonstrations alone, so the batch is empty. It makes older steps late."""
+    def take_none(self) -> list[Fragment]:
+        """Starts a warm start or a rollback, so the batch is empty. It makes older steps late."""
         self.training, self._given_back = True, 0
         stale = [entry for entry in self._waiting if entry[1].version < self.min_version]
         self._waiting = [entry for entry in self._waiting if entry[1].version >= self.min_version]

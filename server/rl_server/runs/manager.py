@@ -14,13 +14,12 @@ from rl_server.runs import bottleneck
 from rl_server.runs.active_run import ActiveRun
 from rl_server.runs.factory import BuiltRun, MakeTrainer, RunFactory
 from rl_server.runs.health import Health, HealthMonitor
-from rl_server.runs.training_loop import UpdateCallback
 from rl_server.runs.training_thread import TrainingThread
 from rl_server.storage.data_folder import StorageError
 from rl_server.training.interface import StoppingError
 from rl_server.training.turns import Turns
 from rl_shared.errors import Error, InputError, RefusedError
-from rl_shared.protocol.messages import DEFAULT_POLICY, Hello
+from rl_shared.protocol.messages import POLICY_NAME_RULE, Hello, is_policy_name
 from rl_shared.spaces.description import build
 from rl_shared.spaces.layout import Spaces
 
@@ -28,41 +27,39 @@ _log = logging.getLogger(__name__)
 
 MAX_POLICIES = 16
 _STOP_S, _HUNG_AFTER_S, _DISK_FULL_S = 20.0, 600.0, 60.0
-_MAX_NAME = 64
 _CREATING = "starting a new policy"
 
 
 class RunManager:
     """All runs, and their training threads. The event loop owns it."""
 
-    def __init__(
-        self, make_trainer: MakeTrainer, settings: Settings, on_update: UpdateCallback | None
-    ) -> None:
+    def __init__(self, make_trainer: MakeTrainer, settings: Settings) -> None:
         """Builds every policy in the data folder, and raises if one does not fit the settings."""
         self.runs: dict[str, ActiveRun] = {}
         self.monitor = HealthMonitor()
         """The faults that belong to no one run."""
-        self._settings, self._on_update = settings, on_update
+        self.settings = settings
         self.side_thread = TrainingThread(Turns())
         """It builds new policies, and does other short jobs that must not wait for a whole update."""
-        self._threads = [self.side_thread]
-        self._creating, self._closing = asyncio.Lock(), False
+        self.changing = asyncio.Lock()
+        """It is held while a policy is created, reset, deleted, rolled back or forked."""
+        self._closing = False
         self._disk_full_until, self._disk_problem = -math.inf, ""
-        self._factory = RunFactory(make_trainer, settings)
-        self._resumed = self._factory.resume_all()
+        self.factory = RunFactory(make_trainer, settings)
+        self._resumed = self.factory.resume_all()
+        self.forks = self.factory.waiting_forks()
 
     def open(self) -> None:
         """Starts training the resumed policies. Call it once the event loop is running."""
         while self._resumed:
-            self._activate(self._resumed.pop(0))
+            self.activate(self._resumed.pop(0))
 
     async def close(self) -> None:
         """Returns once everything is on disk, except for a policy whose training has hung."""
         self._closing = True
-        for thread in self._threads:
-            thread.close()
+        self.side_thread.close()
         for each in self.runs.values():
-            each.training_loop.close()
+            each.close()
         self.side_thread.turns.close()
         deadline = time.monotonic() + _STOP_S
         while self.is_training_thread_busy and time.monotonic() < deadline:
@@ -102,14 +99,30 @@ class RunManager:
 
         `player` is the owner of the client's token, or None for the admin.
         """
-        if hello.policy not in self.runs:
-            # The client may leave meanwhile, but a policy that has reached the disk must also be activated.
-            await asyncio.shield(self._create_once(hello, player))
-        return self.runs[hello.policy]
+        if (active := self.runs.get(hello.policy)) is not None:
+            if active.refusal is not None:
+                await active.refuse_when_stopped()
+            return active
+        # The client may leave meanwhile, but a policy that has reached the disk must also be activated.
+        return await asyncio.shield(self._create_once(hello, player))
+
+    def require_room(self) -> None:
+        if len(self.runs) + len(self.forks) >= MAX_POLICIES:
+            advice = "`rl-server policies delete` makes room"
+            raise RefusedError(
+                "policy", f"the server already has {MAX_POLICIES} policies, which is its limit; {advice}"
+            )
+
+    def activate(self, built: BuiltRun) -> None:
+        active = self.runs[built.run.name] = ActiveRun(built, TrainingThread(self.side_thread.turns))
+        self.forks.pop(built.run.name, None)
+        if self._closing:
+            active.close()
 
     @property
     def _busy_since(self) -> float | None:
-        return min(filter(None, (each.busy_since for each in self._threads)), default=None)
+        threads = self.side_thread, *(each.thread for each in self.runs.values())
+        return min(filter(None, (each.busy_since for each in threads)), default=None)
 
     def _monitors(self) -> list[HealthMonitor]:
         return [self.monitor, *(each.run.health for each in self.runs.values())]
@@ -122,20 +135,21 @@ class RunManager:
         for monitor in self._monitors():
             (monitor.report if hung else monitor.clear)(Health.HUNG)
 
-    async def _create_once(self, hello: Hello, player: str | None) -> None:
-        async with self._creating:
+    async def _create_once(self, hello: Hello, player: str | None) -> ActiveRun:
+        async with self.changing:
             if hello.policy not in self.runs:
-                self._require_room(player)
+                if hello.policy in self.forks:  # The admin has started it.
+                    player = None
+                else:
+                    self.require_room()
+                    self._require_share(player)
                 await self._create(hello.policy, self._new_policy_spaces(hello), player)
+            return self.runs[hello.policy]
 
-    def _require_room(self, player: str | None) -> None:
-        """Refuses a new policy if the server, or this player, has all that it may have."""
-        if len(self.runs) >= MAX_POLICIES:
-            raise RefusedError(
-                "policy", f"the server already has {MAX_POLICIES} policies, which is its limit"
-            )
+    def _require_share(self, player: str | None) -> None:
+        """Refuses a new policy if this player has all that it may have."""
         started = sum(each.started_by == player for each in self.runs.values())
-        if player is not None and started >= self._settings.max_policies_per_player:
+        if player is not None and started >= self.settings.max_policies_per_player:
             problem = f"player {player!r} has started {started} policies"
             raise RefusedError(
                 "policy", f"{problem}, and the server's max_policies_per_player allows no more"
@@ -143,25 +157,31 @@ class RunManager:
 
     def _new_policy_spaces(self, hello: Hello) -> Spaces:
         """Returns the spaces from the client or from the settings, or refuses the new policy."""
-        if not (0 < len(hello.policy) <= _MAX_NAME and hello.policy.isprintable()):
-            raise RefusedError("policy", f"a policy's name must be 1 to {_MAX_NAME} printable characters")
+        if not is_policy_name(hello.policy):
+            raise RefusedError("policy", POLICY_NAME_RULE)
+        fork, real_time = self.forks.get(hello.policy), hello.real_time
+        if fork and not (real_time or hello.observation_space):
+            real_time = fork.spaces.real_time
         chosen, unstacked = [], hello.real_time and hello.real_time.observation_space
         offers: dict[str, Any] = {
             "observation_space": unstacked or hello.observation_space,
             "action_space": hello.action_space,
         }
         for name, offered in offers.items():
-            configured = getattr(self._settings, name)
-            if offered is None and configured is None:
+            fallback = getattr(self.settings, name)
+            if fork:
+                fallback = getattr(fork.spaces.game, name.removesuffix("_space"))
+            if (space := self.settings.fixed_space(hello.policy, name)) is None:
+                space = fallback if offered is None else build(offered)
+            if space is None:
                 raise RefusedError(
                     "spaces",
                     f"policy {hello.policy!r} is new, so its first client must pass both observation_space "
                     "and action_space, or the server's settings must give them",
                 )
-            settings_win = configured is not None and (offered is None or hello.policy == DEFAULT_POLICY)
-            chosen.append(configured if settings_win else build(offered))
+            chosen.append(space)
         try:
-            return Spaces(chosen[0], chosen[1]).with_real_time(hello.real_time)
+            return Spaces(chosen[0], chosen[1]).with_real_time(real_time)
         except InputError as error:
             raise RefusedError("spaces", str(error)) from error
 
@@ -170,8 +190,8 @@ class RunManager:
         # Clients retry often, and each attempt would take seconds of the training thread from other policies.
         if time.monotonic() >= self._disk_full_until:
             try:
-                create = partial(self._factory.create, name, spaces, player)
-                return self._activate(await self.side_thread.run(create))
+                create = partial(self.factory.create, name, spaces, player)
+                return self.activate(await self.side_thread.run(create))
             except StorageError as error:
                 self._disk_full_until, self._disk_problem = time.monotonic() + _DISK_FULL_S, str(error)
             except StoppingError as error:
@@ -184,10 +204,3 @@ class RunManager:
                 raise RefusedError("internal", "the server failed; its log has the cause") from error
         self.monitor.report_crash(_CREATING, StorageError(self._disk_problem))
         raise RefusedError("storage", "the server cannot write to its disk; see its log")
-
-    def _activate(self, built: BuiltRun) -> None:
-        self._threads.append(thread := TrainingThread(self.side_thread.turns))
-        active = self.runs[built.run.name] = ActiveRun(built, thread, self._on_update)
-        if self._closing:
-            thread.close()
-            active.training_loop.close()

@@ -23,6 +23,7 @@ _NUMBERS = (
     "play_hours",
     "reuse",
     "evaluation_return_mean",
+    "rating",
     "lag_mean",
     "update_bytes",
     "observation_outliers",
@@ -73,5 +74,6 @@ class MetricsLogger:
 
 def _point(policy: status.Policy) -> Point:
     figures = {key: value for key in _NUMBERS if (value := getattr(policy, key)) is not None}
+    figures |= {"lesson": policy.lesson.number} if policy.lesson else {}
     figures |= {f"{key}/{name}": value for key in _GROUPS for name, value in getattr(policy, key).items()}
     return Point(policy.steps_trained, dict(islice(figures.items(), MAX_SERIES)))

@@ -18,10 +18,12 @@ class Progress:
         """The steps of demonstrations that the warm start has seen."""
         self._stop = stop
 
-    def check_stop(self, steps_trained: int, training_scores: Scores) -> None:
-        """Sets `finished` if a stop condition is met."""
+    def check_stop(
+        self, steps_trained: int, training_scores: Scores, *, has_lessons_left: bool = False
+    ) -> None:
+        """Sets `finished` if a stop condition is met. The return counts only in the last lesson."""
         # One glitch in a reward must not end training.
-        stop, recent = self._stop, training_scores.winsorised_mean
+        stop, recent = self._stop, None if has_lessons_left else training_scores.winsorised_mean
         mean = max((each for each in (self.reached_return, recent) if each is not None), default=None)
         if stop.steps is not None and steps_trained >= stop.steps:
             self.finished = f"stop.steps reached, at {steps_trained:,}"

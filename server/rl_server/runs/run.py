@@ -5,10 +5,13 @@ stream     the published versions                    the training loop
 intake     waiting steps, cursors, demonstrations    connections put steps in, the training loop takes them
 replay     stored play, and when to learn from it    the training loop, its thread and the replay writer
 stats      scores, losses, the bottleneck            connections, the training loop and the exporter
+league     past versions and their ratings           connections and the training loop
+curriculum the lesson                                connections
 progress   paused, finished, the warm start          the training loop
 health     the present faults                        each background task, for its own work
 """
 
+import logging
 import math
 import secrets
 from dataclasses import replace
@@ -19,20 +22,25 @@ from rl_server.replay.replay import Replay
 from rl_server.replay.store import ReplayStore
 from rl_server.runs import outliers
 from rl_server.runs.bottleneck import Bottleneck
+from rl_server.runs.curriculum import Curriculum
 from rl_server.runs.health import HealthMonitor
 from rl_server.runs.inbox import Inbox
 from rl_server.runs.intake import Intake, UploadCursors
+from rl_server.runs.league import League
 from rl_server.runs.progress import Progress
 from rl_server.runs.replay_writer import ReplayWriter
 from rl_server.runs.scores import VersionSteps
 from rl_server.runs.stats import Statistics
 from rl_server.storage.backlog import Backlog
-from rl_server.storage.counters import Counters
+from rl_server.storage.counters import Counters, LessonChange
 from rl_server.storage.demonstrations import Demonstrations
 from rl_server.storage.journal import JournalState
 from rl_server.stream.history import History
 from rl_server.stream.weight_stream import WeightStream
 from rl_server.training.interface import PolicyInfo, UpdateResult
+from rl_shared.protocol.messages import MATCH, TRAINING, Outcome
+
+_log = logging.getLogger(__name__)
 
 _MAX_QUEUE_STEPS, _MAX_QUEUE_BYTES = 1 << 16, 128 << 20
 """The most late steps that the inbox holds, and the most that a batch grows to. Clients keep the rest."""
@@ -79,6 +87,8 @@ class Run:
             earlier.counters.steps_by_version, self.stream.version, inbox.trained
         )
         self.progress = Progress(settings.stop, earlier.counters)
+        self.league = League(settings.league, earlier.history)
+        self.curriculum = Curriculum(settings.curriculum, earlier.counters)
         self._undone_steps = earlier.counters.undone
         self._check_stop()
         self.journalled = self.counters()
@@ -93,7 +103,23 @@ class Run:
         self.stats.last_update = {key: value for key, value in update.metrics.items() if math.isfinite(value)}
         self.stats.replayed += update.replayed
         self.stats.outliers.add(update.metrics, now)
+        self.league.note_version(self.intake.inbox.trained)
         self._check_stop()
+
+    def add_outcome(self, outcome: Outcome) -> None:
+        if outcome.kind == MATCH:
+            self.league.add_result(outcome.version, outcome.total)
+            return
+        self.stats.add_outcome(outcome, self.stream.version, self.curriculum.lesson)
+        if outcome.kind == TRAINING and self.curriculum.is_passed(self.stats.training.latest):
+            self.begin_lesson(self.curriculum.number + 1)
+
+    def begin_lesson(self, number: int) -> None:
+        """Raises `InputError` if there is no such lesson."""
+        steps = self.intake.inbox.trained
+        self.curriculum.go_to(LessonChange(number, steps, self.stats.play_s / 3600))
+        self.stats.begin_lesson()
+        _log.info("Policy %r begins lesson %d, at %s steps.", self.name, number, f"{steps:,}")
 
     def sample_bottleneck(self) -> None:
         inbox = self.intake.inbox
@@ -120,6 +146,8 @@ class Run:
             steps_by_version=self.version_steps.counters(),
             replayed=self.stats.replayed,
             play_s=self.stats.play_s,
+            lesson=self.curriculum.number,
+            lesson_changes=self.curriculum.changes,
         )
 
     def counters_after(self, update: UpdateResult) -> Counters:
@@ -156,7 +184,10 @@ class Run:
             evaluation_return_mean=stats.evaluation.return_mean,
             evaluation_metrics=stats.evaluation.metric_means,
             evaluation_steps=stats.evaluation.steps,
-            best=None if stats.best is None else status.Best(**stats.best._asdict()),
+            best=stats.best,
+            rating=self.league.rating,
+            lesson=self.curriculum.status(),
+            run=self.id.hex(),
             demonstration_episodes=stats.demonstration.episodes,
             demonstration_return_mean=stats.demonstration.return_mean,
             demonstration_metrics=stats.demonstration.metric_means,
@@ -196,6 +227,7 @@ class Run:
         return state, self.stats.detector.bottleneck()
 
     def _check_stop(self) -> None:
-        self.progress.check_stop(self.intake.inbox.trained, self.stats.training)
+        trained, has_lessons_left = self.intake.inbox.trained, not self.curriculum.is_at_end
+        self.progress.check_stop(trained, self.stats.training, has_lessons_left=has_lessons_left)
         if self.progress.finished:
             self.intake.inbox.close()

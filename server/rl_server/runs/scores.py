@@ -20,31 +20,33 @@ class Scores:
     def __init__(self, stored: ScoreCounters) -> None:
         self.episodes = stored.episodes
         self.steps = stored.steps
-        self._latest = deque(stored.latest, maxlen=WINDOW)
+        self.latest = deque(stored.latest, maxlen=WINDOW)
 
     def counters(self) -> ScoreCounters:
-        return ScoreCounters(self.episodes, self.steps, tuple(self._latest))
+        return ScoreCounters(self.episodes, self.steps, tuple(self.latest))
 
-    def add(self, outcome: Outcome) -> None:
+    def add(self, outcome: Outcome, *, is_current: bool = True) -> None:
+        """An outcome of an earlier lesson is only counted."""
         self.episodes += 1
         self.steps += outcome.steps
-        self._latest.append(outcome)
+        if is_current:
+            self.latest.append(outcome)
 
     @property
     def return_mean(self) -> float | None:
-        return fmean(outcome.total for outcome in self._recent()) if self._latest else None
+        return fmean(outcome.total for outcome in self._recent()) if self.latest else None
 
     @property
     def recent_mean(self) -> float | None:
         """The mean of the last few returns, which follows a fast learner more closely than `return_mean`."""
-        return fmean(each.total for each in list(self._latest)[-_MIN_WINDOW:]) if self._latest else None
+        return fmean(each.total for each in list(self.latest)[-_MIN_WINDOW:]) if self.latest else None
 
     @property
     def winsorised_mean(self) -> float | None:
         """The mean of a full window, with the highest return counted as the second highest."""
-        if len(self._latest) < WINDOW:
+        if len(self.latest) < WINDOW:
             return None
-        *others, _ = sorted(outcome.total for outcome in self._latest)
+        *others, _ = sorted(outcome.total for outcome in self.latest)
         return fmean([*others, others[-1]])
 
     @property
@@ -61,7 +63,7 @@ class Scores:
 
         Other outcomes have no version, so the whole window counts.
         """
-        latest = list(self._latest)
+        latest = list(self.latest)
         same_version = sum(
             1 for _ in takewhile(lambda each: each.version == latest[-1].version, latest[::-1])
         )
@@ -111,6 +113,9 @@ class Ranking:
     def add(self, version: int, total: float) -> None:
         mean, _, episodes = self._scores.get(version, (0.0, version, 0))
         self._scores[version] = VersionScore(mean + (total - mean) / (episodes + 1), version, episodes + 1)
+
+    def clear(self) -> None:
+        self._scores = {}
 
     def leader(self, oldest: int, exported: int | None) -> VersionScore | None:
         """Returns the best version that has enough episodes.

@@ -1,8 +1,9 @@
 """The part of a run that measures how well it is going."""
 
+from rl_server import status
 from rl_server.runs.bottleneck import BottleneckDetector
 from rl_server.runs.outliers import Outliers
-from rl_server.runs.scores import Ranking, Scores, VersionScore
+from rl_server.runs.scores import Ranking, Scores
 from rl_server.storage.counters import Counters, ScoreCounters
 from rl_shared.protocol.messages import DEMONSTRATION, EVALUATION, TRAINING, Outcome
 
@@ -15,18 +16,24 @@ class Statistics:
         self._scores = {kind: Scores(stored.scores.get(kind, ScoreCounters())) for kind in kinds}
         self.training, self.evaluation, self.demonstration = self._scores.values()
         self.ranking = Ranking(min_evaluation_episodes)
-        self.best: VersionScore | None = None
+        self.best: status.Best | None = None
         """The version that is in best.onnx. The exporter writes it."""
         self.replayed, self.play_s = stored.replayed, stored.play_s
         self.last_update: dict[str, float] = {}
         self.outliers = Outliers(policy_name, stored.outliers)
         self.detector = BottleneckDetector()
 
-    def add_outcome(self, outcome: Outcome, newest_version: int) -> None:
+    def add_outcome(self, outcome: Outcome, newest_version: int, lesson: int | None = None) -> None:
+        is_current, version = outcome.lesson in (None, lesson), outcome.version
         if outcome.kind in self._scores:
-            self._scores[outcome.kind].add(outcome)
-        if outcome.kind == EVALUATION and outcome.version is not None and outcome.version <= newest_version:
-            self.ranking.add(outcome.version, outcome.total)
+            self._scores[outcome.kind].add(outcome, is_current=is_current)
+        if outcome.kind == EVALUATION and is_current and version is not None and version <= newest_version:
+            self.ranking.add(version, outcome.total)
+
+    def begin_lesson(self) -> None:
+        """Returns from different lessons cannot be compared."""
+        for each in self.training.latest, self.evaluation.latest, self.ranking:
+            each.clear()
 
     def counters(self) -> dict[str, ScoreCounters]:
         return {kind: scores.counters() for kind, scores in self._scores.items()}

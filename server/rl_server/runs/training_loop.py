@@ -16,7 +16,8 @@ from rl_server.runs.run import Run
 from rl_server.runs.training_thread import TrainingThread
 from rl_server.runs.update_job import update_job
 from rl_server.runs.waiting import wait_at_most
-from rl_server.training.interface import TrainerInterface, UpdateResult
+from rl_server.storage.checkpoints import Checkpoint
+from rl_server.training.interface import StoppingError, TrainerInterface, UpdateResult
 from rl_shared.errors import Error
 
 _log, _progress_log = logging.getLogger(__name__), logging.getLogger(logs.PROGRESS)
@@ -49,6 +50,7 @@ class TrainingLoop:
         self._checkpointed_version = 0
         self._logged_at = -math.inf
         self._must_forget = False
+        self._rollback: tuple[Checkpoint, asyncio.Future[int]] | None = None
 
     @property
     def last_progress_at(self) -> float:
@@ -72,6 +74,8 @@ class TrainingLoop:
             run.health.report(Health.DEAD, error)
         finally:
             self._trainer.interrupt()  # The task may have been cancelled without `close`.
+            if self._rollback is not None:
+                self._rollback[1].set_exception(StoppingError())
 
     def note_upload(self) -> None:
         if replay := self._run.replay:
@@ -97,15 +101,21 @@ class TrainingLoop:
 
     async def request_checkpoint(self) -> int:
         """Waits until a checkpoint has been written, and returns its version."""
-        faults = self._run.health.faults
-        if blocked := faults.get(Health.DEAD) or faults.get(Health.JOURNAL_FAILED):
-            raise Error(blocked)
-        self._checkpoint_wanted = True
+        self._require_running()
+        faults, self._checkpoint_wanted = self._run.health.faults, True
         self.wake()
         await self._checkpoint_done.wait()
         if Health.CHECKPOINT_FAILED in faults:
             raise Error(faults[Health.CHECKPOINT_FAILED])
         return self._checkpointed_version
+
+    async def roll_back(self, snapshot: Checkpoint) -> int:
+        """Returns the number of the new version that has the snapshot's weights. One call runs at a time."""
+        self._require_running()
+        done: asyncio.Future[int] = asyncio.get_running_loop().create_future()
+        self._rollback = snapshot, done
+        self.wake()
+        return await asyncio.shield(done)
 
     async def clear_stored_play(self) -> None:
         """Deletes it from the disk at once, and from memory before the next update. Waiting steps go too."""
@@ -115,8 +125,23 @@ class TrainingLoop:
             self._on_change()
             await writer.clear()
 
+    def _require_running(self) -> None:
+        faults = self._run.health.faults
+        if blocked := faults.get(Health.DEAD) or faults.get(Health.JOURNAL_FAILED):
+            raise Error(blocked)
+        if self._closing.is_set():
+            raise Error(f"policy {self._run.name!r} is being stopped")
+
     async def _step(self) -> None:
         self._wakeup.clear()
+        if self._rollback is not None:
+            snapshot, done = self._rollback
+            try:
+                done.set_result(await self._roll_back(snapshot))
+            except Error as error:
+                done.set_exception(error)
+            self._rollback = None
+            return
         if self._must_forget and self._run.replay:
             self._run.replay.forget()
             self._must_forget = False
@@ -134,6 +159,26 @@ class TrainingLoop:
         self._on_change()
         if published:
             await self._report()
+
+    async def _roll_back(self, snapshot: Checkpoint) -> int:
+        """The checkpoint before it leaves a snapshot, by which the rollback can be undone."""
+        run, inbox = self._run, self._run.intake.inbox
+        await self._checkpoint()
+        inbox.take_none()
+        try:
+            update = await self._thread.run(partial(self._trainer.roll_back, snapshot))
+            if not await self._write_journal(update):
+                raise StoppingError
+        except Error:
+            inbox.finish(succeeded=False)
+            raise
+        run.league.note_rollback()
+        run.publish(update, time.monotonic())
+        self._on_change()
+        await self._checkpoint()
+        versions = snapshot.header.version, run.stream.version
+        _log.info("Policy %r has gone back to the weights of version %d, as version %d.", run.name, *versions)
+        return run.stream.version
 
     def _check_demonstrations(self) -> int:
         """Reports any that cannot be used, and returns the number of stored steps."""
@@ -193,7 +238,8 @@ class TrainingLoop:
 
     def _must_yield(self) -> bool:
         """Whether replay should end early. The training thread calls it."""
-        return self._checkpoint_wanted or self._must_forget or self._run.progress.paused
+        is_asked = self._checkpoint_wanted or self._must_forget or self._rollback is not None
+        return is_asked or self._run.progress.paused
 
     async def _write_journal(self, update: UpdateResult) -> bool:
         """Retries until the journal has the update. Returns False if the server stops first."""

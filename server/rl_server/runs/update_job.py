@@ -24,7 +24,7 @@ def update_job(
     The work returns None for a warm start whose demonstrations cannot be read.
     """
     inbox, replay = run.intake.inbox, run.replay
-    take = {None: inbox.take_for_warm_start, Update.FRESH: inbox.take, Update.REPLAY: inbox.take_for_replay}
+    take = {None: inbox.take_none, Update.FRESH: inbox.take, Update.REPLAY: inbox.take_for_replay}
     batch, received, late_steps = take[kind]() or [], inbox.in_training, inbox.late_training_steps
     if replay and kind is not None:
         replay.schedule.begin(kind, inbox.training_steps, time.monotonic())

@@ -16,6 +16,7 @@ import numpy as np
 
 from rl_server.storage.counters import Counters
 from rl_server.storage.data_folder import NewerFormatError, StorageError, atomic_writer
+from rl_server.storage.league_record import LeagueRecord
 from rl_shared import schema
 from rl_shared.packing import Array
 from rl_shared.spaces.description import Description
@@ -43,6 +44,7 @@ class CheckpointHeader:
     real_time: RealTime | None = None
     image_size: int = 0
     """The longer side that the model shrinks large images to, or 0 if it shrinks none."""
+    league: LeagueRecord | None = None
 
 
 @dataclass(frozen=True)
@@ -56,15 +58,29 @@ class Checkpoint:
 
 def write(folder: Path, header: CheckpointHeader, arrays: Mapping[str, Array], keep: int) -> None:
     """Writes the next checkpoint. Only once it is complete are all but the newest `keep` deleted."""
-    older = _newest_first(folder)
+    older = newest_first(folder)
     serial = int(older[0].stem) + 1 if older else 1
-    with atomic_writer(folder / f"{serial:08}.zip") as file, zipfile.ZipFile(file, "w") as archive:
+    write_file(folder / f"{serial:08}.zip", header, arrays)
+    for path in older[keep - 1 :]:
+        path.unlink(missing_ok=True)
+
+
+def write_file(path: Path, header: CheckpointHeader, arrays: Mapping[str, Array]) -> None:
+    with atomic_writer(path) as file, zipfile.ZipFile(file, "w") as archive:
         archive.writestr(_HEADER_FILE, json.dumps(asdict(header) | {"arrays": list(arrays)}, indent=1))
         for name, array in arrays.items():
             with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
                 np.save(member, array, allow_pickle=False)
-    for path in older[keep - 1 :]:
-        path.unlink(missing_ok=True)
+
+
+def read_file(path: Path) -> Checkpoint:
+    """Raises `StorageError` if the file is missing or damaged."""
+    try:
+        return _read(path)
+    except NewerFormatError:
+        raise
+    except Exception as error:
+        raise StorageError(f"cannot read {path}: {error}") from error
 
 
 def newest(folder: Path) -> Checkpoint | None:
@@ -72,7 +88,7 @@ def newest(folder: Path) -> Checkpoint | None:
 
     Raises `StorageError` if all of them are damaged.
     """
-    paths = _newest_first(folder)
+    paths = newest_first(folder)
     for skipped, path in enumerate(paths):
         try:
             checkpoint = _read(path)
@@ -105,6 +121,6 @@ def _read(path: Path) -> Checkpoint:
     return Checkpoint(path, schema.read(CheckpointHeader, raw, _HEADER_FILE), arrays)
 
 
-def _newest_first(folder: Path) -> list[Path]:
+def newest_first(folder: Path) -> list[Path]:
     numbered = (path for path in folder.glob("*.zip") if path.stem.isdecimal())
     return sorted(numbered, key=lambda path: int(path.stem), reverse=True)

@@ -20,6 +20,15 @@ class ScoreCounters:
 
 
 @dataclass(frozen=True)
+class LessonChange:
+    """When a lesson began, on both axes of the curves. Any thread may read it."""
+
+    lesson: int
+    steps: int
+    play_hours: float
+
+
+@dataclass(frozen=True)
 class Counters:
     """A snapshot of a run's step counts and scores. Any thread may read it."""
 
@@ -41,6 +50,8 @@ class Counters:
     """How many stored steps have been learned from again, counting each use."""
     play_s: float = 0.0
     """For how long games have played, summed over the games."""
+    lesson: int = 1
+    lesson_changes: tuple[LessonChange, ...] = ()
 
     @property
     def queued(self) -> int:

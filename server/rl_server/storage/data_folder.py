@@ -3,19 +3,21 @@
 import contextlib
 import fcntl
 import hashlib
+import json
 import os
 import re
 import shutil
 import tempfile
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import astuple, dataclass
 from itertools import takewhile
 from pathlib import Path
 from typing import IO
 
 import filelock
 
-from rl_shared.errors import Error, InputError
+from rl_shared import schema
+from rl_shared.errors import Error, InputError, ProtocolError
 from rl_shared.protocol.link import Link
 
 _TEMPORARY_PREFIX = ".draft-"
@@ -47,13 +49,56 @@ class PolicyFiles:
     tensorboard: Path
     started_by: Path
     replay: Path
+    snapshots: Path
+    fork: Path
+    """The snapshot that a fork starts from, until its first client comes."""
+    lineage: Path
 
     @classmethod
     def inside(cls, folder: Path) -> "PolicyFiles":
         names = "latest.onnx", "best.onnx", "demonstrations.sqlite", "journal.sqlite", "checkpoints"
-        return cls(
-            *(folder / name for name in (*names, "curves.sqlite", "tensorboard", "started-by", "replay"))
-        )
+        more = "curves.sqlite", "tensorboard", "started-by", "replay", "snapshots", "fork.zip", "lineage.json"
+        return cls(*(folder / name for name in (*names, *more)))
+
+    @property
+    def folder(self) -> Path:
+        return self.latest.parent
+
+    def origins(self) -> list[str]:
+        """Returns the policy that this one was forked from, after any that that one was forked from."""
+        return self._lineage()[:-1]
+
+    def fork_name(self) -> str:
+        """Returns the name of a fork, which has no checkpoint yet to give it."""
+        if not (names := self._lineage()):
+            raise StorageError(f"{self.lineage} is missing")
+        return names[-1]
+
+    def save_lineage(self, origins: Sequence[str], name: str) -> None:
+        DataFolder(self.folder).write(self.lineage.name, json.dumps([*origins, name]))
+
+    def _lineage(self) -> list[str]:
+        try:
+            names = json.loads(DataFolder(self.folder).read(self.lineage.name) or "[]")
+            return list(schema.read(tuple[str, ...], names, "its contents"))
+        except (ValueError, ProtocolError) as error:
+            raise StorageError(f"{self.lineage} is damaged: {error}") from error
+
+    def erase(self, keep: Collection[Path]) -> None:
+        """Deletes the policy's files, apart from those to `keep`. Files that it did not write stay too.
+
+        The checkpoints go at once and nearly last, so a crash leaves a policy that starts, or none.
+        """
+        last = self.latest, self.checkpoints, self.journal, self.lineage
+        try:
+            for path in (*(each for each in astuple(self) if each not in last), *last):
+                if path not in keep:
+                    for each in (path, path.with_suffix(".old"), path.with_name(f"{path.name}-journal")):
+                        _delete(each)
+            if not any(self.folder.iterdir()):
+                self.folder.rmdir()
+        except OSError as error:
+            raise StorageError(f"cannot delete the files in {self.folder}: {error}") from error
 
     def starter(self) -> str | None:
         """Returns the name of the player who started the policy, if a player did."""
@@ -79,8 +124,8 @@ class DataFolder:
         try:
             make_folder(self.path)
             lock.acquire(blocking=False)
-            for unfinished in self.path.glob(f"policies/**/{_TEMPORARY_PREFIX}*"):
-                unfinished.unlink()
+            for unfinished in list(self.path.glob(f"policies/**/{_TEMPORARY_PREFIX}*")):
+                _delete(unfinished)
         except filelock.Timeout:
             advice = "stop it, or give this one another --data-dir"
             raise InputError(f"another server is using the data folder {self.path}; {advice}") from None
@@ -109,9 +154,16 @@ class DataFolder:
 
         If `other` is given, returns the direct link at that address, which bypasses any router or proxy.
         """
+        return self._addresses()[0] if other is None else self.direct_address().at(other)
+
+    def direct_address(self) -> Link:
+        """Returns the link to the port of the server's last start, without a token."""
+        return self._addresses()[-1]
+
+    def _addresses(self) -> list[Link]:
         if not (lines := self.read("address").split()):
             raise InputError(f"no server has run with the data folder {self.path}; pass its --data-dir")
-        return Link.parse(lines[0]) if other is None else Link.parse(lines[-1]).at(other)
+        return [Link.parse(each) for each in lines]
 
     def policy(self, name: str) -> PolicyFiles:
         """Returns the paths of a policy's files, which need not exist yet."""
@@ -178,6 +230,14 @@ def make_folder(folder: Path) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     for each in missing:
         _sync_folder(each.parent)
+
+
+def _delete(path: Path) -> None:
+    """A folder first gets a temporary name, so that nobody finds half of it."""
+    if path.is_dir() and not path.is_symlink():
+        shutil.rmtree(path.replace(path.with_name(_TEMPORARY_PREFIX + path.name)))
+    else:
+        path.unlink(missing_ok=True)
 
 
 def _sync_folder(folder: Path) -> None:

@@ -79,6 +79,7 @@ class Demonstrations:
         """The steps of each damaged row that sampling has found, by rowid. It is replaced, never changed."""
         self.damaged_files: list[Path] = []
         self._read_error: str | None = None
+        self._is_closed = False
         self._copy_readable_rows()
         if path.exists():
             self._use(self._count)
@@ -129,8 +130,15 @@ class Demonstrations:
             return True
 
         with self._lock:
+            if self._is_closed:
+                raise StorageError("the policy has been reset or deleted")
             if self._use(insert):
                 self.trained_steps_at_newest, self.steps = trained_steps, self.steps + steps
+
+    def close(self) -> None:
+        """Waits for a write that is under way, and refuses later ones."""
+        with self._lock:
+            self._is_closed = True
 
     def sample(self, steps: int, rng: random.Random) -> list[Fragment]:
         """Samples random blocks that total about `steps` steps, or all blocks if there are too few.
@@ -175,7 +183,9 @@ class Demonstrations:
         if database.execute("SELECT 1 FROM spaces WHERE NOT json_valid(description)").fetchone():
             raise DamagedError(f"{self._path} is damaged: its spaces cannot be read")
         if database.execute("SELECT 1 FROM spaces WHERE description != ?", (self._description,)).fetchone():
-            raise InputError(f"{self._path} was recorded with other spaces; move it away")
+            raise InputError(
+                f"{self._path} was recorded with other spaces; move it away, or name another policy"
+            )
         # If the policy's step count has gone back, as on a fresh start, later uploads count as new.
         newest = self.trained_steps_at_newest
         database.execute("UPDATE uploads SET trained_steps = ?1 WHERE trained_steps > ?1", (newest,))

@@ -1,5 +1,6 @@
 """A policy as one standalone ONNX file: the clients' graph, with a replica's weights inside it."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -38,8 +39,12 @@ class SavedPolicy:
 
 
 def write(path: Path, model: Model, replica: Replica, manifest: Manifest) -> None:
-    """Writes the model's graph, with its weight inputs turned into initialisers that hold the replica."""
-    standalone, weights = onnx.load_from_string(decompress(model.graph)), replica.floats()
+    write_atomically(path, serialised(model, replica.floats(), manifest))
+
+
+def serialised(model: Model, weights: Mapping[str, Floats], manifest: Manifest) -> bytes:
+    """Returns the model's graph, with its weight inputs turned into initialisers."""
+    standalone = onnx.load_from_string(decompress(model.graph))
     graph = standalone.graph
     inputs = [port for port in graph.input if port.name not in weights]
     del graph.input[:]
@@ -48,7 +53,8 @@ def write(path: Path, model: Model, replica: Replica, manifest: Manifest) -> Non
     if manifest.critic_only:
         manifest = _drop_critic_fields(graph, manifest)
     onnx.helper.set_model_props(standalone, {KEY: manifest.dumps()})
-    write_atomically(path, standalone.SerializeToString())
+    data: bytes = standalone.SerializeToString()
+    return data
 
 
 def _drop_critic_fields(graph: onnx.GraphProto, manifest: Manifest) -> Manifest:
@@ -87,7 +93,9 @@ def export(folder: DataFolder, name: str | None, output: Path, *, best: bool) ->
         )
     files = folder.policy(name)
     if best and not files.best.exists():
-        raise InputError(f"policy {name!r} has no best version yet; play episodes with training=False")
+        raise InputError(
+            f"policy {name!r} has no best version yet; play episodes with training=False, or with opponents"
+        )
     saved = read(files.best if best else files.latest)
     try:
         output.write_bytes(saved.data)

@@ -1,12 +1,12 @@
 """Loads a policy's checkpoint and journal at startup, and refuses settings that conflict with them."""
 
+import json
 import logging
 from dataclasses import dataclass, replace
 from operator import attrgetter
 
 from rl_server import config
 from rl_server.config.settings import Settings
-from rl_server.storage import checkpoints
 from rl_server.storage.backlog import Backlog, from_arrays
 from rl_server.storage.checkpoints import Checkpoint
 from rl_server.storage.data_folder import PolicyFiles
@@ -21,6 +21,7 @@ _log = logging.getLogger(__name__)
 _RECORDED_PREFIXES = ("algo", "model.", "train.", "replay.", "stream.", "imitation.")
 _FIXED_PREFIXES = ("algo", "model.", "train.normalise_returns", "stream.mode")
 """The stored state is only valid under these settings. Any other setting may change between starts."""
+_LAYER_SETTINGS = "hidden", "memory", "memory_size", "memory_steps", "images", "embeddings", "custom"
 _KEPT_BY_EACH_POLICY = "model.image_size"
 _WHEN_ABSENT = {"model.critic_only": "[]"}
 """What a checkpoint that does not record a setting was trained with."""
@@ -56,15 +57,26 @@ def recorded_settings(settings: Settings) -> dict[str, str]:
     return {key: str(list(value) if type(value) is tuple else value) for key, value in values.items()}
 
 
-def recover(files: PolicyFiles, settings: Settings) -> StoredRun | None:
-    """Returns the stored run, or None if the policy has no checkpoint."""
-    if (checkpoint := checkpoints.newest(files.checkpoints)) is None:
-        return None
+def recover(files: PolicyFiles, checkpoint: Checkpoint, settings: Settings) -> StoredRun:
+    """Returns the stored run, given its newest checkpoint."""
     _check_settings(checkpoint, settings)
+    return StoredRun(checkpoint, stored_spaces(checkpoint, settings), _read_journal(files, checkpoint))
+
+
+def stored_spaces(checkpoint: Checkpoint, settings: Settings) -> Spaces:
+    """Returns them with images at the size that the model sees."""
     header = checkpoint.header
     spaces = Spaces.described(header.observation_space, header.action_space, header.real_time)
-    spaces = images.shrink(spaces, header.image_size, settings.model.images)
-    return StoredRun(checkpoint, spaces, _read_journal(files, checkpoint))
+    return images.shrink(spaces, header.image_size, settings.model.images)
+
+
+def require_same_layers(snapshot: Checkpoint, fork: str, settings: Settings) -> None:
+    """Raises `InputError` unless a fork with these settings can take over the snapshot's weights."""
+    own, stored = recorded_settings(settings), snapshot.header.settings
+    keys = (f"model.{each}" for each in _LAYER_SETTINGS)
+    if key := next((key for key in keys if stored.get(key, own[key]) != own[key]), None):
+        problem = f"{key} is {own[key]} for {fork!r}, but {stored[key]} for {snapshot.header.policy!r}"
+        raise InputError(f"{problem}. A fork may have other spaces, but must have the same layers")
 
 
 def _read_journal(files: PolicyFiles, checkpoint: Checkpoint) -> JournalState | None:
@@ -99,5 +111,6 @@ def _check_settings(checkpoint: Checkpoint, settings: Settings) -> None:
     ]
     if differences:
         problem = f"the settings do not fit policy {checkpoint.header.policy!r} in {settings.data_dir}:"
-        advice = "Set them back, or begin another run with another --data-dir."
+        table = f"[policies.{json.dumps(checkpoint.header.policy, ensure_ascii=False)}]"
+        advice = f"Set them back, for all or under {table}, or begin another run with another --data-dir."
         raise InputError("\n  ".join([problem, *differences]) + f"\n{advice}")

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from rl_shared.protocol import wire
 from rl_shared.protocol.messages import Delta, Holding, Keyframe, Model
-from rl_shared.weights import delta, edits
+from rl_shared.weights import chain, delta, edits
 from rl_shared.weights.replica import Replica
 
 _MAX_DELTAS, _MAX_BYTES = 4096, 16 << 20
@@ -121,6 +121,10 @@ class History:
         newest = self.replica
         return (lambda: newest) if version == self.version else self._from_keyframe(version)
 
+    def newest_chain(self) -> bytes:
+        """Returns the newest version in the form of `weights.chain`, which outlasts this history."""
+        return chain.pack(self._parts(self.version))
+
     def _cheapest_way(
         self, version: int | None, begun: tuple[Keyframe, int] | None
     ) -> tuple[Delta | Keyframe, int]:
@@ -150,14 +154,16 @@ class History:
                 del self._versions[version], self._deltas[version + 1]
         return size
 
-    def _from_keyframe(self, version: int) -> Callable[[], Replica]:
-        specs = self.replica.specs
+    def _parts(self, version: int) -> list[bytes]:
         start = max(
             (each for each in self._keyframes if each.version <= version), key=lambda each: each.version
         )
-        chain = [start.data, *(self._deltas[later + 1].data for later in range(start.version, version))]
+        return [start.data, *(self._deltas[later + 1].data for later in range(start.version, version))]
+
+    def _from_keyframe(self, version: int) -> Callable[[], Replica]:
+        specs, parts = self.replica.specs, self._parts(version)
         return lambda: edits.apply(
-            self.seeded(), (edit for data in chain for edit in delta.decode(data, specs))
+            self.seeded(), (edit for data in parts for edit in delta.decode(data, specs))
         )
 
     def _delta_bytes_since(self, version: int) -> int:

@@ -3,6 +3,7 @@
     parallel/   shares an update between several learner processes, on Ray
     encoder/    turns the new weights into a small delta
     algo/       one PPO or APPO update, one round of replay, and the losses added to them
+    forking/    carries one policy's weights over to a fork with other spaces
     rllib/      the adapter to RLlib's learners
     model/      the actor and the critics
 

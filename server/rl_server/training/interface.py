@@ -4,6 +4,9 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
+from rl_server.storage.checkpoints import Checkpoint
+from rl_server.storage.policy_file import SavedPolicy
+from rl_server.storage.recovery import StoredRun
 from rl_server.stream.history import EncodedVersion
 from rl_server.training.turns import Turns
 from rl_shared.errors import Error
@@ -12,6 +15,9 @@ from rl_shared.protocol.messages import Keyframe, Model
 from rl_shared.rollouts.fragment import Fragment
 from rl_shared.spaces.layout import Spaces
 from rl_shared.weights.replica import Replica
+
+Source = StoredRun | SavedPolicy | Checkpoint | None
+"""What a trainer starts from: its own checkpoint, an exported actor, the snapshot of a fork, or nothing."""
 
 
 class StoppingError(Error):
@@ -41,6 +47,8 @@ class PolicyInfo:
     device: str
     resumed: bool = False
     """Whether a stored stream goes on, so that clients can keep the model that they have."""
+    inheritance: str = ""
+    """What a new fork has kept of its origin, for the log."""
 
     @property
     def step_bytes(self) -> int:
@@ -96,6 +104,8 @@ class TrainerInterface(Protocol):
         budget_bytes: float,
         /,
     ) -> UpdateResult: ...
+
+    def roll_back(self, snapshot: Checkpoint, /) -> UpdateResult: ...
 
     def values(self, fragments: Sequence[Fragment], /) -> list[float]: ...
 

@@ -1,5 +1,6 @@
-"""Loads stored weights into a new learner: an exported actor, or a whole checkpoint."""
+"""Loads stored weights into a new learner: an exported actor, a whole checkpoint, or a snapshot."""
 
+import ast
 import contextlib
 import logging
 import re
@@ -10,11 +11,15 @@ import torch
 from torch import Tensor
 
 from rl_server.config.critic_only import actor_space
-from rl_server.config.settings import FirstImageModelSettings, ModelSettings, Settings
+from rl_server.config.settings import FirstImageModelSettings, Settings
+from rl_server.storage import snapshots
+from rl_server.storage.checkpoints import Checkpoint
 from rl_server.storage.journal import JournalState
 from rl_server.storage.policy_file import SavedPolicy
-from rl_server.storage.recovery import StoredRun
+from rl_server.storage.recovery import StoredRun, stored_spaces
 from rl_server.training.algo.learner import Learner, require_same_shapes
+from rl_server.training.forking.transfer import Transfer
+from rl_server.training.interface import Source
 from rl_server.training.model.bodies import ModelError
 from rl_server.training.model.embeddings import embedded_counts
 from rl_server.training.model.image_layers import is_grid
@@ -29,23 +34,27 @@ _log = logging.getLogger(__name__)
 DEFAULT_IMAGE_SIZE = 84
 
 
-def model_spaces(
-    spaces: Spaces, model: ModelSettings, source: StoredRun | SavedPolicy | None, *, is_custom: bool
-) -> Spaces:
+def model_spaces(spaces: Spaces, settings: Settings, source: Source, *, is_custom: bool) -> Spaces:
     """Shrinks the game's large images. Stored weights keep the size that they were trained at.
 
     A user's module may be written for the game's own frames, so it gets those unless the setting is given.
     """
-    size = model.image_size
-    if source is not None:
-        size = (source.checkpoint.header if isinstance(source, StoredRun) else source.manifest).image_size
-    elif size is None:
+    model, size = settings.model, settings.model.image_size
+    if size is None:
         size = 0 if is_custom else DEFAULT_IMAGE_SIZE
+    if isinstance(source, Checkpoint):
+        # A fork takes its origin's size, unless the origin has no image that this would concern.
+        if source.header.image_size or shrink(stored_spaces(source, settings), size, model.images).image_size:
+            size = source.header.image_size
+    elif source is not None:
+        size = (source.checkpoint.header if isinstance(source, StoredRun) else source.manifest).image_size
     return shrink(spaces, size, model.images)
 
 
-def with_stored_inputs(settings: Settings, source: StoredRun | SavedPolicy | None) -> Settings:
+def with_stored_inputs(settings: Settings, source: Source) -> Settings:
     """Settles how the built-in model reads wide choices and images. Stored weights have the last word."""
+    if isinstance(source, Checkpoint):
+        source = StoredRun(source, stored_spaces(source, settings), None)
     model = settings.model
     pool_grids = settings.train.replay != "off" if model.pool_grids is None else model.pool_grids
     embeddings = model.embeddings
@@ -105,6 +114,29 @@ def load_checkpoint(learner: Learner, stored: StoredRun) -> JournalState | None:
         _log.warning("Policy %r: the model's code has changed, so a new run begins.", header.policy)
         return None
     return journal
+
+
+def load_snapshot(learner: Learner, snapshot: Checkpoint) -> None:
+    """Loads a snapshot's critics, and the actor that games played. The optimisers start afresh."""
+    stored = StoredRun(snapshot, learner.spaces, None)
+    with _naming_file(snapshot.path):
+        learner.restore(section(stored, "learner."))
+    learner.module.inherit(section(stored, snapshots.PUBLISHED), snapshot.header.tally.trained)
+    learner.sync_target_network()
+
+
+def load_fork(learner: Learner, snapshot: Checkpoint) -> str:
+    """Carries a snapshot of a policy with other spaces over. Returns what the actor has kept, for the log."""
+    stored, settings = snapshot.header.settings, learner.settings
+    critic_only = tuple(ast.literal_eval(stored.get("model.critic_only", "[]")))
+    model = settings.model.model_copy(update={"critic_only": critic_only})
+    settings = settings.model_copy(update={"algo": stored["algo"], "model": model})
+    spaces = stored_spaces(snapshot, settings)
+    origin = Learner(spaces, settings, learner.factory, torch.device("cpu"), learner.seed)
+    load_snapshot(origin, snapshot)
+    summary = Transfer(origin.module, spaces, learner.module, learner.spaces).run()
+    learner.module.replay.load_state_dict(origin.module.replay.state_dict())
+    return summary
 
 
 def section(stored: StoredRun, prefix: str) -> dict[str, Tensor]:

@@ -15,6 +15,7 @@ import numpy as np
 import torch
 
 from rl_server.config.settings import Settings
+from rl_server.storage.checkpoints import Checkpoint
 from rl_server.storage.graph_inputs import take_full_size
 from rl_server.storage.policy_file import SavedPolicy
 from rl_server.storage.recovery import StoredRun
@@ -28,7 +29,7 @@ from rl_server.training.algo.update import update
 from rl_server.training.encoder.encoder import Encoder
 from rl_server.training.encoder.first_version import FirstVersion, first_version, resumed_version
 from rl_server.training.encoder.state_sample import StatePool
-from rl_server.training.interface import ImitationBatch, PolicyInfo, StoppingError, UpdateResult
+from rl_server.training.interface import ImitationBatch, PolicyInfo, Source, StoppingError, UpdateResult
 from rl_server.training.model.actor_critic import Actor, DivergedError, check_on_device
 from rl_server.training.model.bodies import ModelError
 from rl_server.training.model.custom import CustomActor, Factory
@@ -59,13 +60,13 @@ class Trainer:
         device: torch.device,
         factory: Factory | None,
         spaces: Spaces,
-        source: StoredRun | SavedPolicy | None = None,
+        source: Source = None,
         steps: int = 0,
         distributed: DistributedLearner | None = None,
     ) -> None:
-        """Starts from nothing, an exported actor or a checkpoint, which has been trained on `steps` steps."""
+        """`steps` is how many the source counts as trained on."""
         settings = restore.with_stored_inputs(settings, source)
-        spaces = restore.model_spaces(spaces, settings.model, source, is_custom=factory is not None)
+        spaces = restore.model_spaces(spaces, settings, source, is_custom=factory is not None)
         if factory is None:
             # The meta device has shapes and no storage, so a huge model is refused without being allocated.
             with torch.device("meta"):
@@ -80,6 +81,7 @@ class Trainer:
         footprint.require_room(self.learner, runs_minibatches=distributed is None)
         if isinstance(source, SavedPolicy):
             restore.load_actor(self.learner, source)
+        inheritance = restore.load_fork(self.learner, source) if isinstance(source, Checkpoint) else ""
         journal = restore.load_checkpoint(self.learner, stored) if stored else None
 
         if journal:
@@ -91,7 +93,14 @@ class Trainer:
             model, first = _begin_stream(self.learner, untrained=source is None)
         parameters = sum(parameter.numel() for parameter in actor.parameters())
         self.policy = PolicyInfo(
-            spaces, model, first.replica, first.keyframe, parameters, str(self.learner.device), bool(journal)
+            spaces,
+            model,
+            first.replica,
+            first.keyframe,
+            parameters,
+            str(actor.device),
+            bool(journal),
+            inheritance,
         )
         self._encoder = Encoder(actor, first, settings.stream.kl_fraction)
         self._state_pool = StatePool(actor, settings.model.memory_steps)
@@ -122,9 +131,8 @@ class Trainer:
         late_steps: int = 0,
     ) -> UpdateResult:
         """Trains on play, demonstrations or both, and encodes a delta. If it raises, nothing has changed."""
-        return self._new_version(
-            partial(self._learn, fragments, imitation, late_steps), fragments, budget_bytes
-        )
+        learn = partial(self._learn, fragments, imitation, late_steps)
+        return self._new_version(partial(self._learn_and_encode, learn, budget_bytes), fragments)
 
     def replay(
         self,
@@ -138,10 +146,18 @@ class Trainer:
         `fragments` are the steps that no update has seen yet. They join the first round.
         """
         before = int(self.learner.module.replay.steps) + sum(each.steps for each in fragments)
-        result = self._new_version(
-            partial(self._replay, fragments, rounds, imitation), fragments, budget_bytes
-        )
+        learn = partial(self._replay, fragments, rounds, imitation)
+        result = self._new_version(partial(self._learn_and_encode, learn, budget_bytes), fragments)
         return dataclasses.replace(result, replayed=int(self.learner.module.replay.steps) - before)
+
+    def roll_back(self, snapshot: Checkpoint) -> UpdateResult:
+        """Makes a version with the snapshot's published weights. If it raises, nothing has changed."""
+
+        def load() -> UpdateResult:
+            restore.load_snapshot(self.learner, snapshot)
+            return UpdateResult(self._encoder.jump_to(self.learner.module.actor.weights()), {})
+
+        return self._new_version(load, ())
 
     def values(self, fragments: Sequence[Fragment]) -> list[float]:
         """Returns the value of each step's observation, by the critic that has been trained last."""
@@ -179,11 +195,11 @@ class Trainer:
             self._before_update = None
 
     @naming_settings()
-    def _new_version(self, learn: _Learn, fragments: Sequence[Fragment], budget_bytes: float) -> UpdateResult:
+    def _new_version(self, make: Callable[[], UpdateResult], fragments: Sequence[Fragment]) -> UpdateResult:
         self._undo()
         self._before_update = self.learner.snapshot()
         try:
-            result = self._learn_and_encode(learn, budget_bytes)
+            result = make()
         except Exception as error:
             self._has_diverged |= isinstance(error, DivergedError)
             release_frames(error)

@@ -5,6 +5,7 @@ its instances.
 """
 
 from dataclasses import dataclass, field
+from typing import Any
 
 from rl_shared.spaces.description import Description
 from rl_shared.spaces.real_time import RealTime
@@ -18,6 +19,16 @@ MAX_HELLO_BYTES = 2 << 20
 MAX_MEMORY = 1 << 18
 """The most float32 elements in a model's memory (its recurrent state)."""
 MAX_PROBE_BYTES = 1 << 20
+MAX_LEAGUE, MAX_LEAGUE_WEIGHTS = 64, 1 << 26
+"""The most past versions in a league, and the most weights in all of them."""
+MAX_PARAMETER = 1 << 53
+"""The largest magnitude of a number among a lesson's parameters."""
+_MAX_POLICY_NAME = 64
+POLICY_NAME_RULE = f"a policy's name must be 1 to {_MAX_POLICY_NAME} printable characters"
+
+
+def is_policy_name(name: str) -> bool:
+    return 0 < len(name) <= _MAX_POLICY_NAME and name.isprintable()
 
 
 @dataclass(frozen=True)
@@ -61,8 +72,8 @@ class Hello:
 
     `receipts`, `detours`, `previews`, `pulses` and `confirmations` opt in to those messages, and `late_steps`
     to sending steps that are no longer fresh. `images` offers to shrink images and to code them lossily, and
-    `agents` to say how many agents the client plays. With `probing` set, the client joins no policy and only
-    measures the link.
+    `agents` to say how many agents the client plays. `league` and `lessons` opt in to self-play and to a
+    curriculum. With `probing` set, the client joins no policy and only measures the link.
     """
 
     protocol: int
@@ -85,6 +96,8 @@ class Hello:
     images: bool = False
     previews: bool = False
     agents: bool = False
+    league: bool = False
+    lessons: bool = False
 
 
 @dataclass(frozen=True)
@@ -110,6 +123,18 @@ class Model:
 
 
 @dataclass(frozen=True)
+class Lesson:
+    """The parameters for episodes from now on. The first is part of `Welcome`, and each change is a message.
+
+    Each of `ranges` has the lowest and highest value, between which every episode draws its own.
+    """
+
+    number: int
+    fixed: dict[str, Any] = field(default_factory=dict)
+    ranges: dict[str, tuple[Any, ...]] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
 class Welcome:
     """The server's answer to an accepted `Hello`. It names the run and its newest version.
 
@@ -128,6 +153,8 @@ class Welcome:
     late_steps: bool = False
     lossy_images: bool = False
     agents: bool = False
+    league: bool = False
+    lesson: Lesson | None = None
 
 
 @dataclass(frozen=True)
@@ -188,7 +215,44 @@ class Grant:
     late: bool = False
 
 
+@dataclass(frozen=True)
+class League:
+    """The past versions that are opponents in self-play, oldest first. Each such message replaces the last.
+
+    `shares` has a byte for each, in proportion to how often it should be chosen if the newest is not. A
+    version is named before the delta that follows it, so a client can keep it without a download.
+    """
+
+    versions: tuple[int, ...]
+    shares: bytes
+    newest_share: float
+
+
+@dataclass(frozen=True)
+class SelfPlay:
+    """The client's word that its game uses opponents. That starts the league, if the run has none.
+
+    It may also ask for the weights of one member, `wanted`, from byte `offset` on.
+    """
+
+    wanted: int | None = None
+    offset: int = 0
+
+
+@dataclass(frozen=True)
+class Opponent:
+    """A chunk of the weights that a `SelfPlay` has asked for, which `weights.chain` describes."""
+
+    version: int
+    checksum: bytes
+    size: int
+    data: bytes
+    offset: int = 0
+
+
 TRAINING, EVALUATION, DEMONSTRATION = "training", "evaluation", "demonstration"
+MATCH = "match"
+"""An outcome of this kind is a result against the past `version`: 1 for a win, 0.5 or 0 as its `total`."""
 MAX_METRICS = MAX_METRIC_NAME = 64
 MAX_TOTAL = 1e100
 """The server accepts an episode's return and metrics only if their magnitudes are below this."""
@@ -204,6 +268,8 @@ class Outcome:
     version: int | None = None
     """The version that an evaluation scores. It is set only if that version played the whole episode."""
     metrics: dict[str, float] = field(default_factory=dict)
+    lesson: int | None = None
+    """The number of the lesson that gave the episode its parameters."""
 
 
 @dataclass(frozen=True)
@@ -300,6 +366,10 @@ Message = (
     | Keyframe
     | Detour
     | Grant
+    | Lesson
+    | League
+    | SelfPlay
+    | Opponent
     | Upload
     | Confirmation
     | Receipt

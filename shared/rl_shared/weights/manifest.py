@@ -39,6 +39,10 @@ class Manifest:
     """The observation space with those fields, if there are any."""
     image_size: int = 0
     """The longer side that the graph shrinks large images to, or 0 if it shrinks none."""
+    rating: float | None = None
+    """Its rating in the league, if that has made it the best."""
+    lesson: int | None = None
+    """The lesson that `evaluation_return` was measured in."""
 
     def training_spaces(self) -> Spaces:
         """Returns the spaces that clients joined the policy with."""

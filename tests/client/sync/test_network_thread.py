@@ -95,7 +95,7 @@ def test_a_client_leaves_the_games_signal_wakeups_alone(dead_link, cache, stack)
 
 
 def test_open_episodes_have_a_limit_and_ended_ones_do_not_count(join, monkeypatch):
-    monkeypatch.setattr("rl_client.client.MAX_OPEN_EPISODES", 3)
+    monkeypatch.setattr("rl_client.episodes.MAX_OPEN_EPISODES", 3)
     client = join()
     episodes = [client.episode() for _ in range(3)]
     with pytest.raises(InputError, match="3 episodes are open"):

@@ -23,7 +23,7 @@ def test_counts_add_up_the_queue_is_bounded_and_lag_is_held(events, max_lag):
                 assert max(inbox.lags) <= max_lag
         elif event == "teach":
             if not inbox.training:
-                inbox.take_for_warm_start()
+                inbox.take_none()
         elif isinstance(event, str):
             if inbox.training:
                 inbox.finish(succeeded=event == "succeed")

@@ -30,7 +30,7 @@ class Stored:
 
     def __init__(self, folder, *assignments, spaces=DISCRETE, factory=None, device=CPU):
         chosen = settings(f"data_dir={folder}", "train.batch_size=24", "train.lr=0.01", *assignments)
-        run_factory = RunFactory(lambda *rest: Trainer(chosen, device, factory, *rest), chosen)
+        run_factory = RunFactory(lambda own, *rest: Trainer(own, device, factory, *rest), chosen)
         (prepared,) = run_factory.resume_all() or [run_factory.create("default", spaces, None)]
         self.run, self.trainer, self.checkpointer, self.files, *_ = prepared
 

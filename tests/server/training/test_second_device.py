@@ -237,3 +237,18 @@ def test_a_run_restarts_on_either_device_and_its_export_starts_another(gpu, join
     (exported,) = tmp_path.rglob("latest.onnx")
     assert ExportedPolicy(exported).episode().act(np.zeros(4)) in DISCRETE.action
     train_on([gpu, gpu], f"data_dir={tmp_path / 'second'}", "algo=ppo", f"start_from={exported}")
+
+
+def test_a_policy_is_rolled_back_forked_and_reset(gpu, join, monkeypatch):
+    monkeypatch.setattr(devices, "choose_device", lambda _: devices.Choice(gpu, "the test chose it"))
+    wider = Spaces(Tuple([DISCRETE.observation, Discrete(2000), Discrete(3)]), Discrete(4))
+    with Server("train.batch_size=10", "train.epochs=1") as server, join(server) as client:
+        trains_further(client)
+        version = server.post("/api/policies/rollback?policy=default&confirm=default&to=1")["version"]
+        np.testing.assert_equal(server.export(f"version={version}")[1], server.export("version=1")[1])
+        server.post("/api/policies/fork?policy=default&name=fork")
+        server.post("/api/policies/reset?policy=default&confirm=default")
+        trains_further(join(server, wider, policy="fork"))
+        assert [(x["device"], x["error"]) for x in map(server.policy, ("default", "fork"))] == [
+            (str(gpu), None)
+        ] * 2

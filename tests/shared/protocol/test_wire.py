@@ -45,6 +45,10 @@ MESSAGES = {
     m.Welcome: st.builds(
         m.Welcome, protocol, blob, count, count, number, st.none() | model, number, number, st.booleans()
     ),
+    m.Lesson: st.builds(m.Lesson, count, description, st.dictionaries(st.text(), tuples(number))),
+    m.League: st.builds(m.League, tuples(count), blob, number),
+    m.SelfPlay: st.builds(m.SelfPlay, st.none() | count, count),
+    m.Opponent: st.builds(m.Opponent, count, blob, count, blob, count),
     m.Delta: st.builds(m.Delta, count, blob, blob),
     m.Keyframe: st.builds(m.Keyframe, count, blob, count, blob, count),
     m.Detour: st.builds(m.Detour, count, blob, blob, st.booleans()),

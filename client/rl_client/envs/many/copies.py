@@ -6,7 +6,7 @@ from itertools import islice
 from typing import Any
 
 from rl_client.envs.adapter import Env
-from rl_client.envs.many.events import ONLY_AGENT, Event, Game, Kind, ending
+from rl_client.envs.many.events import ONLY_AGENT, Event, Game, Kind, Options, ending
 from rl_shared.spaces.description import MASK_KEY
 from rl_shared.spaces.layout import Spaces
 
@@ -22,8 +22,9 @@ class SingleAgentGame:
     def spaces(self, agent: Hashable) -> Spaces:
         return Spaces(self._env.observation_space, self._env.action_space)
 
-    def reset(self, seed: int | None) -> list[Event]:
-        observation, info = self._env.reset(seed=seed)
+    def reset(self, seed: int | None, options: Options) -> list[Event]:
+        self._options = options
+        observation, info = self._env.reset(seed=seed, options=options([self._number]))
         return [Event(Kind.ACTS, self._number, ONLY_AGENT, 0.0, observation, info.get(MASK_KEY))]
 
     def step(self, actions: Sequence[Any]) -> list[Event]:
@@ -31,7 +32,7 @@ class SingleAgentGame:
         if not (terminated or truncated):
             return [Event(Kind.ACTS, self._number, ONLY_AGENT, reward, observation, info.get(MASK_KEY))]
         last = ending(self._number, ONLY_AGENT, terminated, reward, observation, info)
-        return [last, Event(Kind.GAME_OVER, self._number), *self.reset(None)]
+        return [last, Event(Kind.GAME_OVER, self._number), *self.reset(None, self._options)]
 
     def close(self) -> None:
         self._env.close()
@@ -48,9 +49,9 @@ class Copies:
     def spaces(self, agent: Hashable) -> Spaces:
         return self._games[0].spaces(agent)
 
-    def reset(self, seed: int | None) -> list[Event]:
+    def reset(self, seed: int | None, options: Options) -> list[Event]:
         return self._joined(
-            [game.reset(None if seed is None else seed + i) for i, game in enumerate(self._games)]
+            [game.reset(None if seed is None else seed + i, options) for i, game in enumerate(self._games)]
         )
 
     def step(self, actions: Sequence[Any]) -> list[Event]:

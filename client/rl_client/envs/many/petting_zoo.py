@@ -3,7 +3,7 @@
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
-from rl_client.envs.many.events import Event, Kind, ending
+from rl_client.envs.many.events import Event, Kind, Options, ending
 from rl_client.envs.viewer import Viewer
 from rl_shared.errors import InputError
 from rl_shared.spaces.description import MASK_KEY
@@ -24,6 +24,10 @@ class _PettingZooGame:
         self._viewer.close()
         self._env.close()
 
+    def _reset(self, seed: int | None, options: Options) -> Any:
+        self._options, given = options, options([self._number])
+        return self._env.reset(seed=seed, **({"options": given} if given else {}))
+
     def _turn(self, agent: Hashable, reward: object, observation: object, info: object) -> Event:
         mask = info.get(MASK_KEY) if isinstance(info, Mapping) else None
         return Event(Kind.ACTS, self._number, agent, reward, observation, mask)
@@ -40,8 +44,8 @@ class TurnBasedGame(_PettingZooGame):
     agent's move has caused, such as a defeat, goes to the agent's own last action.
     """
 
-    def reset(self, seed: int | None) -> list[Event]:
-        self._env.reset(seed=seed)
+    def reset(self, seed: int | None, options: Options) -> list[Event]:
+        self._reset(seed, options)
         self._viewer.show()
         return _required(self._events_until_a_turn())
 
@@ -49,7 +53,7 @@ class TurnBasedGame(_PettingZooGame):
         self._env.step(actions[0])
         self._viewer.show()
         events = self._events_until_a_turn()
-        return events if _has_turn(events) else [*events, self._game_over(), *self.reset(None)]
+        return events if _has_turn(events) else [*events, self._game_over(), *self.reset(None, self._options)]
 
     def _events_until_a_turn(self) -> list[Event]:
         """Lets the agents that have finished leave, which each does with a step of None."""
@@ -69,8 +73,8 @@ class ParallelGame(_PettingZooGame):
     _playing: list[Hashable]
     _acting: list[Hashable]
 
-    def reset(self, seed: int | None) -> list[Event]:
-        observations, infos = _dicts(self._env.reset(seed=seed), "reset", "observations, infos")
+    def reset(self, seed: int | None, options: Options) -> list[Event]:
+        observations, infos = _dicts(self._reset(seed, options), "reset", "observations, infos")
         self._viewer.show()
         self._playing = []
         return _required(self._events(observations, {}, {}, {}, infos))
@@ -81,7 +85,7 @@ class ParallelGame(_PettingZooGame):
         events = self._events(
             *_dicts(result, "step", "observations, rewards, terminations, truncations, infos")
         )
-        return events if self._playing else [*events, self._game_over(), *self.reset(None)]
+        return events if self._playing else [*events, self._game_over(), *self.reset(None, self._options)]
 
     def _events(self, *by_agent: Mapping[Hashable, Any]) -> list[Event]:
         observations, rewards, terminations, truncations, infos = by_agent

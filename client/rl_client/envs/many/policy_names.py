@@ -58,12 +58,13 @@ class PolicyNames:
         """`leaders` has the first agent of each group."""
         if len(leaders) == 1 or not self._makes_up_names:
             return self._default
-        stems = [_stem(each) for each in leaders]
-        name = _stem(agent) if stems.count(_stem(agent)) == 1 else str(agent)
+        stems = [stem(each) for each in leaders]
+        name = stem(agent) if stems.count(stem(agent)) == 1 else str(agent)
         return name if self._default == DEFAULT_POLICY else f"{self._default}-{name}"
 
 
-def _stem(agent: Hashable) -> str:
+def stem(agent: Hashable) -> str:
+    """Returns an agent's name without a number at its end."""
     return re.sub(r"[-_ ]*\d+$", "", str(agent)) or str(agent)
 
 

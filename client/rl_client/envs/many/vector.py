@@ -16,9 +16,10 @@ from gymnasium.vector.utils import concatenate, create_empty_array
 from rl_client.acting.batches import rows
 from rl_client.acting.invalid import InvalidValues
 from rl_client.acting.masks import Masks
-from rl_client.envs.many.events import ONLY_AGENT, Event, Kind, ending
+from rl_client.envs.many.events import ONLY_AGENT, Event, Kind, Options, ending
 from rl_client.envs.mask_sources import warn_of_hidden_mask
 from rl_client.envs.viewer import Viewer
+from rl_shared.errors import InputError
 from rl_shared.spaces.description import MASK_KEY
 from rl_shared.spaces.layout import Spaces
 
@@ -47,8 +48,9 @@ class VectorGame:
     def spaces(self, agent: Hashable) -> Spaces:
         return self._spaces
 
-    def reset(self, seed: int | None) -> list[Event]:
-        observations, info = self._env.reset(seed=seed)
+    def reset(self, seed: int | None, options: Options) -> list[Event]:
+        self._options, given = options, self._checked(options(range(self._count)))
+        observations, info = self._env.reset(seed=seed, **({"options": given} if given else {}))
         self._viewer.show()
         self._acting = list(range(self._count))
         return self._turns(observations, [0.0] * self._count, [info] * self._count)
@@ -75,19 +77,28 @@ class VectorGame:
             )
             rewards[i] = 0.0
 
-        if self._mode == "Disabled" and finished:
-            observations, first_info = self._env.reset(options={"reset_mask": is_over})
+        # A vector environment's own resets take no options, so with a lesson this does them instead.
+        given = self._checked(self._options(finished)) if finished else None
+        if is_reset := bool(finished and (given or self._mode == "Disabled")):
+            observations, first_info = self._env.reset(options=(given or {}) | {"reset_mask": is_over})
             infos = [first_info if over else info for over in is_over]
             if is_over[0]:
                 self._viewer.show()
-        self._acting = (
-            np.flatnonzero(~is_over).tolist() if self._mode == "NextStep" else list(range(self._count))
-        )
+        sits_out = self._mode == "NextStep" and not is_reset
+        self._acting = np.flatnonzero(~is_over).tolist() if sits_out else list(range(self._count))
         return events + self._turns(observations, rewards, infos)
 
     def close(self) -> None:
         self._viewer.close()
         self._env.close()
+
+    def _checked(self, options: dict[str, Any] | None) -> dict[str, Any] | None:
+        inner = self._env.unwrapped
+        is_standard = isinstance(inner, gymnasium.vector.SyncVectorEnv | gymnasium.vector.AsyncVectorEnv)
+        if options and not (self._mode == "Disabled" or (is_standard and hasattr(inner, "autoreset_mode"))):
+            problem = "the server has lessons, but this vector environment cannot reset one game at a time"
+            raise InputError(f"{problem}. Name a single game, and pass --num-envs N")
+        return options
 
     def _show(self, is_over: bool) -> None:
         if is_over and self._mode == "SameStep":  # The screen already shows the next episode.

@@ -53,7 +53,7 @@ class RemoteEnv(Env):
         return spaces
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> Any:
-        return self._call("reset", seed)
+        return self._call("reset", (seed, options))
 
     def step(self, action: Any) -> Any:
         return self._call("step", action)

@@ -76,8 +76,8 @@ def _reply(pipe: Any, reply: object) -> None:
         pipe.send(reply)
 
 
-def _reset(env: Env, seed: int | None, invalid: InvalidValues) -> tuple[object, ...]:
-    observation, info = env.reset(seed=seed)
+def _reset(env: Env, arguments: tuple[int | None, Any], invalid: InvalidValues) -> tuple[object, ...]:
+    observation, info = env.reset(seed=arguments[0], options=arguments[1])
     return _plain_observation(env.observation_space, observation, invalid), info
 
 

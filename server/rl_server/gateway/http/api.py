@@ -1,17 +1,21 @@
 """The admin's routes. Each is async, so that FastAPI runs it on the event loop, which owns the state."""
 
 import asyncio
+from dataclasses import asdict
 from typing import Annotated, Any
 
 from fastapi import APIRouter, Depends, HTTPException, Query, Request, Response
 from prometheus_client import CONTENT_TYPE_LATEST
 
-from rl_server.gateway.http import episode_api, prometheus, schemas
+from rl_server.gateway.http import episode_api, policy_api, prometheus, schemas
 from rl_server.gateway.http.admin_guard import AdminGuard
 from rl_server.gateway.http.paced import paced_response
 from rl_server.gateway.state import AppState
+from rl_server.runs import management
 from rl_server.runs.active_run import ActiveRun
-from rl_server.status import Limits, LostClient, Status
+from rl_server.runs.past_versions import NoSuchVersionError
+from rl_server.status import League, Lesson, Limits, LostClient, Status
+from rl_shared.errors import InputError
 from rl_shared.protocol.messages import DEFAULT_POLICY
 
 _BINARY = "application/octet-stream"
@@ -27,9 +31,10 @@ def routes(state: AppState) -> APIRouter:
     async def named(
         policy: Annotated[str, Query(description="The policy's name.")] = DEFAULT_POLICY,
     ) -> ActiveRun:
-        if policy not in state.manager.runs:
-            raise HTTPException(404, f"there is no policy {policy!r}; /api/status lists them")
-        return state.manager.runs[policy]
+        try:
+            return management.find(state.manager, policy)
+        except management.NoSuchPolicyError as error:
+            raise HTTPException(404, str(error)) from None
 
     Named = Annotated[ActiveRun, Depends(named)]
 
@@ -47,7 +52,23 @@ def routes(state: AppState) -> APIRouter:
     ) -> schemas.History:
         """A policy's figures over its whole run, in at most 256 points."""
         steps, series = await asyncio.to_thread(active.metrics_logger.curves.read, since)
-        return schemas.History(steps=steps, series=series)
+        lessons = [schemas.LessonStart(**asdict(each)) for each in active.run.curriculum.changes]
+        return schemas.History(steps=steps, series=series, lessons=lessons)
+
+    @router.get("/api/league")
+    async def league(active: Named) -> League:
+        """The past versions that a policy meets in self-play, and their ratings."""
+        return active.run.league.status()
+
+    @router.patch("/api/lesson")
+    async def change_lesson(active: Named, wanted: schemas.NewLesson) -> Lesson | None:
+        """Moves a policy's games to another lesson of its curriculum."""
+        try:
+            active.run.begin_lesson(wanted.number)
+        except InputError as error:
+            raise HTTPException(422, str(error)) from None
+        active.notify_if_news()
+        return active.run.curriculum.status()
 
     @router.patch("/api/limits")
     async def change_limits(wanted: schemas.NewLimits) -> Limits:
@@ -91,19 +112,30 @@ def routes(state: AppState) -> APIRouter:
     async def export(
         request: Request,
         active: Named,
-        best: Annotated[bool, Query(description="The best evaluated version.")] = False,
+        best: Annotated[bool, Query(description="The best rated or evaluated version.")] = False,
+        version: Annotated[int | None, Query(ge=0, description="One that /api/policies lists.")] = None,
     ) -> Response:
         """A policy as one ONNX file. It is sent under the caps, after the games' deltas."""
+        if best and version is not None:
+            raise HTTPException(422, "ask for either best or a version")
         try:
-            data = await asyncio.to_thread((active.files.best if best else active.files.latest).read_bytes)
+            if version is None:
+                data = await asyncio.to_thread(
+                    (active.files.best if best else active.files.latest).read_bytes
+                )
+            else:
+                data = await active.versions.export(version)
+        except NoSuchVersionError as error:
+            raise HTTPException(404, str(error)) from None
         except FileNotFoundError:
             why = "no version has been evaluated" if best else "the policy is not on disk"
             raise HTTPException(404, f"{why} yet") from None
-        name = active.files.latest.parent.name + ("-best" if best else "")
+        name = active.files.folder.name + ("-best" if best else "" if version is None else f"-{version}")
         headers = {"Content-Disposition": f'attachment; filename="{name}.onnx"'}
         return paced_response(state, request, data, _BINARY, headers)
 
     episode_api.add_routes(router, state, named)
+    policy_api.add_routes(router, state)
 
     @router.get("/metrics", response_class=Response, responses={200: {"content": {"text/plain": {}}}})
     async def prometheus_metrics() -> Response:

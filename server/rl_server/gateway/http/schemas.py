@@ -8,7 +8,7 @@ from typing import Annotated
 from pydantic import BeforeValidator, WithJsonSchema
 
 from rl_server.config.settings import Rate
-from rl_server.status import Schema
+from rl_server.status import Best, Schema
 
 
 def _none_as_null(value: object) -> object:
@@ -18,6 +18,14 @@ def _none_as_null(value: object) -> object:
 _Cap = Annotated[Annotated[Rate, WithJsonSchema({"type": "string"})] | None, BeforeValidator(_none_as_null)]
 
 
+class LessonStart(Schema):
+    """When a lesson began."""
+
+    lesson: int
+    steps: int
+    play_hours: float
+
+
 class History(Schema):
     """A policy's curves."""
 
@@ -25,6 +33,8 @@ class History(Schema):
     """The steps trained at each point."""
     series: dict[str, list[float | None]]
     """The values at those points, by their keys in the status, such as `return_mean` and `metrics/won`."""
+    lessons: list[LessonStart]
+    """Each change of lesson in the whole run."""
 
 
 class NewLimits(Schema):
@@ -45,6 +55,40 @@ class Saved(Schema):
 
     version: int
     """The version that it holds."""
+
+
+class Listed(Schema):
+    """A policy, with the versions that it can be rolled back to, forked from or exported at."""
+
+    name: str
+    state: str
+    clients: int
+    version: int | None = None
+    """Null for a fork that waits for its first client."""
+    steps_trained: int = 0
+    return_mean: float | None = None
+    best: Best | None = None
+    demonstration_steps: int = 0
+    oldest_recent_version: int | None = None
+    """Every version from this one to the newest is kept."""
+    older_versions: tuple[int, ...] = ()
+    """The earlier ones that are kept too."""
+
+
+class Done(Schema):
+    """A change to a policy that has been made."""
+
+    detail: str
+    """What has happened, for people."""
+    version: int | None = None
+    """After a rollback, the new version. For a fork, the version that it starts from."""
+
+
+class NewLesson(Schema):
+    """The lesson for a policy's games to go to."""
+
+    number: int
+    """From 1."""
 
 
 class Cleared(Schema):

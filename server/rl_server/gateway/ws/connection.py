@@ -78,6 +78,8 @@ class Connection:
         self._bytes_sent = self._bytes_received = 0
         self._why_lost: str | None = None
         """How the connection ended, unless the client closed it."""
+        self._was_dismissed = False
+        """Whether it ended because the admin reset or deleted its policy."""
 
     async def serve(self) -> None:
         """Returns when the connection has ended."""
@@ -133,6 +135,7 @@ class Connection:
         return hello
 
     async def _play(self, hello: Hello) -> None:
+        self._app.auth.require_policy(hello.token.encode(), hello.policy)
         player = self._app.auth.player(hello.token.encode())
         clients, active = self._app.clients, await self._app.manager.run_for(hello, player)
         self._health = active.run.health
@@ -152,12 +155,14 @@ class Connection:
         _log.info("%r joined policy %r", session.name, active.run.name)
         try:
             await _first_of(
-                self._receive(session),
+                active.refuse_when_stopped(),
+                self._receive(session, active),
                 self._process_uploads(session, active),
                 self._send(session),
                 self._replaced.wait(),
             )
         finally:
+            self._was_dismissed = active.refusal is not None
             active.subscribers.remove(self._may_send)
             active.run.stats.detector.clients.remove(self._monitor)
             session.close(replaced=self._replaced.is_set())
@@ -166,12 +171,13 @@ class Connection:
                 _log.info("%r left", session.name)
 
     def _list_if_lost(self) -> None:
-        if self._why_lost and self._state is State.PLAYING and self._session.client not in self._app.clients:
+        is_gone = self._state is State.PLAYING and self._session.client not in self._app.clients
+        if is_gone and self._why_lost and not self._was_dismissed:
             who = self.status().model_dump(include={"id", "name", "address", "policy"})
             lost = status.LostClient(**who, lost_at=int(time.time()), explanation=self._why_lost)
             self._app.lost_clients.listed.append(lost)
 
-    async def _receive(self, session: Session) -> None:
+    async def _receive(self, session: Session, active: ActiveRun) -> None:
         """Reads on while earlier uploads wait for a worker thread.
 
         Otherwise a slow disk would hold back the client's receipts, and what a closing game had sent would be
@@ -187,6 +193,7 @@ class Connection:
                     session.receive(message)
                     self._uplink.asked_bps = session.max_download_bps
                     self._may_send.set()
+                    active.notify_if_news()
                 if self._bytes_received > next_pause:
                     await self._wait_for_uploads()
                     next_pause = self._bytes_received + _READ_AHEAD_BYTES
@@ -241,12 +248,14 @@ class Connection:
             probe = await self._read()
 
     async def _watch(self, hello: Hello) -> None:
-        """Raises when the client's token is revoked, or its link is dead."""
+        """Raises when the client's token is revoked or limited, or its link is dead."""
         idle = keepalive.IdleCounter()
         while True:
             await asyncio.sleep(keepalive.TICK_S)
             if not self._app.auth.may_play(hello.token.encode()):
                 raise RefusedError("token", "the token has been revoked")
+            if not hello.probing:
+                self._app.auth.require_policy(hello.token.encode(), hello.policy)
             if self._state is not State.PLAYING:
                 if self._socket.fileno() < 0:  # While a policy is built, no read would notice the close.
                     raise WebSocketDisconnect

@@ -5,9 +5,11 @@ matters most at that moment. So a slow client costs no memory, and is never sent
 """
 
 import enum
+import shlex
 from dataclasses import replace
 
 from rl_server import status
+from rl_server.gateway.ws.league_sender import LeagueSender
 from rl_server.gateway.ws.upload_job import UploadJob
 from rl_server.gateway.ws.upload_receiver import UploadReceiver
 from rl_server.gateway.ws.weight_sender import DetourJob, WeightSender
@@ -22,7 +24,9 @@ from rl_shared.protocol.messages import (
     Keyframe,
     Limit,
     Message,
+    Opponent,
     Receipt,
+    SelfPlay,
     Upload,
     Welcome,
 )
@@ -85,6 +89,8 @@ class Session:
             takes_late=self._welcome.late_steps,
         )
         self._version_at_hello = self.weights.version
+        self._league = LeagueSender(run.league) if hello.league else None
+        self._takes_lessons, self._lesson = hello.lessons, self._welcome.lesson
 
     def receive(self, message: Message) -> UploadJob | None:
         """Handles a message. For a new upload it returns a job, whose result goes to `uploads.finish`."""
@@ -96,6 +102,9 @@ class Session:
                     self.weights.note_arrival(at_ms / 1000)
             case Limit():
                 self.max_download_bps = message.max_download_bps
+            case SelfPlay() if self._league is not None:
+                self._run.league.start(self._run.intake.inbox.trained)
+                self._league.receive(message)
             case _:
                 raise ProtocolError(f"unexpected {type(message).__name__.lower()} message")
         return None
@@ -109,6 +118,11 @@ class Session:
             return None
         if self.uploads.confirmations:
             return self.uploads.confirmations.popleft()
+        if self._takes_lessons and self._run.curriculum.message != self._lesson:
+            self._lesson = self._run.curriculum.message
+            return self._lesson
+        if self._league is not None and (roster := self._league.next_roster()):
+            return roster
         has_weights = self.weights.has_message
         if not (has_weights and self._turn is Turn.WEIGHTS) and (
             grant := self.uploads.next_grant(has_newest_version=self.weights.is_up_to_date)
@@ -116,11 +130,15 @@ class Session:
             self._turn = Turn.WEIGHTS if has_weights else Turn.GRANT
             return grant
         self._turn = Turn.GRANT
-        return self.weights.next_message() if has_weights else None
+        if has_weights:
+            return self.weights.next_message()
+        # A past version takes the link only while it is idle, so that it delays a delta by one chunk at most.
+        is_idle = self.weights.is_up_to_date and not self.meter.in_flight_bytes
+        return self._league.next_chunk() if self._league is not None and is_idle else None
 
     def before_write(self, message: Message, size: int, now: float, cap_bps: int | None = None) -> None:
         self.meter.cap_bps = cap_bps
-        self.meter.sent(now, size if isinstance(message, Delta | Keyframe | Detour) else 0)
+        self.meter.sent(now, size if isinstance(message, Delta | Keyframe | Detour | Opponent) else 0)
 
     def after_write(self, now: float) -> None:
         if not self._sends_receipts:  # Without receipts, only the delay that the caps add can be measured.
@@ -128,7 +146,7 @@ class Session:
 
     def is_catching_up(self, message: Message) -> bool:
         """Whether this message is older weights, which get a lower priority on the uplink."""
-        return isinstance(message, Keyframe) or (
+        return isinstance(message, Keyframe | Opponent) or (
             isinstance(message, Delta) and message.version < self._run.stream.version
         )
 
@@ -179,6 +197,8 @@ def _welcome(run: Run, hello: Hello, other_clients: int, *, with_model: bool) ->
         late_steps=hello.late_steps and run.replay is not None,
         lossy_images=hello.images and sees_pictures,
         agents=hello.agents and run.intake.inbox.can_grow,
+        league=hello.league,
+        lesson=run.curriculum.message if hello.lessons else None,
     )
 
 
@@ -191,7 +211,12 @@ def _check_spaces(hello: Hello, run: Run) -> None:
         return
     if difference and asked.is_met_by(stored) and stored.is_met_by(asked):
         problem = "{} is {!s} on this client, but {!s} on the server".format(*difference)
-        advice = f"Policy {run.name!r} belongs to another game; name a new policy, or use another --data-dir"
-        raise RefusedError("spaces", f"{problem}. {advice}")
+        advice = f"Policy {run.name!r} belongs to another game; name a new policy"
+        raise RefusedError("spaces", f"{problem}. {advice}. {_fork_advice(run)}")
     problem = f"this client has {asked}, but policy {run.name!r} has {stored}"
-    raise RefusedError("spaces", f"{problem}. Pass the same, or name a new policy")
+    raise RefusedError("spaces", f"{problem}. Pass the same, or name a new policy. {_fork_advice(run)}")
+
+
+def _fork_advice(run: Run) -> str:
+    command = f"rl-server policies fork {shlex.quote(run.name)} NEW"
+    return f"To keep what it has learned, run `{command}` on the server first, and join NEW"

@@ -122,7 +122,7 @@ class UploadReceiver:
         if result.played and not upload.late:
             self.frame_quality = result.played[0].fragment.quality
         for outcome in upload.outcomes:
-            self._run.stats.add_outcome(outcome, self._run.stream.version)
+            self._run.add_outcome(outcome)
 
         self.last_upload = Upload(upload.sequence, upload.version, capped=upload.capped)
         if upload.skipped:

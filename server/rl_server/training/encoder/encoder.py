@@ -25,11 +25,11 @@ import torch
 from rl_server.stream.history import DetourEncoder, EncodedVersion
 from rl_server.training.encoder import keyframes
 from rl_server.training.encoder.coder import DeltaCoder, Target, Weights
-from rl_server.training.encoder.first_version import FirstVersion, as_tensors
+from rl_server.training.encoder.first_version import FirstVersion, as_tensors, as_words
 from rl_server.training.encoder.rate_control import RateControl, fit_to_budget
 from rl_server.training.encoder.state_sample import StateSample
 from rl_server.training.model.actor_critic import Actor, DivergedError
-from rl_shared.weights import edits
+from rl_shared.weights import delta, edits
 from rl_shared.weights.replica import Replica
 
 
@@ -101,6 +101,20 @@ class Encoder:
         detour: DetourEncoder = partial(self._encode_detour, target, rate.damping, rate.step_size)
         encoded = EncodedVersion(chosen.data, chosen.replica, keyframe, detour if target.fisher else None)
         return encoded, Divergences(update_kl, replica_kl, chosen.kl)
+
+    def jump_to(self, weights: Weights) -> EncodedVersion:
+        """Encodes exactly these weights, however far they are from the replica.
+
+        That costs some three bytes a weight. So the next version gets a keyframe of the usual size.
+        """
+        specs = self.replica.specs
+        replica = Replica(specs, tuple(as_words(weights[spec.name], spec) for spec in specs))
+        previous = {name: tensor.detach().clone() for name, tensor in weights.items()}
+        data = delta.encode(edits.between(self.replica, replica), specs)
+        keyframe, self._keyframer.due = self._keyframer.make(replica, (), ()), True
+        self.replica, self._previous, self._before_previous = replica, previous, None
+        self._rate.restore(self._rate.state(), evaluate_last_delta=False)
+        return EncodedVersion(data, replica, keyframe)
 
     def state(self) -> Weights:
         """Returns the tensors that a checkpoint stores for the encoder."""

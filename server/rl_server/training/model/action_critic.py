@@ -19,7 +19,7 @@ from rl_server.training.model.custom import CustomActor, CustomCritic
 from rl_server.training.model.preprocessor import Preprocessed
 from rl_shared.spaces.layout import UNBOUNDED, ActionLayout
 
-_POWERS, _LINEAR_RANGE = 3, 4.0
+POWERS, _LINEAR_RANGE = 3, 4.0
 _ADVANTAGE_GAIN = 0.25
 """One action changes the return far less than states differ, so its coefficients need finer steps."""
 _SCALE_RATE = 0.05
@@ -47,7 +47,7 @@ class ActionCritic(nn.Module):
     def __init__(self, actions: ActionLayout, actor: Actor, critic: Critic, settings: ModelSettings) -> None:
         super().__init__()
         self._branches, self._choices = actions.branches, actions.choices
-        self.size = 1 + actions.choices + _POWERS * actions.numbers
+        self.size = 1 + actions.choices + POWERS * actions.numbers
         """The coefficients of one state: its value, then the choices', then the powers'."""
         # A user's modules know the game's structure, so Q has its own copies of them.
         own_actor = actor.network.body if isinstance(actor.network.body, CustomActor) else None

@@ -65,6 +65,7 @@ class BuiltIn(nn.Module):
         hidden, counts = settings.hidden, layout.counts
         stacks = [image_layers(image.shape, settings) for image in layout.images]
         self.convolutions = nn.ModuleList(stack for stack, _ in stacks)
+        self.image_widths = [width for _, width in stacks]
         vocabularies = embedded_counts(counts) if settings.embeddings else []
         if len(vocabularies) > _MAX_VOCABULARIES:
             raise ModelError(
@@ -77,7 +78,7 @@ class BuiltIn(nn.Module):
         self.register_buffer("one_hot", torch.from_numpy(one_hot), persistent=False)
         self.register_buffer("offsets", torch.from_numpy(counts.cumsum() - counts), persistent=False)
 
-        widths = [*(size for _, size in stacks), *(each.width for each in embeddings)]
+        widths = [*self.image_widths, *(each.width for each in embeddings)]
         inputs = layout.number_count + sum(widths) + extra
         fan_in = inputs + len(counts)
         self.first = dense(inputs, hidden[0], (inputs / fan_in) ** 0.5) if inputs else None
@@ -94,6 +95,10 @@ class BuiltIn(nn.Module):
         if stacks and (layout.numbers or layout.choices) and not settings.has_first_image_layers:
             self.fields = BuiltIn(layout._replace(images=[]), settings, layer_norm=layer_norm)
         self.width = hidden[-1] * (1 if self.fields is None else 2)
+
+    @property
+    def embedded(self) -> list[Embedding]:
+        return [each for each in self.embeddings if isinstance(each, Embedding)]
 
     def forward(self, inputs: Preprocessed, *extra: Tensor) -> BodyOutput:
         terms = []

@@ -13,7 +13,7 @@ _LARGE_IMAGE_SIDE = 48
 _MAX_CELLS = 100
 """Feature maps are halved down to this many cells, so the model's size hardly depends on the image's."""
 _MAX_GRID_CELLS = 256
-_PATTERNS, _POOLED = 16, 32
+_PATTERNS, POOLED = 16, 32
 _COORDINATE_RANGE, _FIRST_SLOPE = 0.45, 0.33
 _CELL_GAIN = 0.1
 
@@ -26,7 +26,7 @@ def is_grid(shape: tuple[int, int, int]) -> bool:
 def image_layers(shape: tuple[int, int, int], settings: ModelSettings) -> tuple[nn.Module, int]:
     """Returns the layers for an image of these channels, height and width, and their output width."""
     if settings.pool_grids and is_grid(shape):
-        return PooledGrid(*shape), _POOLED + math.prod(shape)
+        return PooledGrid(*shape), POOLED + math.prod(shape)
     _, height, width = shape
     if settings.has_first_image_layers:
         return _convolutions(*shape, first_stride=4 if min(height, width) >= _LARGE_IMAGE_SIDE else 1)
@@ -65,20 +65,20 @@ class PooledGrid(nn.Module):
         super().__init__()
         self._sides = height, width
         self.patterns = _convolution(channels, _PATTERNS, (3, 3))
-        self.pooled = _convolution(_PATTERNS, _POOLED, (1, 1))
-        self.slopes = nn.Parameter(_FIRST_SLOPE * torch.randn(_POOLED, 2))
+        self.pooled = _convolution(_PATTERNS, POOLED, (1, 1))
+        self.slopes = nn.Parameter(_FIRST_SLOPE * torch.randn(POOLED, 2))
         axes = [torch.linspace(-_COORDINATE_RANGE, _COORDINATE_RANGE, side) for side in self._sides]
         coordinates = torch.stack(torch.meshgrid(axes, indexing="ij")).flatten(1)
         self.register_buffer("coordinates", coordinates, persistent=False)
         # The next layer's first weights shrink with its number of inputs, most of which are cells.
-        self._gain = math.sqrt(1 + channels * height * width / _POOLED)
+        self.gain = math.sqrt(1 + channels * height * width / POOLED)
 
     def forward(self, image: Tensor) -> Tensor:
         # With so few channels, a CPU is three times as fast when they come last in memory.
         patterns = self.patterns(image.contiguous(memory_format=torch.channels_last)).relu()
         placed = self.pooled(patterns) + (self.slopes @ self.coordinates).view(-1, *self._sides)
         pooled = nn.functional.max_pool2d(placed, self._sides).flatten(1)
-        return self._gain * torch.cat([pooled, _CELL_GAIN * image.flatten(1)], dim=1)
+        return self.gain * torch.cat([pooled, _CELL_GAIN * image.flatten(1)], dim=1)
 
 
 def _convolution(

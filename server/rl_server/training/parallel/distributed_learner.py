@@ -13,6 +13,8 @@ import time
 from collections.abc import Callable, Iterator
 from operator import methodcaller
 from typing import Any
+from uuid import UUID
+from weakref import WeakValueDictionary
 
 import ray
 from ray.exceptions import RayError, RayTaskError
@@ -54,6 +56,7 @@ class DistributedLearner:
         self._group: Any = None
         self._placement: Any = None
         self._turns = Turns()
+        self._learners: WeakValueDictionary[UUID, Learner] = WeakValueDictionary()
 
     def update(
         self,
@@ -66,6 +69,7 @@ class DistributedLearner:
         imitation_weight: float = 0.0,
     ) -> TrainResult:
         """Runs the algorithm on the workers, and copies the new state into `learner`."""
+        self._learners[learner.id] = learner
         job = Job(
             learner_id=learner.id,
             spaces=learner.spaces,
@@ -78,6 +82,7 @@ class DistributedLearner:
             steps_before=steps_before,
             demonstrations=demonstrations.fragments if demonstrations else (),
             imitation_weight=imitation_weight,
+            live_ids=frozenset(self._learners.copy()),
         )
         with self._turns.taken():
             heartbeat()  # The server may have begun to stop while this update waited.

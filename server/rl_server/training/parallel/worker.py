@@ -41,6 +41,8 @@ class Job(NamedTuple):
     steps_before: int
     demonstrations: Sequence[Fragment]
     imitation_weight: float
+    live_ids: frozenset[UUID]
+    """The policies that still exist. A worker frees the networks of any other."""
 
 
 class JobResult(NamedTuple):
@@ -102,6 +104,7 @@ class LearnerWorker(TorchLearner):
         return JobResult(result.metrics, to_arrays(learner.snapshot()), to_arrays(result.rows._asdict()))
 
     def _learner_for(self, job: Job) -> Learner:
+        self.learners = {key: each for key, each in self.learners.items() if key in job.live_ids}
         if job.learner_id not in self.learners:
             limit_threads(job.settings.threads)
             place = self._learner_index, self.config.num_learners

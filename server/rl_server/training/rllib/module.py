@@ -53,16 +53,17 @@ class ActorCriticModule(TorchRLModule, ValueFunctionAPI, TargetNetworkAPI):
         self.replay = ReplayState()
 
     def inherit(self, weights: dict[str, Tensor], steps: int) -> None:
-        """Loads an actor that was trained on `steps` steps in another run.
+        """Loads an actor that was trained on `steps` steps, in another run or earlier in this one.
 
-        An export has no running statistics. They are rebuilt from its normalisers, so that the first new
-        batch does not replace what those had learned.
+        Running statistics that are still empty are rebuilt from its normalisers, so that the first new batch
+        does not replace what those had learned.
         """
         unfitted = [torch.cat([each.mean, each.log_std]) for each, _ in self.normalisers()]
         self.actor.set_weights(weights)
-        self.replay.count_learned_otherwise(max(steps, _MIN_INHERITED_SAMPLES))
+        if not self.replay.steps:
+            self.replay.count_learned_otherwise(max(steps, _MIN_INHERITED_SAMPLES))
         for (normaliser, statistics), before in zip(self.normalisers(), unfitted, strict=True):
-            if not torch.cat([normaliser.mean, normaliser.log_std]).equal(before):
+            if not (statistics.count.any() or torch.cat([normaliser.mean, normaliser.log_std]).equal(before)):
                 statistics.count.fill_(max(steps, _MIN_INHERITED_SAMPLES))
                 statistics.mean.copy_(normaliser.mean.flatten())
                 statistics.variance.copy_(torch.exp(2 * normaliser.log_std.double()).flatten())

@@ -8,6 +8,7 @@ const DECADES = Array.from({ length: 10 }, (_, power) => 10 ** power);
 const decades = { splits: (_chart, _axis, low, high) => DECADES.filter((each) => low <= each && each <= high) };
 const labelsWidth = (_chart, labels) => 12 + 7.5 * Math.max(5, ...(labels ?? []).map((each) => each.length));
 const RETURN = { title: "Return", lines: { return_mean: "training", evaluation_return_mean: "evaluation" } };
+const RATING = { title: "Rating in self-play", lines: { rating: "newest version" } };
 const SCORE = {
   title: "Recent score, by hours of play",
   lines: { recent_return_mean: "exploring", evaluation_return_mean: "evaluation" },
@@ -37,10 +38,25 @@ export function chartsBySteps(series) {
     title: name,
     lines: { [`metrics/${name}`]: "training", [`evaluation_metrics/${name}`]: "evaluation" },
   }));
-  return [RETURN, ...gameMetrics, ...LEARNER];
+  return [RETURN, RATING, ...gameMetrics, ...LEARNER];
 }
 
-function plot({ title, lines, keys, isSize, axis: across = STEPS }, parent) {
+// Draws a dashed line with its label at each of `marks`, which are places on the horizontal axis.
+function drawMarks(chart, marks) {
+  const [{ ctx, bbox }, scale] = [chart, uPlot.pxRatio];
+  ctx.save();
+  Object.assign(ctx, { strokeStyle: COLOURS[2], fillStyle: COLOURS[2], lineWidth: scale, textAlign: "left", textBaseline: "top" });
+  ctx.font = `${11 * scale}px system-ui`;
+  ctx.setLineDash([4 * scale, 3 * scale]);
+  for (const [place, label] of marks) {
+    const x = Math.max(bbox.left, Math.min(chart.valToPos(place, "x", true), bbox.left + bbox.width));
+    ctx.stroke(new Path2D(`M ${x} ${bbox.top} v ${bbox.height}`));
+    ctx.fillText(label, x + 3 * scale, bbox.top);
+  }
+  ctx.restore();
+}
+
+function plot({ title, lines, keys, isSize, axis: across = STEPS }, parent, getMarks) {
   const card = parent.appendChild(element("section", { className: "card" }, element("h2", {}, title)));
   const axis = (format) => ({
     stroke: "#8a8f98",
@@ -61,6 +77,7 @@ function plot({ title, lines, keys, isSize, axis: across = STEPS }, parent) {
       { ...axis(isSize ? roughBytes : tick), size: labelsWidth, space: 24, ...(isSize && decades) },
     ],
     cursor: { y: false, drag: { x: false }, sync: { key: across.label } },
+    hooks: { draw: [(chart) => drawMarks(chart, getMarks())] },
     series: [
       { label: across.label, value: legend((value) => across.format(value ?? 0)) },
       ...keys.map((key) => ({
@@ -81,6 +98,7 @@ function plot({ title, lines, keys, isSize, axis: across = STEPS }, parent) {
 export class Charts {
   #plots = [];
   #layout = "";
+  #marks = [];
 
   // `chartsFor` lists the charts that may be drawn from some series. Those without a line are left out.
   constructor(parent, chartsFor) {
@@ -88,7 +106,8 @@ export class Charts {
     this.chartsFor = chartsFor;
   }
 
-  show(across, series) {
+  show(across, series, marks = []) {
+    this.#marks = marks;
     const wanted = this.chartsFor(series)
       .map((chart) => ({ ...chart, keys: Object.keys(chart.lines).filter((key) => key in series) }))
       .filter((chart) => chart.keys.length);
@@ -99,7 +118,7 @@ export class Charts {
         chart.destroy();
       }
       this.parent.replaceChildren();
-      this.#plots = wanted.map((chart) => plot(chart, this.parent));
+      this.#plots = wanted.map((chart) => plot(chart, this.parent, () => this.#marks));
       this.#layout = layout;
     }
     for (const { chart, keys } of this.#plots) chart.setData([across, ...keys.map((key) => series[key])]);

@@ -37,21 +37,24 @@ async function show() {
   if (hasSwitched) viewer?.closeEpisode();
   showFrame(names);
   if (name === undefined) return;
-  if (!histories.has(name)) histories.set(name, new History(name));
+  const { run, rating } = status.policies[name];
+  if (histories.get(name)?.run !== run) histories.set(name, new History(name, run));
   showPolicy(status.policies[name]);
   if (hasSwitched) showCurves();
   await histories.get(name).update(status.policies[name]);
   if (name === shownName) showCurves();
+  if (rating != null) await (await import("./league.js")).showLeague(name, () => name === shownName);
 }
 
 function showCurves() {
-  const { steps, series } = histories.get(shownName);
+  const { steps, series, lessons } = histories.get(shownName);
+  const marks = (axis) => lessons.map((each) => [each[axis], `L${each.lesson}`]);
   const whole = series.update_bytes && { weights_bytes: steps.map(() => status.policies[shownName].weights_bytes) };
-  charts.show(steps, { ...series, ...whole });
+  charts.show(steps, { ...series, ...whole }, marks("steps"));
   // A point from before the hours were counted has none.
   const timed = (column) => column.filter((_, at) => series.play_hours?.[at] != null);
   const columns = Object.entries(series.play_hours ? series : {}).map(([key, column]) => [key, timed(column)]);
-  score.show(timed(series.play_hours ?? []), Object.fromEntries(columns));
+  score.show(timed(series.play_hours ?? []), Object.fromEntries(columns), marks("play_hours"));
 }
 
 function showFrame(names) {
@@ -66,6 +69,10 @@ function showFrame(names) {
   byId("empty").hidden = names.length > 0;
   byId("policy").hidden = !names.length;
   showCaps(status.limits);
+  const fork = ([name, origin]) =>
+    element("div", { className: "controls" }, `${name}, from ${origin}`, element("button", { value: name }, "Delete"));
+  update(byId("fork-list"), Object.entries(status.forks).map(fork));
+  byId("forks").hidden = !byId("fork-list").firstChild;
 }
 
 function showPolicy(policy) {
@@ -80,6 +87,7 @@ function showPolicy(policy) {
   byId("download").href = `api/export?${query()}`;
   Object.assign(byId("download-best"), { href: `api/export?${query({ best: true })}`, hidden: !policy.best });
   update(byId("tiles"), tiles(policy));
+  byId("league").hidden = policy.rating == null;
   byId("watch").hidden = !policy.steps_stored;
   const lost = ofPolicy(status.lost_clients, shownName);
   update(byId("clients"), clientRows(ofPolicy(status.clients, shownName), lost, policy));
@@ -88,10 +96,15 @@ function showPolicy(policy) {
 
 const episodes = (total) => `${count(total)} ${total === 1 ? "episode" : "episodes"}`;
 
+function describe(parameters) {
+  const text = (value) => (value.min === undefined ? JSON.stringify(value) : `${value.min} to ${value.max}`);
+  return Object.entries(parameters).map(([name, value]) => `${name} ${text(value)}`).join(", ").slice(0, 200);
+}
+
 function tiles(policy) {
-  const { best, update_bytes: delta, weights_bytes: whole } = policy;
+  const { best, lesson, update_bytes: delta, weights_bytes: whole } = policy;
   const { observation_outliers: observed, reward_outliers: rewarded } = policy;
-  const evaluated = best
+  const evaluated = best?.return_mean != null
     ? `best ${number(best.return_mean)}, by version ${count(best.version)}`
     : episodes(policy.evaluation_episodes);
   const learners = status.learners.length > 1 ? `${status.learners.length} learners` : policy.device;
@@ -101,6 +114,7 @@ function tiles(policy) {
   return [
     ["Return", number(policy.return_mean), episodes(policy.episodes)],
     ["Evaluation", number(policy.evaluation_return_mean), evaluated],
+    ...(lesson ? [["Lesson", `${lesson.number} of ${lesson.lessons}`, describe(lesson.parameters)]] : []),
     ["Version", count(policy.version), `${count(policy.parameters)} parameters on ${learners}`],
     ["Steps trained", count(policy.steps_trained), `dropped: ${dropped || "none"}`],
     ["Reuse", `${tenths(policy.reuse ?? 0)}×`, `${count(policy.steps_stored)} steps in ${roughBytes(policy.stored_bytes)}`],
@@ -154,6 +168,15 @@ byId("pause").onclick = (event) =>
 
 byId("checkpoint").onclick = (event) =>
   runAction(event.target, async () => `Saved version ${(await callApi(`checkpoint?${query()}`, "POST")).version}.`);
+
+byId("manage").onclick = (event) =>
+  runAction(event.target, async () => {
+    const done = (text) => runAction(event.target, () => text);
+    await (await import("./manage.js")).openManager(shownName, status.policies[shownName], done);
+  });
+
+byId("fork-list").onclick = ({ target }) =>
+  target.matches("button") && runAction(target, async () => (await import("./manage.js")).deleteFork(target.value));
 
 byId("forget").onclick = (event) =>
   runAction(event.target, async () => {
