@@ -1,23 +1,21 @@
-"""MountainCar with the lessons of examples/mountain_car.toml, and with none."""
+"""The game of examples/ledge.py with its lessons, and with none."""
 
 import argparse
 import tempfile
-from functools import partial
 from pathlib import Path
-
-import gymnasium
 
 from benchmarks import results
 from benchmarks.real_time import greedy_score
+from examples.ledge import Ledge
 from rl_client import ExportedPolicy
 from rl_server.cli.processes import Processes
 
-_GAME, _STEPS = "MountainCar-v0", 200_000
-_LESSONS = Path(__file__).parents[1] / "examples" / "mountain_car.toml"
+_GAME, _STEPS = "examples.ledge:Ledge", 100_000
+_LESSONS = Path(__file__).parents[1] / "examples" / "ledge.toml"
 
 
 def run(seed, flags):
-    """Returns the greedy score from the game's own start, and the lesson that was reached."""
+    """Returns the share of full ledges that the greedy policy crosses, and the lesson that was reached."""
 
     def start():
         episode = policy.episode()
@@ -32,8 +30,8 @@ def run(seed, flags):
             processes.get(f"/api/export?version={status['version']}")
         )
         policy = ExportedPolicy(path)
-    score = greedy_score(partial(gymnasium.make, _GAME), start, 100)
-    return f"{score:.0f}", str(status["lesson"]["number"]) if status["lesson"] else ""
+    score = greedy_score(Ledge, start, 100)
+    return f"{score:.0%}", str(status["lesson"]["number"]) if status["lesson"] else ""
 
 
 def main():
@@ -43,7 +41,7 @@ def main():
     for name, flags in ("With lessons", [f"--config={_LESSONS}"]), ("Without", []):
         runs = [run(seed, flags) for seed in seeds]
         rows.append([name, *("; ".join(filter(None, column)) for column in zip(*runs, strict=True))])
-    results.table("lessons", (f"MountainCar, {_STEPS:,} steps", "Score", "Lesson reached"), rows)
+    results.table("lessons", (f"Ledge, {_STEPS:,} steps", "Crossed", "Lesson reached"), rows)
 
 
 if __name__ == "__main__":

@@ -9,6 +9,7 @@ _NEEDED = (
     "fastapi",
     "onnx",
     "onnxscript",
+    "openskill",
     "prometheus_client",
     "psutil",
     "pydantic",

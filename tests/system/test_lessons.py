@@ -81,6 +81,13 @@ def test_a_pettingzoo_game_gets_them_too(play_command):
     assert play_command("Bids", "--self-play")[1]["metrics"] == {"size": 2}
 
 
+def test_each_policy_of_one_game_passes_its_own_lessons(serve, client_command):
+    server = serve("curriculum=[{return_mean = -9, episodes = 2}, {}]")
+    link = Link(server.url, TOKEN).with_secret()
+    client_command(["play", f"{DUELS}:Bids", "--server", link, "--episodes=3", "--policy-of=right=other"])
+    eventually(lambda: [server.policy(name)["lesson"]["number"] for name in ("default", "other")] == [2, 2])
+
+
 def test_a_game_that_takes_no_options_is_refused(play_command, capsys):
     assert play_command("WithoutOptions")[0] == 1
     assert "takes no options" in capsys.readouterr().err

@@ -130,6 +130,10 @@ def test_a_deleted_policy_stays_deleted_and_leaves_only_its_demonstrations(serve
     play(client, 10)
     assert [each.name for each in server.data_dir.glob("policies/*/*")] == ["demonstrations.sqlite"]
     assert (server.get("/api/policies"), server.get("/api/status")["lost_clients"]) == ([], [])
+    join(server, policy="other").close()
+    with pytest.raises(Error, match="has left its demonstrations"):
+        policies(server, "fork", "other", "default")
+    policies(server, "delete", "other", "--yes")
     policies(server, "delete", "default", "--yes", "--delete-demonstrations")
     assert list(server.data_dir.glob("policies/*")) == []
     assert join(server, WIDER).status().version == 0
@@ -163,6 +167,7 @@ def test_a_rollback_restores_exact_weights_from_anywhere_in_the_run(join, tmp_pa
         server.post(f"/api/policies/rollback?policy=default&confirm=default&to={newest}")
         np.testing.assert_equal(server.export(f"version={newest + 2}")[1], before)
         policies(server, "rollback", "default", "--to=0", "--yes")
+        assert list(server.data_dir.rglob(f"snapshots/{newest + 2:08}.zip"))
 
     # The learner has gone back too, or its next version would return to where it was.
     with Server(*settings, "train.lr=1e-7") as server, join(server) as client:
@@ -189,6 +194,21 @@ def test_a_finished_policy_can_go_back_to_its_best(serve, join):
     policies(server, "rollback", "default", "--to", "Best", "--yes")
     eventually(lambda: client.status().version == last + 1)
     np.testing.assert_equal(client._session.policy.weights, best)
+
+
+def test_after_a_restart_early_versions_are_kept_and_a_rollback_ends_a_stop(join, tmp_path, monkeypatch):
+    monkeypatch.setattr("rl_server.runs.scores._STORED_VERSIONS", 2)
+    settings = *QUICK, f"data_dir={tmp_path / 'data'}", "stop.return_mean=1"
+    with Server(*settings) as server, join(server) as client:
+        while client.wait_for_learner():
+            play(client, 4, episode_steps=2)
+        second = server.export("version=2")[1]
+    with Server(*settings) as server, join(server) as client:
+        np.testing.assert_equal(server.export("version=2")[1], second)
+        eventually(lambda: client.status().finished)
+        policies(server, "rollback", "default", "--to=2", "--yes")
+        eventually(lambda: not client.status().finished)
+        trains_further(client)
 
 
 def test_a_fork_with_more_inputs_acts_as_its_origin_did_and_outlives_restarts(join, tmp_path, caplog):

@@ -47,7 +47,7 @@ def test_a_league_is_rated_decides_the_best_and_outlives_both_ends(join, tmp_pat
         eventually(lambda: server.policy()["best"]["version"] == league["best"])
         assert server.export("best=true")[0].version == league["best"]
         past = sum(own > other for own, other in pairs)
-        assert 0.25 < past / len(pairs) < 0.6
+        assert 0.5 < past / len(pairs) < 0.85
         assert policy["episodes"] == pytest.approx(2 * len(pairs) - past, rel=0.02)
         assert "rating" in server.get("/api/history")["series"]
 

@@ -208,6 +208,8 @@ class Uploader:
         if grant.finished:  # The server will never ask for late steps.
             self._outbox.keeps_late = False
             self._outbox.drop_late()
+        elif self.grant and self.grant.finished:  # A rollback or another lesson has made it train again.
+            self._outbox.keeps_late = welcome.late_steps
         self._outbox.set_filter(welcome.run, grant.min_version)
         on_the_way = sum(pending.steps for pending in self._unacknowledged if not pending.upload.late)
         self._credit, self._memory_grid = max(0, grant.steps - on_the_way), welcome.memory_grid

@@ -238,7 +238,7 @@ class LeagueSettings(Section):
     """How many past versions are opponents. A large model gets fewer, so that they fit in 256 MB."""
     every: int = Field(default=10, ge=1)
     """Versions between two that join the league. The first few join sooner."""
-    newest_share: float = Field(default=0.5, ge=0, le=1)
+    newest_share: float = Field(default=0.2, ge=0, le=1)
     """The share of opponents that are the newest version. Those are trained on too."""
 
 

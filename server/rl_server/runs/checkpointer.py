@@ -45,6 +45,9 @@ class Checkpointer:
         """Skips checkpoints until something changes, so that repeated restarts do not push out older ones."""
         self._checkpointed_position = self._position()
 
+    def mark_checkpoint_outdated(self) -> None:
+        self._checkpointed_position = None
+
     def journal_job(self, update: UpdateResult) -> DiskJob:
         """Returns a job that journals the run as it will be once this update is published."""
         delta, keyframe = self._run.stream.history.next_messages(update.encoded)

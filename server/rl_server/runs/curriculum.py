@@ -1,5 +1,6 @@
 """Which lesson a policy is in, and whether it has passed it."""
 
+import logging
 from collections.abc import Sequence
 from statistics import fmean
 
@@ -10,14 +11,17 @@ from rl_shared.errors import InputError
 from rl_shared.protocol import messages
 from rl_shared.protocol.messages import Outcome
 
+_log = logging.getLogger(__name__)
+
 _MAX_CHANGES = 256
 
 
 class Curriculum:
     """One run's place among its lessons, of which there may be none. The event loop owns it."""
 
-    def __init__(self, lessons: Sequence[Lesson], stored: Counters) -> None:
-        self._lessons = lessons
+    def __init__(self, policy_name: str, lessons: Sequence[Lesson], stored: Counters) -> None:
+        self._policy_name, self._lessons = policy_name, lessons
+        self._missing_metrics: set[str] = set()
         self.number = min(stored.lesson, len(lessons) or stored.lesson)
         """From 1. A start without lessons leaves it as it was."""
         self.changes = stored.lesson_changes
@@ -42,6 +46,11 @@ class Curriculum:
             return False
         for name, (low, high) in lesson.metrics.items():
             values = [each.metrics[name] for each in played if name in each.metrics]
+            if not values and name not in self._missing_metrics:
+                self._missing_metrics.add(name)
+                given = ", ".join(map(repr, played[-1].metrics)) or "none"
+                message = "Policy %r: lesson %d waits for the metric %r, but the game reports %s."
+                _log.warning(message, self._policy_name, self.number, name, given)
             if not (values and low <= fmean(values) <= high):
                 return False
         return lesson.return_mean is None or fmean(each.total for each in played) >= lesson.return_mean

@@ -78,7 +78,8 @@ class RunFactory:
         built = self._begin(name, self._make_trainer(settings, spaces, source, 0), source, player)
         if isinstance(source, Checkpoint):
             origin = source.header.version, source.header.policy, built.run.policy.inheritance
-            _log.info("Policy %r starts from version %d of %r; %s.", name, *origin)
+            level = logging.WARNING if "dropped:" in origin[2] else logging.INFO
+            _log.log(level, "Policy %r starts from version %d of %r; %s.", name, *origin)
             files.fork.unlink()
         return built
 
@@ -94,8 +95,11 @@ class RunFactory:
         return self._begin(name, trainer, self._first_actor(name), player)
 
     def save_fork(self, name: str, snapshot: Checkpoint) -> WaitingFork:
-        """Stores what a fork will start from. Raises `InputError` if its settings give it other layers."""
+        """Stores what a fork will start from. Raises `InputError` if it could not start from that."""
         origin, files = snapshot.header.policy, self._folder.policy(name)
+        if files.demonstrations.exists():
+            advice = "choose another name, or remove them with `policies delete --delete-demonstrations`"
+            raise InputError(f"a deleted policy {name!r} has left its demonstrations; {advice}")
         origins = [*self._folder.policy(origin).origins(), origin]
         require_same_layers(snapshot, name, self._settings.for_policy(name, origins))
         files.save_lineage(origins, name)

@@ -22,10 +22,11 @@ from rl_shared.protocol import messages
 from rl_shared.protocol.messages import MAX_LEAGUE_WEIGHTS
 
 _PREFIX = "league."
-_SCORE_GAMES = 50
-"""A member's score is a moving mean over about this many games."""
-_MIN_PRIORITY = 0.02
-"""Even a member that always loses is played now and then, in case the policy forgets how to beat it."""
+_HALF_LIFE_GAMES = 700
+"""A result counts half as much after this many games against any member. So a member that is seldom played
+is soon in doubt again, and is tried."""
+_HARDNESS, _MIN_PRIORITY = 4, 0.001
+"""A member's priority is its own expected result to this power, and never lower than the second figure."""
 _DRIFT_PER_VERSION = 0.3
 """The standard deviation of the change in skill from one version to the next."""
 _RESEND_SHARE = 0.1
@@ -48,10 +49,10 @@ class League:
         self.games = 0
         self.message: messages.League | None = None
         """What clients should know. It is replaced only when they should be told again."""
-        self._games_at_admission = 0
+        self._games_at_admission = self._games_at_version = 0
 
     def restore(self, record: LeagueRecord, arrays: Mapping[str, Array]) -> None:
-        self._newest, self.games = record.rating, record.games
+        self._newest, self.games, self._games_at_version = record.rating, record.games, record.games
         self.members = {each.version: each for each in record.members}
         self.chains = {version: arrays[f"{_PREFIX}{version}"].tobytes() for version in self.members}
         self._make_room()
@@ -74,6 +75,11 @@ class League:
             return
         sigma = min(math.hypot(self._newest.sigma, _DRIFT_PER_VERSION), self._model.sigma)
         self._newest = replace(self._newest, sigma=sigma)
+        decay, self._games_at_version = (
+            0.5 ** ((self.games - self._games_at_version) / _HALF_LIFE_GAMES),
+            self.games,
+        )
+        self.members = {v: replace(x, recent_games=decay * x.recent_games) for v, x in self.members.items()}
         gap = self._settings.every
         if len(self.members) < self._size:
             gap = min(gap, len(self.members))
@@ -96,7 +102,8 @@ class League:
             member,
             rating=Rating(past.mu, past.sigma),
             games=member.games + 1,
-            score=member.score + (score - member.score) / min(member.games + 2, _SCORE_GAMES),
+            score=member.score + (score - member.score) / (member.recent_games + 1),
+            recent_games=member.recent_games + 1,
         )
 
     def best(self) -> Member | None:
@@ -150,7 +157,10 @@ class League:
             del self.members[leaving], self.chains[leaving]
 
     def _priority(self, version: int) -> float:
-        return max((1 - self.members[version].score) ** 2, _MIN_PRIORITY)
+        member = self.members[version]
+        # One imagined draw keeps a member with few games near an even result.
+        expected = ((1 - member.score) * member.recent_games + 0.5) / (member.recent_games + 1)
+        return max(expected**_HARDNESS, _MIN_PRIORITY)
 
     def _shares(self) -> Array:
         priorities = np.array([self._priority(version) for version in self.members])

@@ -62,26 +62,25 @@ async def delete(manager: RunManager, name: str, *, keep_demonstrations: bool) -
 
 async def roll_back(manager: RunManager, name: str, wanted: Wanted) -> tuple[int, int]:
     """Returns the version that was wanted, and the new version that has its weights."""
-    async with manager.changing:
-        active = find(manager, name)
-        found = await active.versions.find(wanted)
-        snapshot = await asyncio.to_thread(active.versions.as_snapshot, found)
-        return found.version, await active.training_loop.roll_back(snapshot)
+    active = find(manager, name)
+    found = await active.versions.find(wanted)
+    snapshot = await asyncio.to_thread(active.versions.as_snapshot, found)
+    return found.version, await active.training_loop.roll_back(snapshot)
 
 
 async def fork(manager: RunManager, origin: str, name: str, wanted: Wanted | None) -> int:
     """Returns the version that the fork will start from. None asks for the newest."""
+    active = find(manager, origin)
+    if not is_policy_name(name):
+        raise InputError(POLICY_NAME_RULE)
+    found = await active.versions.find(
+        await active.training_loop.request_checkpoint() if wanted is None else wanted
+    )
+    snapshot = await asyncio.to_thread(active.versions.as_snapshot, found)
     async with manager.changing:
-        active = find(manager, origin)
-        if not is_policy_name(name):
-            raise InputError(POLICY_NAME_RULE)
         if name in manager.runs or name in manager.forks:
             raise InputError(f"there is a policy {name!r} already; choose another name, or delete it first")
         manager.require_room()
-        found = await active.versions.find(
-            await active.training_loop.request_checkpoint() if wanted is None else wanted
-        )
-        snapshot = await asyncio.to_thread(active.versions.as_snapshot, found)
         manager.forks[name] = await asyncio.to_thread(manager.factory.save_fork, name, snapshot)
     _log.info("Policy %r will start from version %d of %r.", name, found.version, origin)
     return found.version

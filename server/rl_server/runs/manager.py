@@ -42,7 +42,7 @@ class RunManager:
         self.side_thread = TrainingThread(Turns())
         """It builds new policies, and does other short jobs that must not wait for a whole update."""
         self.changing = asyncio.Lock()
-        """It is held while a policy is created, reset, deleted, rolled back or forked."""
+        """It is held while a policy is created, reset or deleted."""
         self._closing = False
         self._disk_full_until, self._disk_problem = -math.inf, ""
         self.factory = RunFactory(make_trainer, settings)

@@ -62,7 +62,7 @@ class PastVersions:
     @property
     def oldest_recent(self) -> int:
         """Every version from this one to the newest is kept."""
-        return max(self._run.stream.history.oldest, self._run.version_steps.oldest)
+        return self._run.stream.history.oldest
 
     async def older(self) -> list[int]:
         """Returns the versions before that one that are kept too."""
@@ -75,7 +75,7 @@ class PastVersions:
         if wanted == "best":
             return await asyncio.to_thread(self._read_best)
         if self.oldest_recent <= wanted <= run.stream.version:
-            steps, rebuild = run.version_steps[wanted], run.stream.history.rebuilder(wanted)
+            steps, rebuild = run.version_steps.estimate(wanted), run.stream.history.rebuilder(wanted)
         elif member := run.league.members.get(wanted):
             steps, rebuild = member.steps, member_rebuilder(run, wanted)
         elif wanted in older:

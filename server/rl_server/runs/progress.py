@@ -23,9 +23,11 @@ class Progress:
     ) -> None:
         """Sets `finished` if a stop condition is met. The return counts only in the last lesson."""
         # One glitch in a reward must not end training.
-        stop, recent = self._stop, None if has_lessons_left else training_scores.winsorised_mean
+        stop, recent = self._stop, training_scores.winsorised_mean
         mean = max((each for each in (self.reached_return, recent) if each is not None), default=None)
         if stop.steps is not None and steps_trained >= stop.steps:
             self.finished = f"stop.steps reached, at {steps_trained:,}"
+        elif has_lessons_left:
+            self.reached_return = None
         elif stop.return_mean is not None and mean is not None and mean >= stop.return_mean:
             self.finished, self.reached_return = f"stop.return_mean reached, at {mean:.6g}", mean

@@ -88,8 +88,8 @@ class Run:
         )
         self.progress = Progress(settings.stop, earlier.counters)
         self.league = League(settings.league, earlier.history)
-        self.curriculum = Curriculum(settings.curriculum, earlier.counters)
-        self._undone_steps = earlier.counters.undone
+        self.curriculum = Curriculum(name, settings.curriculum, earlier.counters)
+        self._undone_steps, self.left_version = earlier.counters.undone, earlier.counters.left_version
         self._check_stop()
         self.journalled = self.counters()
         """The counters that a crash would leave. A disk thread replaces them after each journal entry."""
@@ -106,6 +106,11 @@ class Run:
         self.league.note_version(self.intake.inbox.trained)
         self._check_stop()
 
+    def publish_rollback(self, update: UpdateResult, now: float) -> None:
+        self.league.note_rollback()
+        self._judge_returns_anew()
+        self.publish(update, now)
+
     def add_outcome(self, outcome: Outcome) -> None:
         if outcome.kind == MATCH:
             self.league.add_result(outcome.version, outcome.total)
@@ -119,6 +124,7 @@ class Run:
         steps = self.intake.inbox.trained
         self.curriculum.go_to(LessonChange(number, steps, self.stats.play_s / 3600))
         self.stats.begin_lesson()
+        self._judge_returns_anew()
         _log.info("Policy %r begins lesson %d, at %s steps.", self.name, number, f"{steps:,}")
 
     def sample_bottleneck(self) -> None:
@@ -146,6 +152,7 @@ class Run:
             steps_by_version=self.version_steps.counters(),
             replayed=self.stats.replayed,
             play_s=self.stats.play_s,
+            left_version=self.left_version,
             lesson=self.curriculum.number,
             lesson_changes=self.curriculum.changes,
         )
@@ -225,6 +232,13 @@ class Run:
         if not self.health.state.can_train:
             return state, Bottleneck(None, "Training cannot go on; the error has the cause.")
         return state, self.stats.detector.bottleneck()
+
+    def _judge_returns_anew(self) -> None:
+        """The returns so far no longer describe the policy, so neither does a stop that they have caused."""
+        self.stats.training.latest.clear()
+        self.progress.finished = self.progress.reached_return = None
+        self.intake.inbox.closed = False
+        self._check_stop()
 
     def _check_stop(self) -> None:
         trained, has_lessons_left = self.intake.inbox.trained, not self.curriculum.is_at_end

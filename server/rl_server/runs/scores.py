@@ -88,6 +88,10 @@ class VersionSteps:
     def __getitem__(self, version: int) -> int:
         return self._steps[version]
 
+    def estimate(self, version: int) -> int:
+        """Versions whose counts a restart has lost are taken to be evenly spaced."""
+        return self._steps.get(version, self._steps[self.oldest] * version // max(self.oldest, 1))
+
     @property
     def oldest(self) -> int:
         return next(iter(self._steps))

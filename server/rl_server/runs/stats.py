@@ -24,16 +24,17 @@ class Statistics:
         self.detector = BottleneckDetector()
 
     def add_outcome(self, outcome: Outcome, newest_version: int, lesson: int | None = None) -> None:
-        is_current, version = outcome.lesson in (None, lesson), outcome.version
+        """`lesson` is the policy's, if it has lessons. A released client plays none of them."""
+        is_current, version = lesson in (None, outcome.lesson), outcome.version
         if outcome.kind in self._scores:
             self._scores[outcome.kind].add(outcome, is_current=is_current)
         if outcome.kind == EVALUATION and is_current and version is not None and version <= newest_version:
             self.ranking.add(version, outcome.total)
 
     def begin_lesson(self) -> None:
-        """Returns from different lessons cannot be compared."""
-        for each in self.training.latest, self.evaluation.latest, self.ranking:
-            each.clear()
+        """Evaluations from different lessons cannot be compared."""
+        self.evaluation.latest.clear()
+        self.ranking.clear()
 
     def counters(self) -> dict[str, ScoreCounters]:
         return {kind: scores.counters() for kind, scores in self._scores.items()}

@@ -49,7 +49,7 @@ class TrainingLoop:
         self._checkpoint_wanted, self._checkpoint_done = False, asyncio.Event()
         self._checkpointed_version = 0
         self._logged_at = -math.inf
-        self._must_forget = False
+        self._must_forget = self._has_ended = False
         self._rollback: tuple[Checkpoint, asyncio.Future[int]] | None = None
 
     @property
@@ -74,6 +74,8 @@ class TrainingLoop:
             run.health.report(Health.DEAD, error)
         finally:
             self._trainer.interrupt()  # The task may have been cancelled without `close`.
+            self._has_ended = True
+            self._checkpoint_done.set()
             if self._rollback is not None:
                 self._rollback[1].set_exception(StoppingError())
 
@@ -102,16 +104,19 @@ class TrainingLoop:
     async def request_checkpoint(self) -> int:
         """Waits until a checkpoint has been written, and returns its version."""
         self._require_running()
-        faults, self._checkpoint_wanted = self._run.health.faults, True
+        self._checkpoint_wanted = True
         self.wake()
         await self._checkpoint_done.wait()
-        if Health.CHECKPOINT_FAILED in faults:
-            raise Error(faults[Health.CHECKPOINT_FAILED])
+        if self._has_ended:
+            self._require_running()
+        self._require_checkpoint()
         return self._checkpointed_version
 
     async def roll_back(self, snapshot: Checkpoint) -> int:
-        """Returns the number of the new version that has the snapshot's weights. One call runs at a time."""
+        """Returns the number of the new version that has the snapshot's weights."""
         self._require_running()
+        if self._rollback is not None:
+            raise Error(f"policy {self._run.name!r} is being rolled back already")
         done: asyncio.Future[int] = asyncio.get_running_loop().create_future()
         self._rollback = snapshot, done
         self.wake()
@@ -124,6 +129,10 @@ class TrainingLoop:
             self._must_forget = True
             self._on_change()
             await writer.clear()
+
+    def _require_checkpoint(self) -> None:
+        if problem := self._run.health.faults.get(Health.CHECKPOINT_FAILED):
+            raise Error(problem)
 
     def _require_running(self) -> None:
         faults = self._run.health.faults
@@ -163,7 +172,10 @@ class TrainingLoop:
     async def _roll_back(self, snapshot: Checkpoint) -> int:
         """The checkpoint before it leaves a snapshot, by which the rollback can be undone."""
         run, inbox = self._run, self._run.intake.inbox
+        run.left_version = run.stream.version
+        self._checkpointer.mark_checkpoint_outdated()
         await self._checkpoint()
+        self._require_checkpoint()
         inbox.take_none()
         try:
             update = await self._thread.run(partial(self._trainer.roll_back, snapshot))
@@ -172,12 +184,12 @@ class TrainingLoop:
         except Error:
             inbox.finish(succeeded=False)
             raise
-        run.league.note_rollback()
-        run.publish(update, time.monotonic())
+        run.publish_rollback(update, time.monotonic())
         self._on_change()
         await self._checkpoint()
         versions = snapshot.header.version, run.stream.version
         _log.info("Policy %r has gone back to the weights of version %d, as version %d.", run.name, *versions)
+        self._require_checkpoint()
         return run.stream.version
 
     def _check_demonstrations(self) -> int:

@@ -52,6 +52,8 @@ class Counters:
     """For how long games have played, summed over the games."""
     lesson: int = 1
     lesson_changes: tuple[LessonChange, ...] = ()
+    left_version: int | None = None
+    """The version that the last rollback has left. Its snapshot is kept, so that this can be undone."""
 
     @property
     def queued(self) -> int:

@@ -183,9 +183,8 @@ class Demonstrations:
         if database.execute("SELECT 1 FROM spaces WHERE NOT json_valid(description)").fetchone():
             raise DamagedError(f"{self._path} is damaged: its spaces cannot be read")
         if database.execute("SELECT 1 FROM spaces WHERE description != ?", (self._description,)).fetchone():
-            raise InputError(
-                f"{self._path} was recorded with other spaces; move it away, or name another policy"
-            )
+            advice = "move it away, or run `rl-server policies delete NAME --delete-demonstrations`"
+            raise InputError(f"{self._path} was recorded with other spaces; {advice}")
         # If the policy's step count has gone back, as on a fresh start, later uploads count as new.
         newest = self.trained_steps_at_newest
         database.execute("UPDATE uploads SET trained_steps = ?1 WHERE trained_steps > ?1", (newest,))

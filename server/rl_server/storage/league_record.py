@@ -23,6 +23,8 @@ class Member:
     games: int = 0
     score: float = 0.5
     """The newest version's recent mean result against it, with 1 for a win and 0 for a loss."""
+    recent_games: float = 0.0
+    """How many games that is the mean of, with older ones counting for less."""
 
 
 @dataclass(frozen=True)

@@ -55,7 +55,7 @@ class Snapshots:
             _log.warning("The disk is nearly full, so version %d gets no snapshot.", header.version)
             return
         checkpoints.write_file(self._path(header.version), replace(header, league=None), arrays)
-        while len(versions := self.versions()) > keep:
+        while len(versions := [x for x in self.versions() if x != header.tally.left_version]) > keep:
             self._path(least_needed(versions)).unlink()
 
     def set_aside(self) -> None:

@@ -38,7 +38,7 @@ class _Match:
     explores: bool
     counts: bool
     """One past `--episodes` only keeps its environment moving. It is neither trained on nor reported."""
-    draw: Draw
+    draw: Draw | None
     """The parameters that its environment was reset with."""
     sides: list[Episode] = field(default_factory=list)
     """In self-play, an episode for each side that never acts. The agents are its teammates, so they may
@@ -114,7 +114,7 @@ class ManyAgents:
         """Gives an agent its reward, and starts or ends its episode. One that has never acted has none."""
         if (match := self._matches.get(event.env)) is None:
             self._matches_left -= 1
-            draw, counts = self._draws.pop(event.env, Draw(None, {})), self._matches_left >= 0
+            draw, counts = self._draws.pop(event.env, None), self._matches_left >= 0
             match = self._matches[event.env] = _Match(players.next_explores() and counts, counts, draw)
         if (agent := match.agents.get(event.agent)) is None:
             if event.kind is not Kind.ACTS:
@@ -133,7 +133,7 @@ class ManyAgents:
         if policy not in self._players:
             (self._players[policy],) = players.join({policy: self._spaces(policy)})
         is_leader = policy == next(iter(self._players))
-        side, draw = Side(match.explores, match.explores), match.draw if is_leader else Draw(None, {})
+        side, draw = Side(match.explores, match.explores), match.draw if is_leader else None
         if self._teams is None or not is_leader:
             return _Agent(policy, self._players[policy]._episodes.start(side, draw))
         if not match.sides:

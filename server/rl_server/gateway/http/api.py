@@ -113,24 +113,25 @@ def routes(state: AppState) -> APIRouter:
         request: Request,
         active: Named,
         best: Annotated[bool, Query(description="The best rated or evaluated version.")] = False,
-        version: Annotated[int | None, Query(ge=0, description="One that /api/policies lists.")] = None,
+        version: Annotated[str | None, Query(description="One that /api/policies lists.")] = None,
     ) -> Response:
         """A policy as one ONNX file. It is sent under the caps, after the games' deltas."""
         if best and version is not None:
             raise HTTPException(422, "ask for either best or a version")
+        wanted = "best" if best else None if version is None else policy_api.parse_version(version)
         try:
-            if version is None:
-                data = await asyncio.to_thread(
-                    (active.files.best if best else active.files.latest).read_bytes
-                )
+            if isinstance(wanted, int):
+                data = await active.versions.export(wanted)
             else:
-                data = await active.versions.export(version)
+                data = await asyncio.to_thread(
+                    (active.files.best if wanted else active.files.latest).read_bytes
+                )
         except NoSuchVersionError as error:
             raise HTTPException(404, str(error)) from None
         except FileNotFoundError:
-            why = "no version has been evaluated" if best else "the policy is not on disk"
+            why = "no version has been evaluated" if wanted else "the policy is not on disk"
             raise HTTPException(404, f"{why} yet") from None
-        name = active.files.folder.name + ("-best" if best else "" if version is None else f"-{version}")
+        name = active.files.folder.name + ("" if wanted is None else f"-{wanted}")
         headers = {"Content-Disposition": f'attachment; filename="{name}.onnx"'}
         return paced_response(state, request, data, _BINARY, headers)
 

@@ -69,7 +69,7 @@ def add_routes(router: APIRouter, state: AppState) -> None:
     async def roll_back(policy: Name, to: Annotated[str, _VERSION], confirm: Confirm = None) -> schemas.Done:
         """Takes the learner and the games back to an earlier version's weights, under a new number."""
         _require_confirmation(policy, confirm, "replaces the policy's weights")
-        earlier, version = await _finished(management.roll_back(manager, policy, _wanted(to)))
+        earlier, version = await _finished(management.roll_back(manager, policy, parse_version(to)))
         detail = f"Policy {policy!r} goes on as version {version}, with the weights of version {earlier}."
         return schemas.Done(detail=detail, version=version)
 
@@ -80,7 +80,7 @@ def add_routes(router: APIRouter, state: AppState) -> None:
         version: Annotated[str | None, _VERSION] = None,
     ) -> schemas.Done:
         """Makes a policy that starts from what another has learned, with the spaces of its first client."""
-        wanted = None if version is None else _wanted(version)
+        wanted = None if version is None else parse_version(version)
         start = await _finished(management.fork(manager, policy, name, wanted))
         detail = (
             f"Policy {name!r} will start from version {start} of {policy!r}, when its first client joins."
@@ -100,7 +100,7 @@ async def _listed(active: ActiveRun, clients: int) -> schemas.Listed:
     )
 
 
-def _wanted(text: str) -> Wanted:
+def parse_version(text: str) -> Wanted:
     if (word := text.strip().lower()) == "best":
         return "best"
     # The dashboard and the log write large numbers with commas.

@@ -39,6 +39,7 @@ _OF_POLICIES = (
     _Figure("evaluation_episodes", "counter", "Evaluation episodes that have ended."),
     _Figure("evaluation_return_mean", "gauge", "The mean return of the last evaluated version."),
     _Figure("evaluation_metrics", "gauge", "The game's own numbers, over the same evaluations.", "name"),
+    _Figure("rating", "gauge", "The newest version's rating in self-play."),
     _Figure("demonstration_steps", "gauge", "Recorded steps on disk."),
     _Figure("demonstration_steps_damaged", "gauge", "Of those, the ones found damaged."),
     _Figure("demonstration_files_damaged", "gauge", "Damaged files of demonstrations, put aside."),

@@ -132,7 +132,7 @@ def test_a_member_that_still_wins_is_played_most_stays_and_is_the_best(pair):
         advance(pair, 1, score=1)
     shares = {each.version: each.share for each in league.status().members}
     assert (league.best().version, max(shares, key=shares.get)) == (1, 1)
-    assert sum(shares.values()) == pytest.approx(0.5)
+    assert sum(shares.values()) == pytest.approx(0.8)
     rng, newest = np.random.default_rng(0), pair.client.policy
     chosen = [pair.client.opponents().choose(newest, rng) for _ in range(2000)]
     assert sum(each is not None and each.version == 1 for each in chosen) / 2000 == pytest.approx(
