@@ -6,7 +6,7 @@ PIP := $(BIN)/python -m pip install --quiet --no-compile --constraint constraint
 # On every core, where pip would use one. Like pip, it passes over files written for another Python.
 COMPILE := $(BIN)/python -W ignore -m compileall -qq -j0 .venv/lib || true
 
-.PHONY: demo serve test test-windows test-oldest test-compose lint lint-workflows fuzz bench
+.PHONY: demo serve test test-long test-windows test-oldest test-compose lint lint-workflows fuzz bench
 
 demo: .venv/server-ready
 	@$(BIN)/rl-server demo $(ARGS)
@@ -16,6 +16,9 @@ serve: .venv/server-ready
 
 test: lint
 	$(BIN)/pytest --numprocesses 2 --dist worksteal $(ARGS)
+
+test-long: .venv/dev-ready
+	$(BIN)/pytest --numprocesses 2 -m long $(ARGS)
 
 # The client's tests, on Windows's Python under Wine and on the oldest Python. See docs/windows.md.
 test-windows test-oldest: .venv/dev-ready

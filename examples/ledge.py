@@ -23,12 +23,11 @@ class Ledge(gymnasium.Env):
         self.steps_left = (options or {}).get("length", FULL_LENGTH)
         side = 2 * (self.steps_left + 2 * SIGHT) + 1
         self.ground, self.place = np.zeros((side, side), np.int8), np.full(2, side // 2)
-        cell, move = self.place, 0
-        for _ in range(self.steps_left + SIGHT):
-            # It never turns straight back, and never runs beside itself.
-            came_forward, move = move == 0, self.np_random.choice([0, move] if move else [0, 1, 2])
-            if came_forward and self.ground[tuple(cell + MOVES[move] + MOVES[3])]:
-                move = 0
+        cell, moves = self.place, []
+        while len(moves) < self.steps_left + SIGHT:
+            # Two steps forward follow each turn, so that the ledge never runs beside itself.
+            moves += [self.np_random.choice([1, 2])] * self.np_random.integers(3) + [0, 0]
+        for move in moves[: self.steps_left + SIGHT]:
             cell = cell + MOVES[move]
             self.ground[tuple(cell)] = 1
         return self.look(), {}

@@ -40,6 +40,7 @@ def test_the_demo_solves_cartpole_with_ppo_and_leaves_no_process():
 
 
 @bounded_by_steps
+@pytest.mark.long
 def test_appo_solves_cartpole_in_small_updates():
     result = learning.run("CartPole-v1", "appo", seed=0, max_steps=120_000, assignments=[])
     assert result.solved

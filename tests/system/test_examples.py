@@ -11,7 +11,10 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from examples.ledge import MOVES, Ledge
 from rl_client import ExportedPolicy
+from rl_client.acting import lessons
+from rl_server import config
 from rl_server.storage.data_folder import DataFolder
 from rl_shared.protocol.link import Link
 from tests.support.prerequisites import require
@@ -27,12 +30,40 @@ def example(name, server):
 
 
 @bounded_by_steps
+@pytest.mark.long
 def test_connect_four_learns_to_beat_a_random_opponent(serve):
     server = serve("stop.steps=150000", small=False)
     played = run(*example("connect_four.py", server))
     assert (played.returncode, played.stderr) == (0, "")
     assert float(re.findall(r"wins ([\d.]+)%", played.stdout)[-1]) > 85
     assert server.policy("connect four")["evaluation_metrics"]["won"] > 0.75
+
+
+def test_connect_four_plays_and_is_evaluated(serve):
+    played = run(*example("connect_four.py", serve("stop.steps=200")))
+    assert (played.returncode, "of 400 games" in played.stdout) == (0, True)
+    assert "has finished training" in played.stderr
+
+
+def test_the_tower_trains_with_its_own_model(serve, client_command, monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "examples")
+    (command,) = re.findall(r"rl-server serve (.*)", (ROOT / "examples" / "tower.py").read_text())
+    server = serve(*command.split()[1::2], "stop.steps=200")
+    assert client_command(["play", "tower:Tower", "--server", Link(server.url, TOKEN).with_secret()]) == 0
+    assert server.policy()["error"] is None
+
+
+def test_every_lesson_of_the_ledge_can_be_won():
+    game = Ledge()
+    for lesson in config.load(ROOT / "examples" / "ledge.toml").curriculum:
+        for seed in range(20):
+            options = lessons.draw(lesson.message(1), np.random.default_rng(seed)).parameters
+            seen, rewards = game.reset(seed=seed, options=options)[0], []
+            for _ in range(options["length"]):
+                (safe,) = np.flatnonzero(seen.reshape(5, 5)[tuple((2 + MOVES).T)])
+                seen, reward, over, _, _ = game.step(safe)
+                rewards.append(reward)
+            assert (over, sum(rewards), rewards[-1]) == (True, 1, 1)
 
 
 def test_the_lander_trains_and_is_evaluated(serve):
@@ -89,6 +120,7 @@ def test_the_readmes_snippet_trains(serve):
 
 
 @bounded_by_steps
+@pytest.mark.long
 def test_the_tower_learns_to_point_at_raiders_and_ships_without_foresight(serve, monkeypatch, tmp_path):
     monkeypatch.syspath_prepend(ROOT / "examples")
     (command,) = re.findall(r"rl-server serve (.*)", (ROOT / "examples" / "tower.py").read_text())

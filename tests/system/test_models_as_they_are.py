@@ -33,6 +33,7 @@ def learn(client, draw):
 
 
 @bounded_by_steps
+@pytest.mark.long
 def test_the_built_in_model_learns_a_word_in_any_of_64_slots_of_50_000(serve, join):
     def sentence(rng):
         words, word = np.zeros(64, int), rng.integers(2)

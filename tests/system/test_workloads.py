@@ -70,6 +70,7 @@ def test_a_fighting_game_seen_as_a_large_picture(algo, memory, serve, join):
 
 @both
 @bounded_by_steps
+@pytest.mark.long
 def test_an_engineering_program_with_a_custom_model_and_tiny_batches(algo, serve, join):
     tiny = "train.batch_size=8", "train.minibatch_size=2", "train.value_lr=0.003", "train.epochs=4"
     server = serve(algo, "model.custom=tests.support.models:three_by_64", *tiny)

@@ -43,6 +43,8 @@ class LostPlay:
 
     def sample(self, *, closing: bool = False) -> str | None:
         """Returns the warning, if it is due now."""
+        if self._session.policy is None and not self._outbox.steps_played:
+            return None  # The game still waits for its first policy, and so loses nothing.
         self._causes[self._cause_now()] += 1
         dropped = Counter(self._outbox.dropped())
         lost = sum(dropped[reason] for reason in _LOSSES) - self._lost_before

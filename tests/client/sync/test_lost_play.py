@@ -66,6 +66,14 @@ def test_steps_that_turn_out_stale_after_an_outage_are_blamed_on_it():
     assert "could not be reached" in warning
 
 
+def test_the_wait_for_the_first_policy_is_not_blamed_for_a_later_loss():
+    game = Game()
+    policy, game.policy, game.connected = game.policy, None, False
+    game.play(100, sent=0, lost=0)
+    game.policy, game.connected, game.finished = policy, True, True
+    assert "has finished training" in game.play(120, sent=0, lost=9)[0]
+
+
 def test_a_long_good_run_does_not_hide_a_later_loss():
     game = Game()
     assert game.play(12_000, sent=15, lost=0) == []

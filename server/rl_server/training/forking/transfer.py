@@ -4,7 +4,6 @@ A weight that reads a new input starts at 0, so a fork that only has more inputs
 Anything else that is new keeps its random start. A user's module is opaque, so its tensors match by place.
 """
 
-
 import torch
 from torch import nn
 

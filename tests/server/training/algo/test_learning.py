@@ -69,6 +69,7 @@ def test_every_key_of_a_dict_action_keeps_its_meaning(trained):
     assert trained(puzzles.mixed, 22).score(puzzles.mixed) > 0.9
 
 
+@pytest.mark.long
 def test_a_custom_model_learns_and_gets_small_deltas(trained):
     loop = trained(puzzles.mixed, 40, "train.lr=0.001", factory=models.Elaborate)
     assert loop.score(puzzles.mixed) > 0.9
