@@ -10,7 +10,7 @@ from examples.ledge import Ledge
 from rl_client import ExportedPolicy
 from rl_server.cli.processes import Processes
 
-_GAME, _STEPS = "examples.ledge:Ledge", 100_000
+_GAME, _STEPS = "examples.ledge:Ledge", 60_000
 _LESSONS = Path(__file__).parents[1] / "examples" / "ledge.toml"
 
 
@@ -22,7 +22,9 @@ def run(seed, flags):
         return lambda observation, _: episode.act(observation)
 
     with tempfile.TemporaryDirectory() as folder, Processes() as processes:
-        processes.start_server(f"--seed={seed}", f"--set=stop.steps={_STEPS}", *flags)
+        processes.start_server(
+            f"--seed={seed}", f"--set=stop.steps={_STEPS}", "--set=train.replay=off", *flags
+        )
         processes.start_client(_GAME, "--num-envs=16", f"--seed={seed}")
         processes.wait_for_clients()
         status = processes.status()["policies"]["default"]

@@ -14,6 +14,7 @@ from benchmarks import results
 from rl_client import ExportedPolicy
 from rl_server.cli.processes import Processes
 
+_BOARD_SETTINGS = Path(__file__).parents[1] / "examples" / "connect_four.toml"
 _ROWS, _COLUMNS, _GAMES = 6, 7, 1000
 _LINES = np.array(
     [
@@ -24,7 +25,7 @@ _LINES = np.array(
         if row + 3 * down < _ROWS and 0 <= column + 3 * across < _COLUMNS
     ]
 )
-_THROWS, _CYCLE_STEPS = 5, 300_000
+_THROWS, _CYCLE_STEPS = 5, 200_000
 _PAYOFFS = np.array([np.roll([0, 1, 1, -1, -1], throw) for throw in range(_THROWS)])
 """Each throw beats the next two, and loses to the two before. Only an even mix cannot be exploited."""
 
@@ -76,7 +77,10 @@ def board_game(options):
     """The exports are scored afterwards, so that self-play has the machine to itself."""
     exports = []
     with tempfile.TemporaryDirectory() as folder, Processes() as processes:
-        processes.start_server(f"--seed={options.seeds[0]}", *(f"--set={x}" for x in options.assignments))
+        flags = [] if options.default_settings else [f"--config={_BOARD_SETTINGS}"]
+        processes.start_server(
+            f"--seed={options.seeds[0]}", *flags, *(f"--set={x}" for x in options.assignments)
+        )
         processes.start_client("benchmarks.self_play:connect_four", "--self-play", "--num-envs=64")
         started = time.monotonic()
         for minutes in options.minutes:
@@ -133,7 +137,7 @@ def _exploitability(policy):
 def _cycle_run(seed, assignments):
     """Returns the mean over every fourth version of the run's last quarter, and the last version's own."""
     with tempfile.TemporaryDirectory() as folder, Processes() as processes:
-        settings = f"stop.steps={_CYCLE_STEPS}", *assignments
+        settings = f"stop.steps={_CYCLE_STEPS}", "train.replay=off", *assignments
         processes.start_server(f"--seed={seed}", *(f"--set={each}" for each in settings))
         processes.start_client("benchmarks.self_play:Throws", "--self-play", "--num-envs=64")
         processes.wait_for_clients()
@@ -157,6 +161,7 @@ def main():
     parser.add_argument("--cases", nargs="+", choices=cases, default=list(cases))
     parser.add_argument("--seeds", nargs="+", type=int, default=[1, 2, 3])
     parser.add_argument("--minutes", nargs="+", type=float, default=[5, 10, 20, 30])
+    parser.add_argument("--default-settings", action="store_true", help="for connect four")
     parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE", dest="assignments")
     options = parser.parse_args()
     for name in options.cases:

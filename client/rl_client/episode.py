@@ -181,10 +181,8 @@ class Episode:
         policy, self._policy = self._policy, None
         if self._outbox is not None and ((policy and self._is_scored) or self._kind == DEMONSTRATION):
             is_ranked = self._kind == EVALUATION and not self._acted_at_random
-            version, lesson = (
-                policy.version if is_ranked and policy and policy.shared else None,
-                self._draw.lesson,
-            )
+            version = policy.version if is_ranked and policy and policy.shared else None
+            lesson = self._draw.lesson
             outcome = Outcome(self.total_reward, self._steps, self._kind, version, checked_metrics, lesson)
             self._outbox.put_outcome(policy.run if policy and self._kind != DEMONSTRATION else None, outcome)
         self._close("this episode has ended; start another with episode()", self.total_reward)
