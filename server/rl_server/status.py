@@ -24,8 +24,8 @@ class Best(Schema):
     """The version with the highest rating in self-play, or else the highest mean return in evaluations."""
 
     version: int
-    return_mean: float | None
-    """Null if the rating has decided."""
+    return_mean: float
+    """If it has a `rating`, this is its recent mean result against the newest version, from 0 to 1."""
     episodes: int
     """0 if best.onnx is from a release that did not record it."""
     rating: float | None = None

@@ -16,7 +16,16 @@ from rl_client.sync.cache import Cache
 from rl_client.sync.session import Session
 from rl_server.storage.data_folder import DataFolder
 from rl_shared.protocol import wire
-from rl_shared.protocol.messages import Confirmation, Delta, Message, Receipt
+from rl_shared.protocol.messages import (
+    Confirmation,
+    Delta,
+    League,
+    Lesson,
+    Message,
+    Opponent,
+    Receipt,
+    SelfPlay,
+)
 from tests.compatibility.record import CACHED_URL, PROBES, SETTINGS
 from tests.support.games import trains_further
 from tests.support.waiting import eventually
@@ -95,4 +104,5 @@ def test_each_of_its_messages_is_still_written_as_it_was(frames):
     for frame in recorded:
         assert msgpack.unpackb(wire.encode(wire.decode(frame))) == msgpack.unpackb(frame)
     # The recording has every kind of message that its release had.
-    assert {type(wire.decode(frame)) for frame in recorded} == set(get_args(Message)) - {Confirmation}
+    later = {Confirmation, League, Lesson, Opponent, SelfPlay}
+    assert {type(wire.decode(frame)) for frame in recorded} == set(get_args(Message)) - later

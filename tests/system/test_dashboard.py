@@ -208,7 +208,11 @@ def test_the_best_score_and_its_download_outlive_a_restart(page, visit, serve, j
         episode.end()
         best = eventually(lambda: server.policy()["best"])
     visit(server := serve(*settings))
-    assert server.policy()["best"] == best == {"version": 0, "return_mean": 12_345.5, "episodes": 1}
+    assert (
+        server.policy()["best"]
+        == best
+        == {"version": 0, "return_mean": 12_345.5, "episodes": 1, "rating": None}
+    )
     expect(tile(page, "Evaluation")).to_contain_text("best 12,345.5")
     scores = {}
     for label in ("Download ONNX", "Download the best"):

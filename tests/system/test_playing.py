@@ -99,6 +99,7 @@ def test_a_token_is_always_required(serve, join, monkeypatch):
     assert server.get("/healthz", None) == {"status": "ok"}
     limits = {"max_upload_bps": None, "max_upload_per_client_bps": None}
     assert server.get("/api/status") == {
+        "forks": {},
         "policies": {},
         "clients": [],
         "lost_clients": [],

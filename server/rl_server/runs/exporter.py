@@ -47,8 +47,8 @@ class PolicyExporter:
         self._lesson, self._rated_version = run.curriculum.lesson, -1
         if earlier_best and (run_best := _best_of(saved := earlier_best.manifest)):
             run.stats.best = run_best
-            if saved.evaluation_return is not None and saved.lesson == self._lesson:
-                score = VersionScore(saved.evaluation_return, saved.version, run_best.episodes)
+            if saved.lesson == self._lesson:
+                score = VersionScore(run_best.return_mean, saved.version, run_best.episodes)
                 self._earlier_best = _EarlierBest(score, earlier_best.data)
         # If a run begins from latest.onnx, its version 0 is that file rounded, and must not replace it.
         self._exported_version = 0 if files.latest.exists() else None
@@ -89,7 +89,12 @@ class PolicyExporter:
         if member.version != self._rated_version:
             replica = await asyncio.to_thread(member_rebuilder(self._run, member.version))
             await self._write(self._files.best, replica, manifest)
-        self._run.stats.best = _best_of(replace(manifest, evaluation_episodes=member.games))
+        self._run.stats.best = status.Best(
+            version=member.version,
+            return_mean=1 - member.score,
+            episodes=member.games,
+            rating=member.rating.mu,
+        )
         self._rated_version = member.version
 
     async def _export_best_evaluated(self) -> None:
@@ -124,11 +129,10 @@ class PolicyExporter:
 
 
 def _best_of(manifest: Manifest) -> status.Best | None:
-    if manifest.evaluation_return is None and manifest.rating is None:
+    if manifest.evaluation_return is None:
         return None
     return status.Best(
         version=manifest.version,
         return_mean=manifest.evaluation_return,
         episodes=manifest.evaluation_episodes or 0,
-        rating=manifest.rating,
     )

@@ -104,7 +104,7 @@ function describe(parameters) {
 function tiles(policy) {
   const { best, lesson, update_bytes: delta, weights_bytes: whole } = policy;
   const { observation_outliers: observed, reward_outliers: rewarded } = policy;
-  const evaluated = best?.return_mean != null
+  const evaluated = best && best.rating == null
     ? `best ${number(best.return_mean)}, by version ${count(best.version)}`
     : episodes(policy.evaluation_episodes);
   const learners = status.learners.length > 1 ? `${status.learners.length} learners` : policy.device;
