@@ -65,7 +65,8 @@ class Outbox:
         """Whether this is a forked child's copy, which no thread uploads from."""
 
     def __len__(self) -> int:
-        return len(self._steps)
+        with self._lock:  # While `take` regroups the queue, it is shorter for a moment.
+            return len(self._steps)
 
     @property
     def capacity(self) -> int:
