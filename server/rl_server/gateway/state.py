@@ -40,6 +40,12 @@ class LostClients:
         if found := same or [each for each in self.listed if game(each) == game(client)]:
             self.listed.remove(found[0])
 
+    def forget(self, policy: str) -> list[status.LostClient]:
+        """Takes a policy's clients off the list, and returns them."""
+        for each in (forgotten := [each for each in self.listed if each.policy == policy]):
+            self.listed.remove(each)
+        return forgotten
+
 
 class WorkerThreads:
     """The threads to which the event loop hands connections' slow work.

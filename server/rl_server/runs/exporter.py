@@ -85,8 +85,8 @@ class PolicyExporter:
 
     async def _export_best_rated(self, member: Member) -> None:
         """In a zero-sum game the return says nothing, so the league's ratings decide."""
-        manifest = replace(manifest_of(self._run, member.version, member.steps), rating=member.rating.mu)
         if member.version != self._rated_version:
+            manifest = replace(manifest_of(self._run, member.version, member.steps), rating=member.rating.mu)
             replica = await asyncio.to_thread(member_rebuilder(self._run, member.version))
             await self._write(self._files.best, replica, manifest)
         self._run.stats.best = status.Best(

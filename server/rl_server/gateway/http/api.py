@@ -19,8 +19,6 @@ from rl_shared.errors import InputError
 from rl_shared.protocol.messages import DEFAULT_POLICY
 
 _BINARY = "application/octet-stream"
-_SAVE_S = 45.0
-"""This is less than the time that the listener allows a request."""
 
 
 def routes(state: AppState) -> APIRouter:
@@ -82,10 +80,7 @@ def routes(state: AppState) -> APIRouter:
     @router.delete("/api/lost-clients")
     async def forget_lost_clients(active: Named) -> list[LostClient]:
         """Takes a policy's lost clients off the status, and returns them."""
-        listed = state.lost_clients.listed
-        for each in (forgotten := [each for each in listed if each.policy == active.run.name]):
-            listed.remove(each)
-        return forgotten
+        return state.lost_clients.forget(active.run.name)
 
     @router.patch("/api/training")
     async def pause(active: Named, wanted: schemas.Training) -> schemas.Training:
@@ -103,7 +98,7 @@ def routes(state: AppState) -> APIRouter:
         """Answers once a checkpoint is on disk, after any update that is under way."""
         try:
             return schemas.Saved(
-                version=await asyncio.wait_for(active.training_loop.request_checkpoint(), _SAVE_S)
+                version=await asyncio.wait_for(active.training_loop.request_checkpoint(), policy_api.ANSWER_S)
             )
         except asyncio.TimeoutError:
             raise HTTPException(504, "an update is still under way; the checkpoint will follow it") from None

@@ -16,7 +16,7 @@ from rl_shared.errors import InputError, RefusedError
 
 _Result = TypeVar("_Result")
 
-_ANSWER_S = 45.0
+ANSWER_S = 45.0
 """This is less than the time that the listener allows a request."""
 _MAX_DIGITS = 18
 
@@ -59,9 +59,7 @@ def add_routes(router: APIRouter, state: AppState) -> None:
         """Deletes a policy. Its games are disconnected, and play on with the weights that they have."""
         _require_confirmation(policy, confirm, "deletes the policy")
         await _finished(management.delete(manager, policy, keep_demonstrations=not delete_demonstrations))
-        lost = state.lost_clients.listed
-        for each in [each for each in lost if each.policy == policy]:
-            lost.remove(each)
+        state.lost_clients.forget(policy)
         kept = "" if delete_demonstrations else " Any demonstrations stay, for a new policy of that name."
         return schemas.Done(detail=f"Policy {policy!r} has been deleted.{kept}")
 
@@ -117,7 +115,7 @@ def _require_confirmation(policy: str, confirm: str | None, effect: str) -> None
 async def _finished(change: Coroutine[Any, Any, _Result]) -> _Result:
     """The change runs to its end even if the request does not."""
     try:
-        return await asyncio.wait_for(asyncio.shield(change), _ANSWER_S)
+        return await asyncio.wait_for(asyncio.shield(change), ANSWER_S)
     except asyncio.TimeoutError:
         raise HTTPException(
             504, "this is still under way, and the server's log will say when it is done"
