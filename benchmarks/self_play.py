@@ -14,7 +14,6 @@ from benchmarks import results
 from rl_client import ExportedPolicy
 from rl_server.cli.processes import Processes
 
-_BOARD_SETTINGS = Path(__file__).parents[1] / "examples" / "connect_four.toml"
 _ROWS, _COLUMNS, _GAMES = 6, 7, 1000
 _LINES = np.array(
     [
@@ -77,10 +76,7 @@ def board_game(options):
     """The exports are scored afterwards, so that self-play has the machine to itself."""
     exports = []
     with tempfile.TemporaryDirectory() as folder, Processes() as processes:
-        flags = [] if options.default_settings else [f"--config={_BOARD_SETTINGS}"]
-        processes.start_server(
-            f"--seed={options.seeds[0]}", *flags, *(f"--set={x}" for x in options.assignments)
-        )
+        processes.start_server(f"--seed={options.seeds[0]}", *(f"--set={x}" for x in options.assignments))
         processes.start_client("benchmarks.self_play:connect_four", "--self-play", "--num-envs=64")
         started = time.monotonic()
         for minutes in options.minutes:
@@ -161,7 +157,6 @@ def main():
     parser.add_argument("--cases", nargs="+", choices=cases, default=list(cases))
     parser.add_argument("--seeds", nargs="+", type=int, default=[1, 2, 3])
     parser.add_argument("--minutes", nargs="+", type=float, default=[5, 10, 20, 30])
-    parser.add_argument("--default-settings", action="store_true", help="for connect four")
     parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE", dest="assignments")
     options = parser.parse_args()
     for name in options.cases:

@@ -3,6 +3,7 @@
 All classes here are frozen, so any thread may read them.
 """
 
+import math
 import re
 from collections.abc import Sequence
 from functools import partial
@@ -113,7 +114,7 @@ class TrainSettings(Section):
     minibatch_size: int = Field(default=256, ge=1)
     """Steps in one gradient step."""
     epochs: int = Field(default=8, ge=1, le=1000)
-    """Passes over each batch."""
+    """Passes over each batch. If unset, it is 2 in self-play."""
     lr: LearningRate = Schedule.parse(3e-4)
     """Adam's learning rate for the actor. It may be a schedule."""
     value_lr: LearningRate = Schedule.parse(3e-4)
@@ -121,7 +122,7 @@ class TrainSettings(Section):
     gamma: float = Field(default=0.995, ge=0, le=1)
     """The discount."""
     gae_lambda: float = Field(default=0.97, ge=0, le=1)
-    """How far advantages rely on rewards, and not on the critic."""
+    """How far advantages rely on rewards, and not on the critic. If unset, it is 0.7 in self-play."""
     vtrace_steps: int = Field(default=64, ge=1, le=1024)
     """APPO: the consecutive steps in a row of a minibatch, and so how far back a memory's gradients reach."""
     clip: float = Field(default=0.2, gt=0, le=1)
@@ -129,7 +130,7 @@ class TrainSettings(Section):
     max_kl: float = Field(default=0.1, gt=0)
     """The most that one update may move the policy, as a mean KL. Past it, only the critic trains on."""
     entropy: Annotated[Schedule, PlainValidator(lambda value: Schedule.parse(value))] = Schedule.parse(0.01)
-    """The weight of the entropy bonus. It may be a schedule."""
+    """The weight of the entropy bonus. It may be a schedule. If unset, it is up to 0.2 in self-play."""
     normalise_returns: bool = True
     """Standardises the critic's targets, so that rewards of any scale work."""
     grad_clip: float = Field(default=0.5, gt=0)
@@ -142,6 +143,19 @@ class TrainSettings(Section):
     """A client uploads when it has this many steps..."""
     fragment_s: float | None = Field(default=None, gt=0, le=3600)
     """...or when the oldest has waited this many seconds. Left out, 1, or 5 for a model with memory."""
+
+    def in_self_play(self, *, branches: int, numbers: int) -> "TrainSettings":
+        """Returns these settings with self-play's defaults, for an action of so many branches and numbers.
+
+        Two sides that grow sure of themselves keep to a few lines of play, and learn nothing of the others.
+        So they need far more entropy than one agent does, but a number's noise would
+        grow without limit under it. The opponent's moves make returns noisy, so advantages rely more on the
+        critic, and further passes would fit that noise.
+        """
+        defaults: dict[str, object] = {"epochs": 2, "gae_lambda": 0.7}
+        if not numbers:
+            defaults["entropy"] = Schedule.parse(0.2 / math.sqrt(branches))
+        return self.model_copy(update={k: v for k, v in defaults.items() if k not in self.model_fields_set})
 
 
 class ReplaySettings(Section):
@@ -171,7 +185,7 @@ class ModelSettings(Section):
     image_size: Annotated[int, AfterValidator(_usable_image_size)] | None = None
     """The longer side that new policies shrink images to, or 0 for none. If unset, 84, or 0 if `custom`."""
     pool_grids: bool | None = None
-    """Pools the features of images of up to 256 cells. If unset, it is on unless `train.replay` is off."""
+    """Pools the features of images of up to 256 cells. If unset, on with replay and no `action_mask`."""
     normalise: bool = True
     """Standardises observations by their running mean and deviation."""
     embeddings: bool = True

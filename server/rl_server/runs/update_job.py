@@ -29,7 +29,7 @@ def update_job(
     if replay and kind is not None:
         replay.schedule.begin(kind, inbox.training_steps, time.monotonic())
     budget_bytes, version = run.stream.budget.budget_bytes(), run.stream.version
-    draw_imitation = _imitation(run, warm_start_steps)
+    draw_imitation, is_self_play = _imitation(run, warm_start_steps), bool(run.league.members)
 
     def work() -> UpdateResult | None:
         imitation = draw_imitation()
@@ -38,7 +38,9 @@ def update_job(
             return trainer.replay(
                 batch, replay.rounds(version, time.monotonic, must_yield), imitation, budget_bytes
             )
-        update = trainer.train(batch, imitation, budget_bytes, late_steps) if batch or imitation else None
+        update = None
+        if batch or imitation:
+            update = trainer.train(batch, imitation, budget_bytes, late_steps, is_self_play)
         if replay:
             replay.buffer.add(received)
         return update

@@ -93,6 +93,7 @@ class TrainerInterface(Protocol):
         imitation: ImitationBatch | None,
         budget_bytes: float,
         late: int,
+        is_self_play: bool,
         /,
     ) -> UpdateResult: ...
 

@@ -51,12 +51,14 @@ def model_spaces(spaces: Spaces, settings: Settings, source: Source, *, is_custo
     return shrink(spaces, size, model.images)
 
 
-def with_stored_inputs(settings: Settings, source: Source) -> Settings:
+def with_stored_inputs(settings: Settings, spaces: Spaces, source: Source) -> Settings:
     """Settles how the built-in model reads wide choices and images. Stored weights have the last word."""
     if isinstance(source, Checkpoint):
         source = StoredRun(source, stored_spaces(source, settings), None)
     model = settings.model
-    pool_grids = settings.train.replay != "off" if model.pool_grids is None else model.pool_grids
+    # A grid with a mask of legal moves is a board, and pooling would hide how its pieces line up.
+    pays_off = settings.train.replay != "off" and not spaces.game.has_mask_entry
+    pool_grids = pays_off if model.pool_grids is None else model.pool_grids
     embeddings = model.embeddings
     if source is not None:
         layout, names = _stored_bodies(source, model.images)

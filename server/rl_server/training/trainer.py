@@ -65,7 +65,7 @@ class Trainer:
         distributed: DistributedLearner | None = None,
     ) -> None:
         """`steps` is how many the source counts as trained on."""
-        settings = restore.with_stored_inputs(settings, source)
+        settings = restore.with_stored_inputs(settings, spaces, source)
         spaces = restore.model_spaces(spaces, settings, source, is_custom=factory is not None)
         if factory is None:
             # The meta device has shapes and no storage, so a huge model is refused without being allocated.
@@ -129,9 +129,11 @@ class Trainer:
         imitation: ImitationBatch | None = None,
         budget_bytes: float = math.inf,
         late_steps: int = 0,
+        is_self_play: bool = False,
     ) -> UpdateResult:
         """Trains on play, demonstrations or both, and encodes a delta. If it raises, nothing has changed."""
-        learn = partial(self._learn, fragments, imitation, late_steps)
+        algorithm = partial(update, late_steps=late_steps, is_self_play=is_self_play)
+        learn = partial(self._learn, fragments, imitation, algorithm)
         return self._new_version(partial(self._learn_and_encode, learn, budget_bytes), fragments)
 
     def replay(
@@ -221,7 +223,7 @@ class Trainer:
         return UpdateResult(encoded, result.metrics | kls._asdict() | seconds)
 
     def _learn(
-        self, fragments: Sequence[Fragment], imitation: ImitationBatch | None, late_steps: int
+        self, fragments: Sequence[Fragment], imitation: ImitationBatch | None, algorithm: Algorithm
     ) -> tuple[RolloutBatch, TrainResult]:
         """Does the warm start and the update, whichever are due. Returns the last batch and its result."""
         learner, demonstrations, metrics = self.learner, None, {}
@@ -233,7 +235,7 @@ class Trainer:
                     return demonstrations, result
                 metrics = result.metrics
         rollout = RolloutBatch(fragments, learner.spaces, learner.device)
-        algorithm, weight = partial(update, late_steps=late_steps), imitation.weight if imitation else 0.0
+        weight = imitation.weight if imitation else 0.0
         result = self._update(algorithm, learner, rollout, self._steps, demonstrations, weight)
         return rollout, result._replace(metrics=metrics | result.metrics)
 

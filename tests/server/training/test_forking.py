@@ -28,7 +28,7 @@ def grid(channels, height=5):
 
 
 def new_learner(spaces, assignments, factory=None, source=None):
-    chosen = restore.with_stored_inputs(settings(*assignments), source)
+    chosen = restore.with_stored_inputs(settings(*assignments), spaces, source)
     return Learner(restore.model_spaces(spaces, chosen, source, is_custom=False), chosen, factory, CPU, 0)
 
 

@@ -43,6 +43,7 @@ def update(
     demonstrations: RolloutBatch | None = None,
     imitation_weight: float = 0.0,
     late_steps: int = 0,
+    is_self_play: bool = False,
 ) -> TrainResult:
     """Trains on one batch of play. `steps_before` is how many steps the policy has been trained on so far.
 
@@ -51,6 +52,8 @@ def update(
     """
     settings, train, rllib = learner.settings, learner.settings.train, learner.rllib
     actor, critic = learner.module.actor, learner.module.critic
+    if is_self_play:
+        train = train.in_self_play(branches=actor.distributions.branches, numbers=actor.distributions.numbers)
     steps = int(rollout.is_step.sum())
     steps_after, epochs = steps_before + steps, max(train.epochs * (1 - late_steps / steps), 1)
     learner.reseed(steps_after)
