@@ -6,7 +6,7 @@ PIP := $(BIN)/python -m pip install --quiet --no-compile --constraint constraint
 # On every core, where pip would use one. Like pip, it passes over files written for another Python.
 COMPILE := $(BIN)/python -W ignore -m compileall -qq -j0 .venv/lib || true
 
-.PHONY: demo serve test test-long test-windows test-oldest test-compose lint lint-workflows fuzz bench
+.PHONY: demo serve test test-long test-windows test-oldest test-compose lint lint-workflows windows-folder fuzz bench
 
 demo: .venv/server-ready
 	@$(BIN)/rl-server demo $(ARGS)
@@ -38,8 +38,13 @@ lint-workflows: .platforms/actionlint
 test-compose: .venv/dev-ready .platforms/docker-compose
 	PATH="$(abspath .platforms/docker-compose/bin):$$PATH" $(BIN)/pytest tests/deployment/compose.py
 
+.platforms/dotnet-sdk: VERSION = =8
 .platforms/%:
-	micromamba create --quiet --yes --prefix $(abspath $@) --override-channels --channel conda-forge $*
+	micromamba create --quiet --yes --prefix $(abspath $@) --override-channels --channel conda-forge $*$(VERSION)
+
+# The client as a folder that needs no Python, in dist. It needs micromamba. See docs/engines.md.
+windows-folder: .venv/dev-ready
+	$(BIN)/python scripts/build_windows_folder.py
 
 # Ten minutes. An input that fails is left in .fuzz.
 fuzz: .venv/dev-ready
@@ -47,7 +52,7 @@ fuzz: .venv/dev-ready
 	$(BIN)/python -m tests.fuzz $(ARGS)
 
 # Some hours in all. Tables and plots go to benchmarks/results. One alone: make bench BENCHMARKS=peers
-BENCHMARKS ?= peers client agents uploads fleet chaos load stream learning played_steps wasted_steps \
+BENCHMARKS ?= peers client bridge agents uploads fleet chaos load stream learning played_steps wasted_steps \
 	screens screen_learning image_models self_play lessons
 bench: .venv/bench-ready
 	set -e; for name in $(BENCHMARKS); do $(BIN)/python -m benchmarks.$$name $(ARGS); done

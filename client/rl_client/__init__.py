@@ -9,6 +9,7 @@ with Client(link, observation_space=..., action_space=...) as client:
 The names that this file exports are the public API. The folders are internal:
 
     cli/      the `rl-client` command
+    bridge/   serves games in other languages for that command
     envs/     runs Gymnasium environments for that command
     sync/     the network thread: weights in, steps out
     buffer/   the steps that wait between the game and the network thread

@@ -21,7 +21,12 @@ def act_batch(
 ) -> list[Any]:
     """Everything is checked before any episode changes, or any random number is drawn."""
     episodes = _checked_episodes(context, given)
-    records, legal = batches.check(context, observations, masks, len(episodes))
+    return act(context, episodes, batches.check(context, observations, masks, len(episodes)))
+
+
+def act(context: EpisodeContext, episodes: list[Episode], checked: batches.CheckedBatch) -> list[Any]:
+    """Does the rest of `act_batch`, for open episodes of this context that are all different."""
+    records, legal = checked
     if not episodes:
         return []
     newest = episodes[0]._get_policy()

@@ -162,12 +162,12 @@ class Client:
             if observation_space is None
             else describe(observation_space, "observation_space"),
             action_space=None if action_space is None else describe(action_space, "action_space"),
-            max_download_bps=_parse_cap("max_download", max_download),
+            max_download_bps=parse_cap("max_download", max_download),
             real_time=real_time,
         )
         folder = platformdirs.user_cache_dir("rl-client", appauthor=False) if cache_dir is None else cache_dir
 
-        rng, upload_bps = make_rng(seed), _parse_cap("max_upload", max_upload)
+        rng, upload_bps = make_rng(seed), parse_cap("max_upload", max_upload)
         cache_fallback_s = _CACHE_FALLBACK_S if timeout is None else min(_CACHE_FALLBACK_S, timeout / 2)
 
         import_onnxruntime()
@@ -251,7 +251,7 @@ class Client:
     def set_max_upload(self, rate: str | None) -> None:
         """Changes the cap on what this client sends, to a rate such as "256kbit". None lifts the cap."""
         self._require_own_process()
-        self._session.uploader.cap.bps = _parse_cap("max_upload", rate)
+        self._session.uploader.cap.bps = parse_cap("max_upload", rate)
 
     def share_max_upload(self, other: "Client") -> None:
         """Replaces this client's upload cap by that of `other`, which then holds for both together.
@@ -266,7 +266,7 @@ class Client:
     def set_max_download(self, rate: str | None) -> None:
         """Changes the cap on what this client receives, to a rate such as "256kbit". None lifts the cap."""
         self._require_own_process()
-        self._session.max_download_bps = _parse_cap("max_download", rate)
+        self._session.max_download_bps = parse_cap("max_download", rate)
 
     def status(self) -> Status:
         """Returns the current state of the connection and the counts of bytes and steps. It does no I/O."""
@@ -349,7 +349,8 @@ def find_token(link: Link, given: str | None) -> str:
     raise InputError("no token: use the link that the server printed, pass a token, or set RL_TOKEN")
 
 
-def _parse_cap(name: str, rate: str | None) -> int | None:
+def parse_cap(name: str, rate: str | None) -> int | None:
+    """Returns bits per second, or None for no cap. `name` is for the error."""
     try:
         return None if rate is None else parse_rate(rate)
     except InputError as error:

@@ -11,7 +11,7 @@ from tests.platforms.installing import DEPENDENCIES, ROOT, TEST_TOOLS, conda_pyt
 _VERSION = "3.11"
 _HOME = ROOT / ".platforms" / "windows"
 _PYTHON = _HOME / "python"
-_WINE = {
+WINE = {
     "WINEPREFIX": str(_HOME / "wine"),
     "WINEDEBUG": "-all",
     # No offers to install .NET or a browser, and no debugger. numpy aborts on Wine's own C runtime.
@@ -20,14 +20,14 @@ _WINE = {
 }
 
 
-def _wine(name):
+def wine(name):
     """Debian's `wine` on the path is a script that complains if 32-bit support is missing."""
     direct = Path("/usr/lib/wine") / f"{name}64"
     return direct if direct.exists() else program(name, "on Debian, apt-get install wine wine64")
 
 
 def install():
-    _wine("wine")
+    wine("wine")
     with once(_HOME, __file__) as stale:
         if not stale:
             return
@@ -49,12 +49,12 @@ def install():
 @contextlib.contextmanager
 def python(wheel):
     install()
-    command, variables = [_wine("wine"), _PYTHON / "python.exe"], os.environ | _WINE
+    command, variables = [wine("wine"), _PYTHON / "python.exe"], os.environ | WINE
     try:
         # Windows's own pip, which also makes rl-client.exe.
         pip = "-m", "pip", "--isolated", "install", "--no-index", "--no-deps", "--force-reinstall", wheel.name
         run(*command, *pip, cwd=wheel.parent, env=variables, input="")
-        yield command, dict(_WINE)
+        yield command, dict(WINE)
     finally:
         with contextlib.suppress(SystemExit):  # It may have ended by itself.
-            run(_wine("wineserver"), "--kill", env=variables)
+            run(wine("wineserver"), "--kill", env=variables)

@@ -45,10 +45,15 @@ class EpisodeContext:
 
     def check(self, observation: object, mask: object = None, *action: object) -> None:
         """Raises `InputError` if an episode would refuse these values, or this optional recorded action."""
-        self.inputs.observation(observation)
-        allowed = self.masks.allowed(observation, mask)
+        allowed = self.masks.allowed(self.check_last(observation), mask)
         for each in action:
             self.distribution.to_sample(self.inputs.action(each), allowed)
+
+    def check_last(self, observation: object) -> object:
+        """Does the same for an observation that no action follows. Returns the fields that are used."""
+        selected = observation if self.select is None else self.select(observation)
+        self.inputs.observation(selected)
+        return selected
 
 
 def make_rng(seed: int | None) -> np.random.Generator:
@@ -58,6 +63,6 @@ def make_rng(seed: int | None) -> np.random.Generator:
     return np.random.default_rng(seed)
 
 
-def dry_run(spaces: Spaces, invalid: str) -> EpisodeContext:
+def dry_run(spaces: Spaces, invalid: str, select: Callable[[object], object] | None = None) -> EpisodeContext:
     """Returns a context whose `check` has no effect: it neither warns nor adds to a client's count."""
-    return EpisodeContext(spaces.game, make_rng(0), InvalidValues(invalid, silent=True))
+    return EpisodeContext(spaces.game, make_rng(0), InvalidValues(invalid, silent=True), select)

@@ -1,4 +1,4 @@
-"""The `rl-client` command: `play` and `doctor`.
+"""The `rl-client` command: `play`, `bridge` and `doctor`.
 
 Thread: the main thread.
 May import: anything in `rl_client` and `rl_shared`.

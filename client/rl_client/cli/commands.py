@@ -11,6 +11,7 @@ from collections.abc import Generator, Sequence
 from functools import partial
 
 from rl_client.cli.arguments import make_parser
+from rl_client.cli.bridge import run_bridge
 from rl_client.cli.doctor import Doctor
 from rl_client.cli.players import OfflinePlayers, OnlinePlayers
 from rl_client.cli.progress_line import ProgressLine
@@ -43,8 +44,12 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         if options.command == "doctor":
             return _doctor(options)
-        with contextlib.suppress(KeyboardInterrupt), contextlib.closing(_make_envs(options)) as envs:
-            _play(envs, options, progress)
+        with contextlib.suppress(KeyboardInterrupt):
+            if options.command == "bridge":
+                run_bridge(options, progress)
+            else:
+                with contextlib.closing(_make_envs(options)) as envs:
+                    _play(envs, options, progress)
     except Error as error:
         progress.end_line()
         print(f"rl-client: {error}", file=sys.stderr)

@@ -1,4 +1,4 @@
-"""The policies of one `rl-client play`: clients of a server, or exported files."""
+"""The policies of one `rl-client play` or `bridge`: clients of a server, or exported files."""
 
 import argparse
 import contextlib
@@ -26,7 +26,7 @@ _Latest = Mapping[str, Sequence[float]]
 
 
 class OnlinePlayers:
-    """A client for each policy. Together they keep to the caps. The main thread joins them."""
+    """A client for each policy. Together they keep to the caps. One thread at a time joins them."""
 
     def __init__(self, options: argparse.Namespace, progress: ProgressLine) -> None:
         self._options, self._progress = options, progress
@@ -38,14 +38,24 @@ class OnlinePlayers:
         return not self._options.evaluate and all(x._session.finished for x in self._clients.values())
 
     def join(self, policies: Mapping[str, Spaces]) -> list[Client | ExportedPolicy]:
-        for name, spaces in policies.items():
-            client = self._clients[name] = self._connect(name, spaces)
-            client.share_max_upload(next(iter(self._clients.values())))
-            if self._options.max_download is not None:
-                share = max(parse_rate(self._options.max_download) // len(self._clients), MIN_BPS)
-                for each in self._clients.values():
-                    each.set_max_download(f"{share}bit")
-        return [self._clients[name] for name in policies]
+        return [self.join_one(name, spaces) for name, spaces in policies.items()]
+
+    def join_one(self, name: str, spaces: Spaces | None) -> Client:
+        """If the server takes other spaces under a known name, the new client replaces the old one."""
+        client, old = self._connect(name, spaces), self._clients.get(name)
+        client.share_max_upload(next(iter(self._clients.values()), client))
+        self._clients = self._clients | {name: client}  # Other threads may be reading it.
+        self._divide_max_download()
+        if old is not None:
+            old.close(timeout=0)
+        return client
+
+    def set_caps(self, caps: Mapping[str, str | None]) -> None:
+        """Changes `max_upload`, `max_download` or both."""
+        vars(self._options).update(caps)
+        for client in self._clients.values():
+            client.set_max_upload(self._options.max_upload)
+        self._divide_max_download()
 
     def next_explores(self) -> bool:
         every = 1 if self._options.evaluate else self._options.evaluate_every
@@ -60,6 +70,8 @@ class OnlinePlayers:
 
     def describe(self, latest: _Latest) -> str:
         statuses = {name: client.status() for name, client in self._clients.items()}
+        if not statuses:
+            return ""
         parts = ["connected" if all(each.connected for each in statuses.values()) else "offline"]
         for name, status in statuses.items():
             label = f"{name}: " if len(statuses) > 1 else ""
@@ -82,6 +94,11 @@ class OnlinePlayers:
             for client in self._clients.values():
                 closing.enter_context(client)
 
+    def _divide_max_download(self) -> None:
+        clients, total = self._clients, self._options.max_download
+        for each in clients.values():
+            each.set_max_download(total and f"{max(parse_rate(total) // len(clients), MIN_BPS)}bit")
+
     def _wait_for_learners(self) -> bool:
         """The game goes at the pace of the slowest policy that still trains."""
         for client in self._clients.values():
@@ -89,7 +106,7 @@ class OnlinePlayers:
                 return False
         return not self.has_finished
 
-    def _connect(self, policy: str, spaces: Spaces) -> Client:
+    def _connect(self, policy: str, spaces: Spaces | None) -> Client:
         """After a timeout it tries again, as long as the first download is making progress."""
         options, progress, progress_seen = self._options, self._progress, set[int]()
 
@@ -98,7 +115,8 @@ class OnlinePlayers:
             progress.show(f"Downloading the policy: {received / total:.0%} of {total / 1000:,.0f} kB")
 
         given = {name: getattr(options, name) for name in (*_PASSED_ON, *_REAL_TIME)}
-        given |= {"observation_space": spaces.observation, "action_space": spaces.action}
+        if spaces is not None:
+            given |= {"observation_space": spaces.observation, "action_space": spaces.action}
         given |= {"policy": policy, "seed": _seed(options, len(self._clients))}
         if progress.is_terminal:
             progress.show("Joining. A new policy takes some seconds to build.")
@@ -112,7 +130,7 @@ class OnlinePlayers:
 
 
 class OfflinePlayers:
-    """An exported policy for each file. The main thread loads them."""
+    """An exported policy for each file. One thread at a time loads them."""
 
     has_finished = False
 
@@ -120,7 +138,7 @@ class OfflinePlayers:
         self._options, self._fps = options, options.fps
 
     def join(self, policies: Mapping[str, Spaces]) -> list[Client | ExportedPolicy]:
-        return [self._load(file, spaces) for file, spaces in policies.items()]
+        return [self.join_one(file, spaces) for file, spaces in policies.items()]
 
     def next_explores(self) -> bool:
         return False
@@ -138,8 +156,11 @@ class OfflinePlayers:
     def close(self) -> None:
         pass
 
-    def _load(self, file: str, spaces: Spaces) -> ExportedPolicy:
-        options, game = self._options, (spaces.observation, spaces.action)
+    def set_caps(self, caps: Mapping[str, str | None]) -> None:
+        """Nothing is sent or received, so any cap holds."""
+
+    def join_one(self, file: str, spaces: Spaces | None) -> ExportedPolicy:
+        options, game = self._options, (spaces.observation, spaces.action) if spaces else (None, None)
         policy = ExportedPolicy(file, seed=options.seed, invalid=options.invalid)
         own = policy._context.spaces
         # The game may have the critic's fields, as in training, or lack them.

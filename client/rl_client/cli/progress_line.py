@@ -19,6 +19,8 @@ class ProgressLine(logging.StreamHandler):  # type: ignore[type-arg]
     def __init__(self) -> None:
         super().__init__()
         self.is_terminal = sys.stdout is not None and sys.stdout.isatty()
+        self.is_muted = False
+        """If it is set, only log records are shown."""
         self._width, self._due_at = 0, 0.0
 
     @property
@@ -28,7 +30,7 @@ class ProgressLine(logging.StreamHandler):  # type: ignore[type-arg]
 
     def show(self, line: str, *, last: bool = False) -> None:
         """Shows a line if one is due. A `last` line is always shown, and is not overwritten."""
-        if not (last or self.is_due):
+        if self.is_muted or not (last or self.is_due):
             return
         self._due_at = time.monotonic() + (_TERMINAL_INTERVAL_S if self.is_terminal else _PLAIN_INTERVAL_S)
         self.erase()
