@@ -83,6 +83,16 @@ def test_a_grid_is_pooled_if_its_policy_began_with_replay(serve, join, tmp_path,
     assert sizes == 3 * [flat if first_replay == "off" else pooled]
 
 
+def test_a_board_with_a_mask_is_not_pooled(serve, join):
+    board = Dict(observation=Box(0, 1, (6, 7, 2), bool), action_mask=Box(0, 1, (7,), bool))
+    sizes = {}
+    for pool_grids in ("", "true", "false"):
+        server = serve(*([f"model.pool_grids={pool_grids}"] if pool_grids else []))
+        join(server, Spaces(board, Discrete(7)))
+        sizes[pool_grids] = server.policy()["parameters"]
+    assert sizes[""] == sizes["false"] != sizes["true"]
+
+
 def test_a_new_critic_has_embeddings_though_the_exported_actor_needed_none(serve, join, tmp_path):
     spaces = Spaces(Dict(own=Discrete(4), words=MultiDiscrete([5000] * 64)), Discrete(2))
     first = serve("model.critic_only=words", f"data_dir={tmp_path}")

@@ -44,6 +44,7 @@ def test_a_league_is_rated_decides_the_best_and_outlives_both_ends(join, tmp_pat
         assert league["rating"] > league["members"][0]["rating"] + 3
         assert league["members"][0]["newest_score"] > 0.65
         assert league["best"] > 0
+        assert policy["last_update"]["entropy_weight"] == 0.2
         eventually(lambda: server.policy()["best"]["version"] == league["best"])
         assert server.export("best=true")[0].version == league["best"]
         past = sum(own > other for own, other in pairs)

@@ -129,3 +129,15 @@ def test_an_unreadable_file_names_the_cause(file, content, message):
 def test_an_empty_token_does_not_switch_the_check_off(token):
     (problem,) = problems(flags={"token": token})
     assert problem.startswith("token (--token)")
+
+
+def test_self_play_changes_only_defaults_and_leaves_the_noise_of_numbers_alone():
+    def used(*assignments, branches=1, numbers=0):
+        train = config.load(assignments=assignments).for_policy("duel").train
+        train = train.in_self_play(branches=branches, numbers=numbers)
+        return train.epochs, train.gae_lambda, train.entropy.at(0)
+
+    assert used() == (2, 0.7, 0.2)
+    assert used(branches=4) == (2, 0.7, 0.1)
+    assert used(numbers=1) == used(branches=0, numbers=2) == (2, 0.7, 0.01)
+    assert used("train.epochs=8", "policies.duel.train.entropy=0.01") == (8, 0.7, 0.01)
