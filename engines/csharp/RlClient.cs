@@ -39,7 +39,8 @@ namespace RlClient
         readonly Queue<Policy> joining = new Queue<Policy>();
         readonly List<Episode> unsent = new List<Episode>();
         readonly Dictionary<Episode, Entry> sent = new Dictionary<Episode, Entry>();
-        readonly Dictionary<string, object> extras = new Dictionary<string, object>();
+        readonly List<string> problems = new List<string>();
+        Dictionary<string, object> extras = new Dictionary<string, object>(), sentExtras;
         long episodes;
         bool awaitsAnswer;
         Policy awaitedPolicy;
@@ -47,7 +48,7 @@ namespace RlClient
 
         Bridge(Channel channel) { this.channel = channel; }
 
-        /// <summary>Starts a bridge for this game alone. It ends when the game does.</summary>
+        /// <summary>Starts a bridge for this game alone. It ends after the game does.</summary>
         /// <param name="program">The path of rl-client or rl-client.exe.</param>
         /// <param name="flags">Flags of `rl-client bridge`, such as "--server" and the link.</param>
         public static Bridge Start(string program, params string[] flags) =>
@@ -62,7 +63,7 @@ namespace RlClient
         /// <summary>The answer to the last RequestStatus, by policy, or null until there is one.</summary>
         public Value Status { get; private set; }
 
-        /// <summary>Asks for a policy. Episodes may start at once, and get actions when it is ready.</summary>
+        /// <summary>Asks for a policy. Episodes may start at once. No episode gets an action until it is ready.</summary>
         /// <param name="observationSpace">As Gymnasium prints it. Null takes the server's or the file's.</param>
         /// <param name="actionSpace">Likewise.</param>
         /// <param name="name">Each name is a separate model. Null is the bridge's --policy.</param>
@@ -91,29 +92,24 @@ namespace RlClient
         /// <summary>
         /// Sends what the episodes have been told, and waits for their actions. All of them act in one batch.
         /// If the time runs out it returns false, and a later Step brings the actions. No reward or end is lost.
-        /// It throws once for each thing that the bridge refuses, and once if the bridge stops.
+        /// It throws if the bridge refuses something, after it has got the other episodes their actions.
+        /// It also throws, once, if the bridge stops.
         /// </summary>
         public bool Step(TimeSpan timeout)
         {
-            var clock = Stopwatch.StartNew();
             StepNumber++;
-            while (Error == null)
-            {
-                if (!awaitsAnswer && !SendNextLine()) return true;
-                string line;
-                try { line = channel.Receive(timeout - clock.Elapsed); }
-                catch (BridgeException stopped) { Error = stopped.Message; unsent.Clear(); throw; }
-                if (line == null) return false;
-                awaitsAnswer = false;
-                var answer = Json.Read(line);
-                if (awaitedPolicy != null) TakeWelcome(answer); else TakeActions(answer);
-            }
-            return false;
+            bool isComplete = Exchange(timeout == Timeout.InfiniteTimeSpan ? TimeSpan.MaxValue : timeout);
+            if (problems.Count == 0) return isComplete;
+            string message = string.Join("\n", problems);
+            problems.Clear();
+            throw new BridgeException(message);
         }
 
-        /// <summary>Leaves without waiting, which abandons open episodes. Call Step first, to send the last ends.</summary>
+        /// <summary>Sends what is left, without waiting, and leaves. That abandons the open episodes.</summary>
         public void Dispose()
         {
+            if (Error == null && joining.Count == 0)
+                for (string line; (line = TakeUnsent()) != null;) channel.Send(line);
             Error = Error ?? "the bridge was disposed";
             channel.Close();
         }
@@ -121,6 +117,24 @@ namespace RlClient
         internal string NewId() => (++episodes).ToString(CultureInfo.InvariantCulture);
 
         internal void NoteUnsent(Episode episode) => unsent.Add(episode);
+
+        bool Exchange(TimeSpan timeout)
+        {
+            var clock = Stopwatch.StartNew();
+            while (Error == null)
+            {
+                if (!awaitsAnswer && !SendNextLine()) return true;
+                string line;
+                try { line = channel.Receive(timeout - clock.Elapsed); }
+                catch (BridgeException stopped) { problems.Add(Error = stopped.Message); break; }
+                if (line == null) break;
+                awaitsAnswer = false;
+                var answer = Json.Read(line);
+                if (answer["error"] != null) problems.Add(answer["error"].Text);
+                if (awaitedPolicy != null) TakeWelcome(answer); else TakeActions(answer);
+            }
+            return false;
+        }
 
         bool SendNextLine()
         {
@@ -143,27 +157,31 @@ namespace RlClient
             unsent.RemoveAll(episode => !episode.HasEntries);
             if (agents.Count == 0 && extras.Count == 0) return null;
             var line = Json.Write(new Dictionary<string, object>(extras) { ["agents"] = agents });
-            extras.Clear();
+            sentExtras = extras;
+            extras = new Dictionary<string, object>();
             return line;
         }
 
         void TakeWelcome(Value answer)
         {
-            if (answer["error"] != null) throw new BridgeException(awaitedPolicy.Error = answer["error"].Text);
-            awaitedPolicy.IsReady = true;
+            awaitedPolicy.Error = answer["error"]?.Text;
+            awaitedPolicy.IsReady = awaitedPolicy.Error == null;
         }
 
         void TakeActions(Value answer)
         {
             if (answer["error"] != null)
             {
-                // The bridge has done nothing with the line, so all but the refused entry go again.
-                foreach (var pair in sent) pair.Key.PutBack(pair.Value, pair.Key.Id == answer["agent"]?.Text);
+                // The bridge has done nothing with the line, so all of it goes again, except the part at fault.
+                string refused = answer["agent"]?.Text;
+                bool blamesAll = refused == null && sentExtras.Count == 0;
+                foreach (var pair in sent) pair.Key.PutBack(pair.Value, blamesAll || pair.Key.Id == refused);
                 unsent.InsertRange(0, sent.Keys);
-                throw new BridgeException(answer["error"].Text);
+                if (refused != null) foreach (var pair in sentExtras) extras.TryAdd(pair.Key, pair.Value);
+                return;
             }
-            foreach (var episode in sent.Keys)
-                episode.TakeAnswer(answer["actions"][episode.Id], answer["parameters"]?[episode.Id]);
+            foreach (var pair in sent)
+                pair.Key.TakeAnswer(pair.Value, answer["actions"][pair.Key.Id], answer["parameters"]?[pair.Key.Id]);
             Status = answer["status"] ?? Status;
         }
     }
@@ -227,7 +245,7 @@ namespace RlClient
         public void Observe(object observation, object mask = null)
         {
             Json.Raw seen = Json.Copy(observation ?? throw new ArgumentNullException(nameof(observation)));
-            Json.Raw legal = Json.Copy(mask);
+            Json.Raw legal = Json.Copy(mask is byte[] bytes ? bytes.Select(each => (int)each) : mask);
             var entry = NextEntry();
             entry.Observation = seen;
             entry.Mask = legal;
@@ -298,25 +316,29 @@ namespace RlClient
         {
             if (wasRefused)
             {
-                // Its reward stands, unless that was the fault. If nothing but its opening is left to blame, it is over.
+                // Its reward stands, unless that was the fault. If nothing is left to drop, the episode is over.
                 bool isRewardValid = Math.Abs(entry.Reward) <= 1e30;
-                isRefused = !IsOpen && isRewardValid && entry.Observation == null && entry.Ending == null;
+                isRefused = isRewardValid && entry.Observation == null && entry.Ending == null;
                 isRefused |= entry.Ending != null && entry.Ending.ContainsKey("abandon") && isRewardValid;
                 entry = new Entry { Reward = isRewardValid ? entry.Reward : 0, Ending = entry.Ending == null ? null : Abandoning() };
             }
             entries.AddFirst(entry);
         }
 
-        internal void TakeAnswer(Value action, Value parameters)
+        internal void TakeAnswer(Entry asked, Value action, Value parameters)
         {
             IsOpen = true;
             Parameters = parameters ?? Parameters;
             if (action == null) return;
+            var newer = entries.First?.Value;
+            if (newer?.Observation != null && newer.Action == null && newer.Ending == null)
+            {
+                // The action has come late. It is this step's, unless the legal choices have changed meanwhile.
+                if (newer.Mask?.Text != asked.Mask?.Text) return;
+                newer.Observation = newer.Mask = null;
+            }
             Action = action;
             actionStep = policy.Bridge.StepNumber;
-            // An action that came late is this step's. Asking again now would replace it before it had any effect.
-            var waiting = entries.First?.Value;
-            if (waiting != null && waiting.Action == null && waiting.Ending == null) waiting.Observation = waiting.Mask = null;
         }
 
         static Dictionary<string, object> Abandoning() => new Dictionary<string, object> { ["abandon"] = true };
@@ -402,7 +424,8 @@ namespace RlClient
 
         readonly object gate = new object();
         readonly Queue<string> warnings = new Queue<string>();
-        string request, answer, problem;
+        readonly Queue<string> requests = new Queue<string>();
+        string answer, problem;
         bool isClosed;
 
         public static Channel ToProcess(string program, string[] arguments) => Run(channel =>
@@ -436,7 +459,7 @@ namespace RlClient
 
         bool IsClosed { get { lock (gate) return isClosed; } }
 
-        public void Send(string line) => Change(() => request = line);
+        public void Send(string line) => Change(() => requests.Enqueue(line));
 
         public void Close() => Change(() => isClosed = true);
 
@@ -488,7 +511,8 @@ namespace RlClient
             return quoted.Append('\\', backslashes).Append('"').ToString();
         }
 
-        string Describe(Exception error) => $"the bridge has stopped: {warnings.LastOrDefault() ?? error.Message}";
+        string Describe(Exception error) =>
+            $"the bridge has stopped: {error.Message}" + (warnings.Count > 0 ? $". It last printed: {warnings.Last()}" : "");
 
         void Change(Action change)
         {
@@ -520,10 +544,8 @@ namespace RlClient
         {
             lock (gate)
             {
-                while (request == null && !isClosed) Monitor.Wait(gate);
-                string line = request;
-                request = null;
-                return line;
+                while (requests.Count == 0 && !isClosed) Monitor.Wait(gate);
+                return requests.Count > 0 ? requests.Dequeue() : null;
             }
         }
 

@@ -1,4 +1,5 @@
-// Eight paddles learn to catch falling balls, at 60 frames a second. The arguments are the bridge's flags:
+// Eight paddles learn to catch falling balls, at 60 frames a second. It needs rl-client on the PATH, and its
+// arguments are the bridge's flags:
 //
 //     dotnet run --project examples/dotnet -- --server LINK
 

@@ -1,5 +1,6 @@
 """engines/csharp/RlClient.cs, built as Unity would build it. csharp/Scenarios has the game's side."""
 
+import itertools
 import json
 import os
 import shutil
@@ -22,10 +23,9 @@ def scenarios(dotnet):
 @pytest.fixture
 def start(scenarios, dotnet, stack):
     def start(*arguments):
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
         command, variables = [*scenarios, *map(str, arguments)], os.environ | dotnet.variables
-        game = stack.enter_context(
-            subprocess.Popen(command, env=variables, stdout=subprocess.PIPE, text=True)
-        )
+        game = stack.enter_context(subprocess.Popen(command, env=variables, **pipes))
         stack.callback(game.kill)
         return (line.rstrip("\n") for line in game.stdout)
 
@@ -36,7 +36,8 @@ def test_it_starts_a_bridge_and_says_why_one_has_stopped(start, tmp_path):
     awkward = shutil.copy(POLICY_FILE, tmp_path / 'mon "modèle\\" $HOME \\')
     assert list(start("start", "rl-client", "--file", awkward)) == ["True", "2", "True"]
     stopped, *rest = start("start", "rl-client", "--file", "absent.onnx")
-    assert stopped.startswith("the bridge has stopped: rl-client: cannot play from absent.onnx")
+    assert stopped.startswith("the bridge has stopped")
+    assert "rl-client: cannot play from absent.onnx" in stopped
     assert rest == ["", "False"]
     assert "no-such-program" in next(start("start", "no-such-program"))
 
@@ -67,11 +68,21 @@ def test_a_late_answer_holds_up_no_frame_and_loses_nothing(start, stack):
     assert list(printed) == ["True", "True 7", "True", "False"]
 
 
+def test_a_late_action_that_may_have_become_illegal_is_asked_for_again(start, stack):
+    bridge = stack.enter_context(Bridge("--file", POLICY_FILE))
+    assert list(start("masks", bridge.port)) == ["True", "True", "2"]
+
+
 def test_a_refused_observation_costs_no_reward_and_no_other_agents_step(start, serve, stack):
     server = serve('curriculum=[{parameters={level="é\\n\\"cave\\""}}]')
     bridge = stack.enter_context(Bridge("--server", Link(server.url, TOKEN).with_secret()))
     refusal = "agent '1': observation[0] is nan, but must be a finite float32"
-    assert list(start("everything", bridge.port)) == ["True", "1 True 4", refusal, "True", "True"]
+    assert list(itertools.islice(start("everything", bridge.port), 4)) == [
+        "True",
+        "1 True 4",
+        refusal,
+        "True True",
+    ]
     eventually(lambda: server.policy()["return_mean"] == 1.25)
     boss = eventually(lambda: (policy := server.policy('b"oss é'))["evaluation_episodes"] and policy)
     assert (boss["evaluation_return_mean"], boss["evaluation_metrics"]) == (2, {"hits": 1.5})

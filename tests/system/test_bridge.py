@@ -1,6 +1,8 @@
 """What a game says to the bridge reaches a real server."""
 
 import base64
+import json
+import select
 
 import numpy as np
 import pytest
@@ -102,6 +104,32 @@ def test_a_game_that_dies_has_its_episodes_abandoned_and_the_next_shares_its_cli
     assert (server.policy()["episodes"], len(server.get("/api/status")["clients"])) == (0, 1)
     assert "fork" in restarted.ask(hello=hello | {"action_space": "Discrete(3)"})["error"]
     assert restarted.status()["connected"]
+
+
+def test_flags_decide_which_episodes_are_evaluations(serve, bridge_to):
+    server = serve(*IDLE)
+    game = bridge_to(server, "--evaluate-every=2").join(**HELLO)
+    for _ in range(4):
+        game.step(a={"observation": SEEN, "explore": True})
+        game.step(a={"done": True})
+        game.step(a={"done": True})
+    eventually(lambda: (server.policy()["episodes"], server.policy()["evaluation_episodes"]) == (2, 2))
+
+
+def test_a_game_joins_a_deleted_policy_anew_and_waits_for_no_other_games_hello(serve, bridge_to):
+    server = serve(*IDLE)
+    old = (bridge := bridge_to(server)).join(**HELLO)
+    old.step(a={"observation": SEEN})
+    server.delete("/api/policies?policy=default&confirm=default")
+    old.until(lambda status: "deleted" in (status["error"] or ""))
+    assert bridge.join(**HELLO).status()["connected"]
+    assert "a" in old.step(a={"observation": SEEN, "reward": 1})
+
+    server.stop()
+    waiting = bridge.connect()
+    waiting.socket.sendall(json.dumps({"hello": HELLO | {"policy": "unreachable"}}).encode() + b"\n")
+    assert "a" in bridge.join(**HELLO).step(a={"observation": SEEN})
+    assert select.select([waiting.socket], [], [], 0)[0] == []
 
 
 def test_a_godot_4_game_with_two_policies(serve, bridge_to, stack):

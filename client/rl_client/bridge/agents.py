@@ -171,8 +171,10 @@ class Agents:
             other = self._open[side[1]].episode
             episode = other.opponent() if side[0] == "opponent_of" else other.teammate()
         else:
-            explore = opening["explore"] if "explore" in opening else self._policies.source.next_explores()
-            training = explore and opening.get("training", True) and not self._policies.options.file
+            wants_training = opening.get("training", True) and opening.get("explore", True) and not entry.done
+            # Flags such as --evaluate have the last word, and count only the episodes that would train.
+            training = wants_training and self._policies.source.next_explores()
+            explore = opening.get("explore", training or not wants_training)
             episode = player.policy._episodes.start(Side(training, explore))
         policy = next((each for each in self.players if self.players[each] is player), None)
         defaults = {"policy": policy, "training": episode._training, "explore": episode._rng is not None}

@@ -38,7 +38,7 @@ def serve(policies: Policies, incoming: BufferedIOBase, outgoing: BufferedIOBase
             game.send(_HANDSHAKE)
             names = _join(game.ask({"type": "env_info"}, "env_info"), policies, agents)
             message = game.ask({"type": "reset"}, "reset")
-            while True:
+            while not policies.is_closing:
                 message = game.ask({"type": "action", "action": _step(message, names, agents)}, "step")
     finally:
         agents.abandon_all()

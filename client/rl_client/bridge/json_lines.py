@@ -30,10 +30,10 @@ def serve(policies: Policies, incoming: BufferedIOBase, outgoing: BufferedIOBase
                 if len(line) > MAX_MESSAGE_BYTES:
                     raise InputError(f"a line may have at most {MAX_MESSAGE_BYTES:,} bytes")
                 message = requests.decode(line)
-                if not (has_greeted := has_greeted or "hello" in message):
+                if not (has_greeted := has_greeted or message.get("hello") is not None):
                     raise InputError("it has no such field")
                 send(_answer(requests.read(message), policies, agents))
-            except Error as error:
+            except (Error, RecursionError) as error:  # A value may be nested too deep to look at.
                 if not has_greeted:
                     send({"error": (problem := f'the first line must be {{"hello": {{...}}}}, but {error}')})
                     raise InputError(problem) from None

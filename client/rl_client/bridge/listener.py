@@ -55,10 +55,15 @@ class Listener:
             self._games[game].start()
 
     def close(self) -> None:
+        """Gives the games' threads a moment to say goodbye, and then cuts their connections."""
         self._socket.close()
+        self._wait_for_threads()
         for game in self._games:
             with contextlib.suppress(OSError):
                 game.shutdown(socket.SHUT_RD)
+        self._wait_for_threads()
+
+    def _wait_for_threads(self) -> None:
         for thread in self._games.values():
             thread.join(_LEAVE_S / len(self._games))
 

@@ -1,5 +1,6 @@
 """The policies of one bridge. They outlast each game, so a game that restarts does not join again."""
 
+import contextlib
 import dataclasses
 import threading
 from collections import defaultdict, deque
@@ -15,7 +16,7 @@ from rl_client.client import Client
 from rl_client.errors import BatchInputError
 from rl_client.exported import ExportedPolicy
 from rl_client.shrink import Shrink
-from rl_shared.errors import InputError
+from rl_shared.errors import Error, InputError
 from rl_shared.spaces.layout import Spaces
 
 _WAIT_SLICE_S = 0.1
@@ -74,6 +75,12 @@ class Player:
                 raise BatchInputError(index, str(error)) from None
         return batches.check(self.context, observations, masks, len(masks))
 
+    def can_play(self, spaces: Spaces | None) -> bool:
+        """A client that the server has refused, as after its policy was deleted, would never train again."""
+        if isinstance(self.policy, Client) and self.policy._network.has_failed:
+            return False
+        return spaces is None or not self.spaces.difference(spaces.observation, spaces.action)
+
     def status(self) -> dict[str, Any]:
         if isinstance(self.policy, Client):
             return dataclasses.asdict(self.policy.status())
@@ -83,8 +90,9 @@ class Player:
         """Returns at once if there is no learner to wait for, so that the game plays on through an outage."""
         if isinstance(client := self.policy, Client):
             session = client._session
-            while session.connected and not (client.wait_for_learner(_WAIT_SLICE_S) or session.finished):
-                pass
+            with contextlib.suppress(Error):  # The client has logged its refusal, and its status shows it.
+                while session.connected and not (client.wait_for_learner(_WAIT_SLICE_S) or session.finished):
+                    pass
 
 
 class Policies:
@@ -93,15 +101,15 @@ class Policies:
     def __init__(self, source: Source, options: Options) -> None:
         self.source, self.options = source, options
         self._players: dict[str, Player] = {}
-        self._joining = threading.Lock()
+        self._joining: dict[str, threading.Lock] = {}
+        self.is_closing = False
         self._returns: dict[str, deque[float]] = defaultdict(partial(deque, maxlen=100))
 
     def join(self, name: str, spaces: Spaces | None) -> Player:
         """Waits for the policy, unless a game has joined it with these spaces before."""
         name = self.options.renamed.get(name, self.options.file or name)
-        with self._joining:
-            known = self._players.get(name)
-            if known is None or (spaces and known.spaces.difference(spaces.observation, spaces.action)):
+        with self._joining.setdefault(name, threading.Lock()):
+            if not (name in self._players and self._players[name].can_play(spaces)):
                 self._players[name] = self._new_player(name, spaces)
             return self._players[name]
 

@@ -50,12 +50,14 @@ def decode(line: bytes) -> dict[str, Any]:
 
 def read(message: dict[str, Any]) -> Hello | Request:
     fields = _fields("the line", message, _LINE_FIELDS)
-    if "hello" in message:
+    if "hello" in fields:
         if fields.keys() - {"hello"}:
             raise InputError("hello must be alone in its line")
-        return _hello(_fields("hello", message["hello"], {"policy", *_SPACES}))
+        return _hello(_fields("hello", fields["hello"], {"policy", *_SPACES}))
     agents = None
     if "agents" in fields:
+        if isinstance(fields["agents"], list) and fields["agents"]:
+            raise InputError("agents is a list, but must be an object. In Lua, make the ids strings")
         agents = {name: _entry(name, each) for name, each in _object("agents", fields["agents"]).items()}
     caps = {name: _cap(name, fields[name]) for name in _CAPS if name in fields}
     return Request(agents, _flag("status", fields.get("status", False)), caps)

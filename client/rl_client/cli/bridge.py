@@ -72,7 +72,10 @@ def _listen(
     port = protocol.DEFAULT_PORT if options.port is None else options.port
     with contextlib.closing(Listener(port, partial(protocol.serve, policies))) as listener:
         print(f"Waiting for games at {HOST}:{listener.port}", flush=True)
-        while True:
-            listener.accept(_ACCEPT_S)
-            if progress.is_due and (line := players.describe(policies.latest_returns())):
-                progress.show(f"games {listener.games}  {line}")
+        try:
+            while True:
+                listener.accept(_ACCEPT_S)
+                if progress.is_due and (line := players.describe(policies.latest_returns())):
+                    progress.show(f"games {listener.games}  {line}")
+        finally:
+            policies.is_closing = True

@@ -4,6 +4,7 @@ import argparse
 import contextlib
 import itertools
 import statistics
+import threading
 from collections.abc import Callable, Mapping, Sequence
 
 from rl_client.cli.progress_line import ProgressLine
@@ -26,11 +27,13 @@ _Latest = Mapping[str, Sequence[float]]
 
 
 class OnlinePlayers:
-    """A client for each policy. Together they keep to the caps. One thread at a time joins them."""
+    """A client for each policy. Together they keep to the caps. Any thread may use it."""
 
     def __init__(self, options: argparse.Namespace, progress: ProgressLine) -> None:
         self._options, self._progress = options, progress
         self._clients: dict[str, Client] = {}
+        """It is replaced, and never changed, so it can be read without the lock."""
+        self._lock = threading.Lock()
         self._episode_numbers = itertools.count(1)
 
     @property
@@ -41,21 +44,21 @@ class OnlinePlayers:
         return [self.join_one(name, spaces) for name, spaces in policies.items()]
 
     def join_one(self, name: str, spaces: Spaces | None) -> Client:
-        """If the server takes other spaces under a known name, the new client replaces the old one."""
-        client, old = self._connect(name, spaces), self._clients.get(name)
-        client.share_max_upload(next(iter(self._clients.values()), client))
-        self._clients = self._clients | {name: client}  # Other threads may be reading it.
-        self._divide_max_download()
-        if old is not None:
-            old.close(timeout=0)
+        """A client that this one replaces closes by itself, once no game uses it."""
+        client = self._connect(name, spaces)
+        with self._lock:
+            client.share_max_upload(next(iter(self._clients.values()), client))
+            self._clients = self._clients | {name: client}
+            self._divide_max_download()
         return client
 
     def set_caps(self, caps: Mapping[str, str | None]) -> None:
         """Changes `max_upload`, `max_download` or both."""
-        vars(self._options).update(caps)
-        for client in self._clients.values():
-            client.set_max_upload(self._options.max_upload)
-        self._divide_max_download()
+        with self._lock:
+            vars(self._options).update(caps)
+            for client in self._clients.values():
+                client.set_max_upload(self._options.max_upload)
+            self._divide_max_download()
 
     def next_explores(self) -> bool:
         every = 1 if self._options.evaluate else self._options.evaluate_every
@@ -130,7 +133,7 @@ class OnlinePlayers:
 
 
 class OfflinePlayers:
-    """An exported policy for each file. One thread at a time loads them."""
+    """An exported policy for each file. Any thread may use it."""
 
     has_finished = False
 

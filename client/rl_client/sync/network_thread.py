@@ -109,6 +109,11 @@ class NetworkThread:
             receiver.download if receiver and self._session.connected else self._download_lock.other_download
         )
 
+    @property
+    def has_failed(self) -> bool:
+        """Whether a refusal or an error has ended the thread for good."""
+        return self._failure is not None
+
     def wait_until(self, condition: Callable[[], bool], timeout_s: float | None) -> bool:
         """Blocks until `condition()` is true, the timeout passes or the network thread ends.
 

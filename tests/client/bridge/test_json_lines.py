@@ -46,7 +46,7 @@ def test_a_game_without_spaces_is_told_them_and_masks_are_obeyed(bridge):
 def test_lines_may_be_written_as_other_languages_write_them(bridge):
     game = bridge.connect()
     assert "version" in game.send(b'\xef\xbb\xbf{"hello": []}\r\n')
-    assert game.send(b'{"agents": []}\r\n') == {"actions": {}}
+    assert game.send(b'{"hello": null, "agents": []}\r\n') == {"actions": {}}
     line = (
         '{"agents": {"é": {"observation": [1,2,3,4], "mask": [0,0,1], "done": 0, "action": null}, "7": []}}\n'
     )
@@ -60,7 +60,7 @@ BAD_LINES = {
     b"[" * 100_000: "not JSON",
     b"[1]": "must be an object",
     b'{"agent": {}}': "unknown field 'agent'; did you mean agents?",
-    b'{"agents": [{}]}': "agents must be an object",
+    b'{"agents": [{}]}': "agents is a list",
     b'{"agents": {"a": {"done": true}, "a": {}}}': "the key 'a' is given twice",
     b'{"status": "yes"}': "status is",
     b'{"max_upload": "fast"}': "max_upload",
@@ -108,6 +108,18 @@ def test_a_bad_line_names_its_field_and_changes_nothing(bridge):
         # `old` has not ended, and `new` has not begun.
         assert "explore cannot change" in game.ask(agents={"old": {"explore": False}})["error"]
         assert "has no open episode" in game.ask(agents={"next": {"opponent_of": "new"}})["error"]
+
+
+def test_a_value_of_any_depth_gets_an_error(bridge):
+    game = bridge.join(**HELLO)
+    for depth in range(950, 1010):
+        assert "error" in game.send(b'{"agents": {"a": {"done": %b}}}\n' % (b"[" * depth + b"]" * depth))
+
+
+def test_an_episode_of_a_file_samples_only_if_asked_to(bridge):
+    for opening, samples in ({}, False), ({"explore": True}, True), ({"training": False}, True):
+        entries = {str(i): {"observation": [0] * 4, **opening} for i in range(100)}
+        assert (len(set(bridge.join(**HELLO).step(**entries).values())) > 1) == samples
 
 
 def test_a_line_past_the_limit_gets_one_answer(bridge):

@@ -15,6 +15,7 @@ float[] seen = { 0.5f, 1e-7f, -3, 4 };
 using var bridge = args[0] == "start" ? Bridge.Start(args[1], args[2..]) : Bridge.Connect(int.Parse(args[1]));
 if (args[0] == "late") Late();
 else if (args[0] == "everything") Everything();
+else if (args[0] == "masks") Masks();
 else Start();
 
 void Step(TimeSpan timeout)
@@ -54,6 +55,17 @@ void Late()
     Console.WriteLine(slow.HasNewAction);
 }
 
+void Masks()
+{
+    var episode = bridge.Join().NewEpisode();
+    Step(System.Threading.Timeout.InfiniteTimeSpan);
+    do episode.Observe(seen, new byte[] { 1, 0, 0 });
+    while (bridge.Step(TimeSpan.Zero));
+    episode.Observe(seen, new byte[] { 0, 0, 1 });
+    Step(patiently);
+    Console.WriteLine(episode.Action);
+}
+
 void Everything()
 {
     var policy = bridge.Join("Box(-10, 10, (4,))", "Discrete(3)");
@@ -69,11 +81,13 @@ void Everything()
     me.Observe(new[] { float.NaN, 0, 0, 0 });
     ogre.Reward(2);
     ogre.End(metrics: new Dictionary<string, double> { ["hits"] = 1.5 });
+    rival.Observe(seen);
+    bridge.RequestStatus();
     Step(patiently);
+    Console.WriteLine($"{rival.HasNewAction} {bridge.Status["default"]["connected"].Bool}");
     me.Reward(1);
     me.End(seen, truncated: true, result: "win");
     rival.Abandon();
-    bridge.RequestStatus();
-    Step(patiently);
-    Console.WriteLine(bridge.Status["default"]["connected"].Bool);
+    bridge.Dispose();
+    Console.ReadLine();  // The last line goes from another thread, which would end with the process.
 }
