@@ -29,6 +29,12 @@ def act(context: EpisodeContext, episodes: list[Episode], checked: batches.Check
     records, legal = checked
     if not episodes:
         return []
+    if len(episodes) == 1:  # A batch's fixed costs are several times those of a single step.
+        (only,) = episodes
+        only._take_newest_policy()
+        return [
+            only._act(only._recorder.record(records[0], only._stacked), None if legal is None else legal[0])
+        ]
     newest = episodes[0]._get_policy()
     for episode in [x for x in episodes if x._policy is not newest and (x._training or x._policy is None)]:
         episode._use_policy(newest)

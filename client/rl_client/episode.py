@@ -100,15 +100,7 @@ class Episode:
         """
         self._take_newest_policy()
         observation, encoded = self._validate(observation)
-        legal = self._context.masks.legal(observation, mask)
-        outputs, memory = self._run_model(encoded)
-        sample, log_prob = self._context.distribution.choose(outputs, legal, self._rng)
-        self._acted_at_random |= self._policy is None
-        self._put(self._advance((self._source, encoded, memory, _bytes(legal), sample.tobytes(), log_prob)))
-        action = self._context.distribution.to_action(sample)
-        if self._recorder.stacker is not None:
-            self._stacked = encoded, inputs.as_record(self._context.inputs.action(action))
-        return action
+        return self._act(encoded, self._context.masks.legal(observation, mask))
 
     def record(self, observation: object, action: object, mask: object = None) -> None:
         """Records an action that a person or a script chose. Call it instead of `act` for that step.
@@ -203,6 +195,17 @@ class Episode:
 
     def __del__(self) -> None:
         self.abandon()
+
+    def _act(self, encoded: bytes, legal: Array | None) -> Any:
+        """Does the rest of `act`, given the record that the model sees."""
+        outputs, memory = self._run_model(encoded)
+        sample, log_prob = self._context.distribution.choose(outputs, legal, self._rng)
+        self._acted_at_random |= self._policy is None
+        self._put(self._advance((self._source, encoded, memory, _bytes(legal), sample.tobytes(), log_prob)))
+        action = self._context.distribution.to_action(sample)
+        if self._recorder.stacker is not None:
+            self._stacked = encoded, inputs.as_record(self._context.inputs.action(action))
+        return action
 
     def _end_with_any(
         self,

@@ -39,9 +39,8 @@ def check(context: EpisodeContext, observations: Any, masks: Any, count: int) ->
         return CheckedBatch([], None)
     if context.select is not None:
         observations = [context.select(each) for each in rows(observations, count)]
-    return _check_at_once(context, observations, masks, count) or _check_each(
-        context, rows(observations, count), rows(masks, count)
-    )
+    at_once = _check_at_once(context, observations, masks, count) if count > 1 else None
+    return at_once or _check_each(context, rows(observations, count), rows(masks, count))
 
 
 def rows(batch: Any, count: int) -> list[Any]:

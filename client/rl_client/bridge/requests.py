@@ -38,7 +38,7 @@ class Request(NamedTuple):
 
 def decode(line: bytes) -> dict[str, Any]:
     try:
-        message = json.loads(line, object_pairs_hook=_without_repeats)
+        message = _DECODER.decode(line.decode("utf-8-sig"))
     except InputError:
         raise
     except (ValueError, RecursionError) as error:
@@ -69,6 +69,9 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         repeated = next(key for key, _ in pairs if unique.pop(key, pairs) is pairs)
         raise InputError(f"the key {repeated!r:.80} is given twice")
     return unique
+
+
+_DECODER = json.JSONDecoder(object_pairs_hook=_without_repeats)
 
 
 def _hello(fields: dict[str, Any]) -> Hello:

@@ -3,6 +3,7 @@
 import base64
 import io
 import json
+import struct
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -23,13 +24,14 @@ MAX_MESSAGE_BYTES = 64 << 20
 _IMAGE_FORMATS = "PNG", "JPEG", "BMP"
 _IMAGE_MODES = {1: "L", 3: "RGB", 4: "RGBA"}
 _KEEPS_NULLS = InvalidValues("repair", silent=True)
+_ENCODER = json.JSONEncoder(default=lambda array: array.tolist(), check_circular=False)
 
 Decoder = Callable[[Any], Any]
 
 
 def to_json(message: object) -> bytes:
     """Returns one line of ASCII, without its line end."""
-    return json.dumps(message, default=lambda array: array.tolist()).encode()
+    return _ENCODER.encode(message).encode()
 
 
 def make_decoder(space: Space[Any], name: str) -> Decoder:
@@ -38,7 +40,10 @@ def make_decoder(space: Space[Any], name: str) -> Decoder:
     It passes on whatever else it meets. The episode's own checks then say what is wrong with that.
     """
     if not isinstance(space, Dict | Tuple):
-        return partial(_decode_leaf, Leaf(space, (), name))
+        leaf = Leaf(space, (), name)
+        if leaf.is_box and leaf.dtype == np.float32:
+            return partial(_decode_floats, leaf, struct.Struct(f"={leaf.size}f"))
+        return partial(_decode_leaf, leaf)
     parts = {key: make_decoder(part, part_name) for key, part, part_name in children(space, name)}
     if isinstance(space, Tuple):
         return partial(_decode_tuple, list(parts.values()))
@@ -56,6 +61,14 @@ def _decode_dict(parts: dict[Any, Decoder], keys: dict[str, Any], value: object)
     if not isinstance(value, dict):
         return value
     return {keys.get(key, key): parts[keys[key]](x) if key in keys else x for key, x in value.items()}
+
+
+def _decode_floats(leaf: Leaf, floats: struct.Struct, value: Any) -> object:
+    """The usual value is a flat list for a Box of float32. As an array of that, it is checked far faster."""
+    try:
+        return np.ndarray(leaf.shape, np.float32, floats.pack(*value))
+    except (struct.error, TypeError, OverflowError):
+        return _decode_leaf(leaf, value)
 
 
 def _decode_leaf(leaf: Leaf, value: object) -> object:
