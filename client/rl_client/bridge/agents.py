@@ -95,7 +95,8 @@ class Agents:
 
     def _check(self, name: str, entries: Mapping[str, Entry]) -> Player:
         """Checks all of an entry that is not checked in a batch, and leaves it with the checked values."""
-        entry, player = entries[name], self._player_of(name, entries)
+        entry, agent = entries[name], self._open.get(name)
+        player = agent.player if agent and not entry.opening else self._player_of(name, entries)
         try:
             if entry.reward is not None:
                 entry.reward = inputs.number("reward", entry.reward, player.context.invalid)
