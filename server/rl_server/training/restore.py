@@ -103,7 +103,7 @@ def load_checkpoint(learner: Learner, stored: StoredRun) -> JournalState | None:
     """Restores the learner. Returns the journal, unless it is lost or its graph no longer fits the model."""
     journal, header = stored.journal, stored.checkpoint.header
     with _naming_file(stored.checkpoint.path):
-        learner.restore(section(stored, "learner."))
+        learner.restore(section(stored.checkpoint, "learner."))
     state = learner.module.replay
     learned = header.tally.trained + header.tally.cloned
     if learned and not state.steps and not state.warm_up:  # Replay has only now been turned on.
@@ -120,10 +120,9 @@ def load_checkpoint(learner: Learner, stored: StoredRun) -> JournalState | None:
 
 def load_snapshot(learner: Learner, snapshot: Checkpoint) -> None:
     """Loads a snapshot's critics, and the actor that games played. The optimisers start afresh."""
-    stored = StoredRun(snapshot, learner.spaces, None)
     with _naming_file(snapshot.path):
-        learner.restore(section(stored, "learner."))
-    learner.module.inherit(section(stored, snapshots.PUBLISHED), snapshot.header.tally.trained)
+        learner.restore(section(snapshot, "learner."))
+    learner.module.inherit(section(snapshot, snapshots.PUBLISHED), snapshot.header.tally.trained)
     learner.sync_target_network()
 
 
@@ -141,9 +140,9 @@ def load_fork(learner: Learner, snapshot: Checkpoint) -> str:
     return summary
 
 
-def section(stored: StoredRun, prefix: str) -> dict[str, Tensor]:
+def section(checkpoint: Checkpoint, prefix: str) -> dict[str, Tensor]:
     """Returns the checkpoint's arrays whose names start with `prefix`, without that prefix."""
-    arrays = stored.checkpoint.arrays.items()
+    arrays = checkpoint.arrays.items()
     return {name.removeprefix(prefix): torch.from_numpy(a) for name, a in arrays if name.startswith(prefix)}
 
 

@@ -105,9 +105,9 @@ class Trainer:
         self._encoder = Encoder(actor, first, settings.stream.kl_fraction)
         self._state_pool = StatePool(actor, settings.model.memory_steps)
         if stored and journal:
-            encoder_state = restore.section(stored, "encoder.")
+            encoder_state = restore.section(stored.checkpoint, "encoder.")
             self._encoder.restore(encoder_state, checkpoint_is_current=stored.checkpoint_is_current)
-            self._state_pool.restore(restore.section(stored, "sample."))
+            self._state_pool.restore(restore.section(stored.checkpoint, "sample."))
             if not self._state_pool.is_empty and settings.stream.mode != "lossless":
                 journal.history.encode_detour = self._encoder.resumed_detours(self._state_pool.sample())
 
