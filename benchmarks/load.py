@@ -1,7 +1,8 @@
 """What a crowd, a flood and endless reconnects do to the server's memory, threads, sockets and answers.
 
-Also what the dashboard costs, which needs Chromium. All over TLS. The clients run at the lowest priority,
-since they would have machines of their own.
+Also what the dashboard costs, which needs Chromium. All over TLS. Ten real clients play the duel through a
+slow link, and the crowd plays CartPole. The clients run at the lowest priority, since they would have
+machines of their own.
 """
 
 import argparse
@@ -21,13 +22,13 @@ from collections.abc import Callable
 from multiprocessing.connection import Connection
 from pathlib import Path
 
-import gymnasium
 from websockets.sync.client import connect
 
-from benchmarks import results
-from benchmarks.crowd import GAME, SPACES, StandIn, steps
+from benchmarks import duel, results
+from benchmarks.crowd import SPACES, StandIn, steps
+from benchmarks.footprint import footprint
 from rl_client import Client
-from rl_client.envs.play import paced, play
+from rl_client.envs.play import paced
 from rl_server.cli.processes import Processes
 from rl_server.storage.data_folder import DataFolder
 from rl_shared.protocol import wire
@@ -37,21 +38,19 @@ from tests.support.browser import new_page, sign_in
 from tests.support.proxy import HEADERS, SEGMENT, Proxy, total
 from tests.support.waiting import eventually
 
-_FPS, _OVERLOAD = 10, 10
-_FLOOD_STEPS, _REAL = 256, 10
+_FPS, _FLOOD_STEPS_PER_S = 10, 40_000
+_FLOOD_STEPS, _REAL, _REAL_UPLINK_BPS = 256, 10, 2_560_000
 
 
 def _real_clients(link: str, cache: Path, played) -> None:
     os.nice(19)
     logging.getLogger("rl_client").setLevel(logging.ERROR)
-    spaces = {"observation_space": SPACES.observation, "action_space": SPACES.action}
-    joined = [Client(link, cache_dir=cache / str(n), **spaces) for n in range(_REAL)]
-    players = [play(gymnasium.make(GAME), each.episode, lambda: True, n) for n, each in enumerate(joined)]
-    tick = paced(_FPS)
+    # The stand-ins bring no spaces, so a real client starts their policy.
+    Client(link, cache_dir=cache, observation_space=SPACES.observation, action_space=SPACES.action).close()
+    joined = [Client(link, policy=duel.POLICY, cache_dir=cache / str(n), **duel.SPACES) for n in range(_REAL)]
+    players, tick = [duel.rounds(each, seed) for seed, each in enumerate(joined)], paced(_FPS)
     while tick():
-        for each in players:
-            next(each)
-        played.value += _REAL
+        played.value += sum(next(each)[0] for each in players)
 
 
 def _stand_ins(link: str, count: int, played, cuts: Connection) -> None:
@@ -64,16 +63,6 @@ def _stand_ins(link: str, count: int, played, cuts: Connection) -> None:
 
     os.nice(19)
     asyncio.run(live())
-
-
-def _footprint(pid: int) -> tuple[int, int, int]:
-    """Megabytes, threads and sockets."""
-    folder, sockets = Path(f"/proc/{pid}"), 0
-    for descriptor in (folder / "fd").iterdir():
-        with contextlib.suppress(OSError):
-            sockets += descriptor.readlink().name.startswith("socket:")
-    pages = int((folder / "statm").read_text().split()[1])
-    return pages * os.sysconf("SC_PAGE_SIZE") // 10**6, len(list((folder / "task").iterdir())), sockets
 
 
 def _loop_cpu_s(pid: int) -> float:
@@ -98,8 +87,14 @@ class Site:
         return _get(self._processes.port, self._trust, path, self._processes.token)
 
     def policy(self) -> dict:
-        played = sum(each.value for each in self.played)
-        return self.get("/api/status")["policies"]["default"] | {"steps_played": played}
+        """The stand-ins' policy."""
+        return self.get("/api/status")["policies"]["default"]
+
+    def steps(self) -> list[int]:
+        """Those played, received and trained on so far, over both policies."""
+        policies = self.get("/api/status")["policies"].values()
+        counts = (sum(each[key] for each in policies) for key in ("steps_received", "steps_trained"))
+        return [sum(each.value for each in self.played), *counts]
 
     def flood(self, steps_per_s: float, seconds: float) -> None:
         """A client that ignores its grants. Its steps are fresh, so only the inbox's bound keeps them out."""
@@ -133,28 +128,24 @@ def _phase(site: Site, pids: list[int], probe: Connection, work: Callable[[], ob
         probe.send(None)
         return probe.recv()
 
-    before, started, _ = site.policy(), time.monotonic(), waits_so_far()
+    before, started, _ = site.steps(), time.monotonic(), waits_so_far()
     cpu_s = _loop_cpu_s(pids[0])
     work()
     cpu_s = _loop_cpu_s(pids[0]) - cpu_s
     waits_ms = waits_so_far()
-    after, seconds = site.policy(), time.monotonic() - started
-    rates = (
-        f"{(after[key] - before[key]) / seconds:,.0f}"
-        for key in ("steps_played", "steps_received", "steps_trained")
-    )
+    after, seconds = site.steps(), time.monotonic() - started
+    rates = (f"{(new - old) / seconds:,.0f}" for old, new in zip(before, after, strict=True))
     spread = (
         statistics.median(waits_ms),
         statistics.quantiles(waits_ms, n=100, method="inclusive")[-1],
         max(waits_ms),
     )
-    footprints = ("; ".join(map(str, _footprint(pid))) for pid in pids)
     return [
         f"{seconds:.0f}",
         "; ".join(rates),
         "; ".join(f"{ms:.0f}" for ms in spread),
         f"{cpu_s / seconds:.1%}",
-        *footprints,
+        *map(footprint, pids),
     ]
 
 
@@ -168,15 +159,15 @@ def _dashboard(processes: Processes, seconds: float) -> list[str]:
         page.goto(f"https://127.0.0.1:{proxy.port}")
         sign_in(page, processes.token)
         page.locator("#charts canvas").first.wait_for()
-        loaded, points = cost(), len(Site(processes).get("/api/history")["steps"])
+        loaded, points = cost(), len(Site(processes).get(f"/api/history?policy={duel.POLICY}")["steps"])
         page.wait_for_timeout(1000 * seconds)
         return [str(points), f"{loaded / 1000:.0f}", f"{(cost() - loaded) / seconds:.0f}"]
 
 
 def run(clients: int, reconnects: int, seconds: float) -> list[list[str]]:
     with Processes() as processes:
-        processes.start_server("--seed=1", "--set=tls.mode=on", "--set=threads=1", "--set=train.replay=off")
-        site, proxy = Site(processes), processes.enter_context(Proxy(processes.port))
+        processes.start_server("--seed=1", "--set=tls.mode=on", "--set=threads=1")
+        site, proxy = Site(processes), processes.enter_context(Proxy(processes.port, up_bps=_REAL_UPLINK_BPS))
         link = f"wss://{processes.token}:{DataFolder(processes.data_dir).address().pin}@127.0.0.1"
 
         def spawn(target: Callable, *arguments: object) -> int:
@@ -213,10 +204,9 @@ def run(clients: int, reconnects: int, seconds: float) -> list[list[str]]:
         watched = [[_REAL, *_dashboard(processes, 2 * seconds)]]
         spawn(_stand_ins, f"{link}:{processes.port}", clients - _REAL, site.played[1], cuts)
         eventually(lambda: are_there(clients) and site.policy()["version"] >= 15)
-        capacity = 1536 / sum(site.policy()["last_update"][key] for key in ("train_s", "encode_s"))
         rows += [
             *twice(f"{clients} clients at {_FPS} Hz", lambda: time.sleep(seconds)),
-            *twice(f"And a flood of {_OVERLOAD}x", lambda: site.flood(_OVERLOAD * capacity, seconds)),
+            *twice("And a flood", lambda: site.flood(_FLOOD_STEPS_PER_S, seconds)),
             *twice(f"{reconnects:,} reconnects of all {clients}", lambda: reconnect(clients)),
         ]
         watched.append([clients, *_dashboard(processes, 2 * seconds)])
@@ -228,8 +218,8 @@ def run(clients: int, reconnects: int, seconds: float) -> list[list[str]]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--clients", type=int, default=200)
-    parser.add_argument("--reconnects", type=int, default=2600, help="in each phase of reconnects")
+    parser.add_argument("--clients", type=int, default=500)
+    parser.add_argument("--reconnects", type=int, default=2500, help="in each phase of reconnects")
     parser.add_argument("--seconds", type=float, default=30, help="of each other phase")
     headings = (
         "In turn",

@@ -148,9 +148,9 @@ class TrainSettings(Section):
         """Returns these settings with self-play's defaults, for an action of so many branches and numbers.
 
         Two sides that grow sure of themselves keep to a few lines of play, and learn nothing of the others.
-        So they need far more entropy than one agent does, but a number's noise would
-        grow without limit under it. The opponent's moves make returns noisy, so advantages rely more on the
-        critic, and further passes would fit that noise.
+        So they need far more entropy than one agent does, but a number's noise would grow without limit under
+        it. The opponent's moves make returns noisy, so advantages rely more on the critic, and further passes
+        would fit that noise.
         """
         defaults: dict[str, object] = {"epochs": 2, "gae_lambda": 0.7}
         if not numbers:
