@@ -6,7 +6,9 @@ PIP := $(BIN)/python -m pip install --quiet --no-compile --constraint constraint
 # On every core, where pip would use one. Like pip, it passes over files written for another Python.
 COMPILE := $(BIN)/python -W ignore -m compileall -qq -j0 .venv/lib || true
 
-.PHONY: demo serve test test-long test-windows test-oldest test-compose lint lint-workflows windows-folder fuzz bench
+.PHONY: install demo serve test test-long test-windows test-oldest test-compose lint lint-workflows windows-folder fuzz bench
+
+install: .venv/server-ready
 
 demo: .venv/server-ready
 	@$(BIN)/rl-server demo $(ARGS)

@@ -20,7 +20,7 @@ from rl_server.app import build_server
 from rl_server.storage.data_folder import DataFolder
 from rl_server.storage.players import Players
 from rl_shared.protocol import messages, wire
-from tests.compatibility import surface
+from tests.compatibility import record_project, surface
 from tests.support.games import DISCRETE, play, trains_further
 from tests.support.server import SMALL, Server
 from tests.support.waiting import eventually
@@ -122,3 +122,5 @@ if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as folder:
         record(Path(sys.argv[1]), Path(folder))
         record_surface(Path(sys.argv[1]), Path(folder))
+    with tempfile.TemporaryDirectory() as folder:
+        record_project.record(Path(sys.argv[1], "project"), Path(folder))

@@ -16,24 +16,15 @@ from rl_client.sync.cache import Cache
 from rl_client.sync.session import Session
 from rl_server.storage.data_folder import DataFolder
 from rl_shared.protocol import wire
-from rl_shared.protocol.messages import (
-    Confirmation,
-    Delta,
-    League,
-    Lesson,
-    Message,
-    Opponent,
-    Receipt,
-    SelfPlay,
-)
+from rl_shared.protocol.messages import Delta, Message, Receipt
 from tests.compatibility.record import CACHED_URL, PROBES, SETTINGS
 from tests.support.games import trains_further
 from tests.support.waiting import eventually
 
+DATA = Path(__file__).parents[1] / "data"
 
-@pytest.fixture(
-    params=sorted((Path(__file__).parents[1] / "data").glob("format-*")), ids=lambda path: path.name
-)
+
+@pytest.fixture(params=sorted(DATA.glob("format-*")), ids=lambda path: path.name)
 def release(request, tmp_path):
     return shutil.copytree(request.param, tmp_path / "release")
 
@@ -99,10 +90,9 @@ def test_its_clients_cache_opens(release, expected):
     assert outputs(policy) == pytest.approx(np.array(expected["outputs"]), abs=1e-5)
 
 
-def test_each_of_its_messages_is_still_written_as_it_was(frames):
-    recorded = [frame for direction in frames.values() for frame in direction]
+def test_each_recorded_message_is_still_written_as_it_was():
+    files = [msgpack.unpackb(path.read_bytes()) for path in DATA.glob("format-*/**/wire.msgpack")]
+    recorded = [frame for file in files for group in file.values() for frame in group]
     for frame in recorded:
         assert msgpack.unpackb(wire.encode(wire.decode(frame))) == msgpack.unpackb(frame)
-    # The recording has every kind of message that its release had.
-    later = {Confirmation, League, Lesson, Opponent, SelfPlay}
-    assert {type(wire.decode(frame)) for frame in recorded} == set(get_args(Message)) - later
+    assert {type(wire.decode(frame)) for frame in recorded} == set(get_args(Message))

@@ -17,11 +17,11 @@ SMALL = ("model.hidden=16", "train.batch_size=128", "train.epochs=2", "train.fra
 
 
 class Server:
-    def __init__(self, *assignments, port=0, small=True):
+    def __init__(self, *assignments, port=0, small=True, file=None):
         with contextlib.ExitStack() as stack:
             scratch = stack.enter_context(tempfile.TemporaryDirectory())
             own = f"data_dir={scratch}", "seed=0", f"port={port}", f"token={TOKEN}"
-            settings = config.load(assignments=[*(SMALL if small else ()), *own, *assignments])
+            settings = config.load(file, assignments=[*(SMALL if small else ()), *own, *assignments])
             self._server, self.address = stack.enter_context(build_server(settings))
             self._stack = stack.pop_all()
         self.data_dir, self.url, self.port = settings.data_dir, self.address.url, self.address.address[1]
