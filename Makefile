@@ -54,8 +54,8 @@ fuzz: .venv/dev-ready
 	$(BIN)/python -m tests.fuzz $(ARGS)
 
 # Some hours in all. Tables and plots go to benchmarks/results. One alone: make bench BENCHMARKS=peers
-BENCHMARKS ?= peers client bridge agents uploads fleet chaos load soak stream learning played_steps wasted_steps \
-	screens screen_learning image_models self_play lessons
+BENCHMARKS ?= peers client bridge agents uploads fleet chaos load soak stream stream_fidelity learning \
+	played_steps wasted_steps screens screen_learning image_models self_play lessons
 bench: .venv/bench-ready
 	set -e; for name in $(BENCHMARKS); do $(BIN)/python -m benchmarks.$$name $(ARGS); done
 

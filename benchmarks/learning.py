@@ -8,19 +8,14 @@ import argparse
 import statistics
 import time
 from dataclasses import asdict, dataclass
+from itertools import product
 
 from benchmarks import results
-from benchmarks.games import GAMES
 from rl_server.cli.processes import Processes
 from tests.support.proxy import Proxy, total
 
-GOALS = {"CartPole-v1": 450, "Pendulum-v1": -300, "LunarLander-v3": 200, "minatar": 4}
-_OWN_GAMES = {"minatar": ("benchmarks.games:minatar", GAMES["minatar"].settings)}
-_PLAN = (
-    *((game, algo, "low_rank") for game in list(GOALS)[:3] for algo in ("ppo", "appo")),
-    ("CartPole-v1", "ppo", "lossless"),
-    *(("minatar", "ppo", stream) for stream in ("low_rank", "lossless")),
-)
+GOALS = {"CartPole-v1": 450, "Pendulum-v1": -300, "LunarLander-v3": 200}
+_ALGOS = "ppo", "appo"
 
 
 @dataclass(frozen=True)
@@ -40,12 +35,11 @@ class Result:
 
 def run(game: str, algo: str, seed: int, max_steps: int, assignments: list[str]) -> Result:
     with Processes() as processes:
-        env, settings = _OWN_GAMES.get(game, (game, ()))
-        extra = [f"--set={each}" for each in (*settings, *assignments)]
+        extra = [f"--set={each}" for each in assignments]
         processes.start_server("--algo", algo, "--seed", str(seed), *extra)
         proxy = processes.enter_context(Proxy(processes.port))
-        processes.start_client(env, "--seed", str(2 * seed), port=proxy.port)
-        processes.start_client(env, "--seed", str(2 * seed + 1))
+        processes.start_client(game, "--seed", str(2 * seed), port=proxy.port)
+        processes.start_client(game, "--seed", str(2 * seed + 1))
         updates, joined = {}, None
         while True:
             time.sleep(0.1)
@@ -76,14 +70,14 @@ def run(game: str, algo: str, seed: int, max_steps: int, assignments: list[str])
         )
 
 
-def row(game: str, algo: str, stream: str, runs: list[Result]) -> list[str]:
+def row(game: str, algo: str, runs: list[Result]) -> list[str]:
     def mean(field: str) -> float:
         return statistics.fmean(getattr(each, field) for each in runs)
 
     steps = [each.steps for each in runs]
     return [
         f"{game} ({GOALS[game]})",
-        algo.upper() + (", lossless" if stream == "lossless" else ""),
+        algo.upper(),
         f"{sum(each.solved for each in runs)} of {len(runs)}",
         f"{statistics.median(steps):,.0f} ({min(steps):,} to {max(steps):,})",
         f"{statistics.median(each.seconds for each in runs):.0f}",
@@ -94,7 +88,7 @@ def row(game: str, algo: str, stream: str, runs: list[Result]) -> list[str]:
 
 
 def report() -> None:
-    saved = {case: results.load(f"learning-{'-'.join(case)}") for case in _PLAN}
+    saved = {case: results.load(f"learning-{'-'.join(case)}") for case in product(GOALS, _ALGOS)}
     rows = [row(*case, [Result(**each) for each in runs]) for case, runs in saved.items() if runs]
     headings = "Game (goal)", "Learner", "Solved", "Trained steps: median (range)", "Seconds"
     results.table("learning", (*headings, "Bytes down per update", "KL left", "Highest lag"), rows)
@@ -103,18 +97,17 @@ def report() -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--games", nargs="+", choices=GOALS, default=list(GOALS))
-    parser.add_argument("--algos", nargs="+", choices=("ppo", "appo"), default=["ppo", "appo"])
+    parser.add_argument("--algos", nargs="+", choices=_ALGOS, default=_ALGOS)
     parser.add_argument("--seeds", nargs="+", type=int, default=[1, 2, 3, 4, 5])
     parser.add_argument("--max-steps", type=int, default=600_000)
     parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE", dest="assignments")
     options = parser.parse_args()
-    for game, algo, stream in _PLAN:
-        if game in options.games and algo in options.algos:
-            runs, assignments = [], ["train.replay=off", f"stream.mode={stream}", *options.assignments]
-            for seed in options.seeds:
-                runs.append(run(game, algo, seed, options.max_steps, assignments))
-                print(game, algo, stream, seed, runs[-1], flush=True)
-            results.save(f"learning-{game}-{algo}-{stream}", [asdict(each) for each in runs])
+    for game, algo in product(options.games, options.algos):
+        runs = []
+        for seed in options.seeds:
+            runs.append(run(game, algo, seed, options.max_steps, ["train.replay=off", *options.assignments]))
+            print(game, algo, seed, runs[-1], flush=True)
+        results.save(f"learning-{game}-{algo}", [asdict(each) for each in runs])
     report()
 
 

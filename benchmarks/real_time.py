@@ -60,9 +60,21 @@ class Uplink:
 
 
 class RealTimeRun:
-    def __init__(self, make_env, seed, assignments, step_s=STEP_S, upload_bps=None, core_share=1.0):
-        """The learner gets `core_share` of one core. Without `upload_bps`, the run must fit in the buffer."""
-        self._core_share = core_share
+    def __init__(
+        self,
+        make_env,
+        seed,
+        assignments,
+        step_s=STEP_S,
+        upload_bps=None,
+        core_share=1.0,
+        spaces_versions=True,
+    ):
+        """The learner gets `core_share` of one core. Without `upload_bps`, the run must fit in the buffer.
+
+        Replay makes versions rarer when deltas are large. `spaces_versions=False` spares a stream that.
+        """
+        self._core_share, self._spaces_versions = core_share, spaces_versions
         self._step_s, self.uplink = step_s, upload_bps and Uplink(upload_bps)
         self._make_env, self._env = make_env, make_env()
         spaces = Spaces(self._env.observation_space, self._env.action_space)
@@ -161,7 +173,7 @@ class RealTimeRun:
             replay.schedule.end(
                 update.replayed,
                 self._done_at - now,
-                len(update.encoded.data),
+                len(update.encoded.data) if self._spaces_versions else 0,
                 self._done_at,
                 update.metrics["encode_s"] / self._core_share,
             )

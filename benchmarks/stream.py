@@ -1,4 +1,4 @@
-"""What an update costs while a policy really learns, beside three plainer ways to send the same weights.
+"""What an update costs while a policy really learns, beside plainer ways to send the same weights.
 
 The real trainer and the real client run in one process, joined by their bytes. Each version is judged on the
 batch that it then plays, which neither the learner nor the encoder has seen.
@@ -11,11 +11,11 @@ import time
 from collections.abc import Iterator
 from typing import NamedTuple
 
-import numpy as np
 import torch
 
 from benchmarks import results, stream_report
 from benchmarks.games import GAMES
+from benchmarks.plain_deltas import PlainDeltas
 from rl_client.envs.play import play
 from rl_server import config
 from rl_server.config import plugins
@@ -23,13 +23,12 @@ from rl_server.training.algo.rollout_batch import RolloutBatch
 from rl_server.training.encoder.coder import DeltaCoder
 from rl_server.training.encoder.first_version import as_tensors
 from rl_server.training.encoder.state_sample import StateSample
-from rl_shared.packing import compress, to_planes
 from rl_shared.protocol import wire
 from rl_shared.spaces.layout import Spaces
 from tests.support.learners import CPU, Loop
 
 _JUDGED_STEPS = 512
-_BASELINES_EVERY = 10
+_WHOLE, _FINE, _COARSE = "float32 weights", "8-bit deltas", "Coarse deltas"
 _OWN_DEFAULTS = "model.hidden=256,256", f"train.epochs={config.declared()['train.epochs'].default}"
 
 
@@ -41,16 +40,8 @@ class Update(NamedTuple):
     encode_s: float
     mean_return: float | None
     join_bytes: int
-    baselines: dict[str, int] | None
-
-
-def baselines(before: dict[str, torch.Tensor], after: dict[str, torch.Tensor]) -> dict[str, int]:
-    def bfloat16(weights: dict[str, torch.Tensor]) -> np.ndarray:
-        return torch.cat([each.flatten() for each in weights.values()]).bfloat16().view(torch.int16).numpy()
-
-    count = sum(each.numel() for each in after.values())
-    changed = compress(to_planes([bfloat16(before) ^ bfloat16(after)]))
-    return {"float32": 4 * count, "int8": count + 4 * len(after), "bfloat16 XOR + zstd": len(changed)}
+    baselines: dict[str, tuple[float, float]]
+    """The bytes and the replica's KL of each plainer way."""
 
 
 def unseen_states(fragments: list, spaces: Spaces, remembers: bool) -> StateSample:
@@ -77,6 +68,8 @@ def updates(name: str, seed: int, assignments: list[str]) -> Iterator[Update]:
     judge, batch_size = DeltaCoder(actor, loop.trainer.policy.replica.specs), settings.train.batch_size
     players = [play(env, loop.episode, lambda: True, 100 * seed + n) for n, env in enumerate(envs)]
     steps, older, figures, newer = itertools.cycle(players), None, None, None
+    first = {key: each.detach() for key, each in actor.weights().items()}
+    plain = {_FINE: PlainDeltas(first), _COARSE: PlainDeltas(first, coarseness=1.0)}
     for version in itertools.count():
         returns = []
         while len(loop.outbox) < batch_size:
@@ -87,13 +80,23 @@ def updates(name: str, seed: int, assignments: list[str]) -> Iterator[Update]:
             states = unseen_states(fragments, spaces, bool(actor.memory_size))
             replica = as_tensors(loop.receiver.shared.replica)
             now, before, held = (judge.forward(each, states).outputs for each in (newer, older, replica))
+            baselines = {_WHOLE: (4.0 * sum(each.numel() for each in newer.values()), 0.0)}
+            for label, codec in plain.items():
+                size = codec.send(older, newer)
+                baselines[label] = (
+                    size,
+                    judge.kl(now, judge.forward(codec.replica, states).outputs, states.masks),
+                )
+            update_kl, replica_kl = (judge.kl(now, other, states.masks) for other in (before, held))
+            plain[_COARSE].aim(baselines[_COARSE][1], replica_kl)
             yield Update(
                 len(wire.encode(loop.last)),
-                *(judge.kl(now, other, states.masks) for other in (before, held)),
+                update_kl,
+                replica_kl,
                 *(figures[key] for key in ("train_s", "encode_s")),
                 statistics.fmean(returns) if returns else None,
                 loop.join_bytes(),
-                baselines(older, newer) if version % _BASELINES_EVERY == 1 else None,
+                baselines,
             )
         if version * batch_size >= game.steps:
             return
