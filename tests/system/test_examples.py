@@ -111,12 +111,11 @@ def test_the_window_is_seen_in_its_colours_and_scored_from_the_screen(serve, dis
     assert ground_red > ground_blue + 20
 
 
-def test_the_readmes_snippet_trains(serve):
-    server = serve("stop.steps=300")
+def test_the_readmes_snippet_trains_and_prints_its_scores(serve):
     (snippet,) = re.findall(r"(?s)```python\n(.*?)```", (ROOT / "README.md").read_text())
-    link = Link(server.url, TOKEN).with_secret()
-    with started("python", "-c", snippet.replace("ws://TOKEN@127.0.0.1:8765", link)):
-        eventually(lambda: server.get("/api/status")["policies"] and server.policy()["version"])
+    link = Link(serve().url, TOKEN).with_secret()
+    with started("python", "-uc", snippet.replace("ws://TOKEN@127.0.0.1:8765", link)) as game:
+        assert any(re.fullmatch(r"game \d+: version [1-9]\d* scored \d+\n", line) for line in game.stdout)
 
 
 @bounded_by_steps
