@@ -55,7 +55,7 @@ fuzz: .venv/dev-ready
 
 # Some hours in all. Tables and plots go to benchmarks/results. One alone: make bench BENCHMARKS=peers
 BENCHMARKS ?= peers client bridge agents uploads fleet chaos load soak stream stream_fidelity learning \
-	played_steps wasted_steps screens screen_learning image_models self_play lessons
+	played_steps wasted_steps screens screen_learning image_models self_play lessons dashboard_picture
 bench: .venv/bench-ready
 	set -e; for name in $(BENCHMARKS); do $(BIN)/python -m benchmarks.$$name $(ARGS); done
 
