@@ -251,7 +251,7 @@ class Client:
     def set_max_upload(self, rate: str | None) -> None:
         """Changes the cap on what this client sends, to a rate such as "256kbit". None lifts the cap."""
         self._require_own_process()
-        self._session.uploader.cap.bps = parse_cap("max_upload", rate)
+        self._session.uploader.schedule.cap.bps = parse_cap("max_upload", rate)
 
     def share_max_upload(self, other: "Client") -> None:
         """Replaces this client's upload cap by that of `other`, which then holds for both together.
@@ -261,7 +261,7 @@ class Client:
         self._require_own_process()
         if not isinstance(other, Client):
             raise InputError(f"other is a {type(other).__name__}, not a Client")
-        self._session.uploader.cap = other._session.uploader.cap
+        self._session.uploader.schedule.cap = other._session.uploader.schedule.cap
 
     def set_max_download(self, rate: str | None) -> None:
         """Changes the cap on what this client receives, to a rate such as "256kbit". None lifts the cap."""

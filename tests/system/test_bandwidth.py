@@ -98,7 +98,7 @@ def test_a_stalled_upload_leaves_steps_in_the_outbox_and_not_in_the_links_buffer
     server = serve("train.batch_size=2000", "train.fragment_steps=8")
     proxy = between(server)
     client = join(proxy, spaces)
-    eventually(lambda: client._session.uploader.window._has_answer)
+    eventually(lambda: client._session.uploader.schedule.window._has_answer)
     proxy.stall()
     play(client, 200)
     eventually(lambda: client.status().steps_sent)

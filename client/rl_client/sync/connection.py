@@ -94,7 +94,7 @@ class Connection:
 
     async def _send(self, socket: ClientConnection) -> None:
         await self._transmit(socket, self._session.hello())
-        window = self._session.uploader.window
+        window = self._session.uploader.schedule.window
         window.sent_bare_ping(time.perf_counter())
         await self._ping(socket, window)
         while True:
@@ -142,7 +142,7 @@ class Connection:
 
     def _cap(self) -> Pacer:
         """Returns the upload cap, which the game may replace at any time."""
-        cap = self._session.uploader.cap
+        cap = self._session.uploader.schedule.cap
         cap.secure |= self._link.secure
         return cap
 

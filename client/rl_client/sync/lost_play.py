@@ -73,6 +73,6 @@ class LostPlay:
             return Cause.FINISHED
         if session.policy is None or (uploader.grant and session.policy.version < uploader.grant.min_version):
             return Cause.LATE_WEIGHTS
-        if uploader.is_backlogged:
-            return Cause.UPLOAD_CAP if uploader.is_capped else Cause.SLOW_UPLOAD
+        if uploader.schedule.is_backlogged:
+            return Cause.UPLOAD_CAP if uploader.schedule.is_capped else Cause.SLOW_UPLOAD
         return Cause.LEARNER

@@ -135,7 +135,7 @@ class Session:
         grant, policy = self.uploader.grant, self.policy
         if grant is None or policy is None or policy.run != self._run:
             return False
-        return policy.version >= grant.min_version and self.uploader.has_room
+        return policy.version >= grant.min_version and self.uploader.schedule.has_room
 
     def receive(self, message: Message, now: float) -> list[Weights]:
         """Handles a message that arrived at `now`, and returns the weights that have been applied with it.

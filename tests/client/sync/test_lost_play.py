@@ -12,7 +12,8 @@ from tests.support.games import play
 
 class Game:
     def __init__(self):
-        self.uploader = SimpleNamespace(steps_sent=0, grant=Grant(0, 0, 5), is_backlogged=False)
+        schedule = SimpleNamespace(is_backlogged=False)
+        self.uploader = SimpleNamespace(steps_sent=0, grant=Grant(0, 0, 5), schedule=schedule)
         self.connected, self.finished, self.policy = True, False, SimpleNamespace(version=5)
         self.outbox = Outbox()
         self.watcher = LostPlay(self, self.outbox)
@@ -28,7 +29,7 @@ class Game:
 
 
 @pytest.mark.parametrize(
-    ("state", "uploader", "words"),
+    ("state", "schedule", "words"),
     [
         (
             {},
@@ -42,9 +43,9 @@ class Game:
         ({}, {"is_backlogged": True, "is_capped": False}, "upload is too slow"),
     ],
 )
-def test_it_warns_once_with_the_share_and_the_cause(state, uploader, words):
+def test_it_warns_once_with_the_share_and_the_cause(state, schedule, words):
     game = Game()
-    vars(game).update(state), vars(game.uploader).update(uploader)
+    vars(game).update(state), vars(game.uploader.schedule).update(schedule)
     (warning,) = game.play(1000, sent=5, lost=15)
     assert warning.startswith("75% of this game's last 2,400 steps did not reach the learner")
     assert words in warning
