@@ -43,6 +43,16 @@ def test_steps_too_few_for_a_batch_are_replayed_and_teach_the_game(serve, join):
     assert [client.episode(explore=False).act(each) for each in shown] == [0, 1, 2]
 
 
+@pytest.mark.parametrize(
+    ("replay", "batch_size", "awaited"), [("auto", 1536, 924), ("auto", 512, 412), ("off", 1536, 1436)]
+)
+def test_the_status_counts_down_to_the_first_update(serve, join, replay, batch_size, awaited):
+    server = serve(f"train.replay={replay}", f"train.batch_size={batch_size}")
+    play(join(server), 100)
+    eventually(lambda: server.policy()["steps_received"] == 100)
+    assert server.policy()["state"] == f"waiting for {awaited} more steps"
+
+
 def test_every_step_of_an_outage_is_trained_on(serve, between, join):
     server = serve(*AUTO)
     client, proxy = cut_off(between, server, join)

@@ -78,7 +78,7 @@ class ReplaySchedule:
         """Returns the kind of update that the waiting steps call for, and when. That may be infinity."""
         if (waiting := fresh_steps + late_steps) > 0:
             self.note_waiting(fresh_steps, now)
-        has_enough = self._stored_steps + waiting >= _MIN_STORED_STEPS
+        has_enough = not self.steps_lacking(waiting)
         if self._filled_quickly or (self._filled_quickly is not None and not has_enough):
             return Update.FRESH, now
         if not has_enough or (self.allowance < ROUND_STEPS and not waiting):
@@ -90,6 +90,10 @@ class ReplaySchedule:
         # The first steps of a very slow game may have to wait for a few more, to be worth a whole round.
         rounds = max((self.allowance + waiting * self._max_reuse) / ROUND_STEPS, 1 / _MAX_DELAY_FACTOR)
         return Update.REPLAY, self._collecting_since + _VERSION_S * self._spacing / min(rounds, 1)
+
+    def steps_lacking(self, waiting_steps: int) -> int:
+        """Returns how many more steps must come before there are enough to replay."""
+        return max(0, _MIN_STORED_STEPS - self._stored_steps - waiting_steps)
 
     def begin(self, kind: Update, new_steps: int, now: float) -> None:
         self.is_replaying, self._filled_quickly = kind is Update.REPLAY, None

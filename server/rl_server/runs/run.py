@@ -227,11 +227,16 @@ class Run:
             return f"finished: {finished}", Bottleneck(None, f"Finished: {finished}.")
         if self.progress.paused:
             return "paused", Bottleneck(None, "Training is paused.")
-        wanted = "more steps" if inbox.is_replaying else f"{inbox.room} more steps"
-        state = "training" if inbox.training else f"waiting for {wanted}"
+        state = "training" if inbox.training else f"waiting for {self._steps_awaited()}"
         if not self.health.state.can_train:
             return state, Bottleneck(None, "Training cannot go on; the error has the cause.")
         return state, self.stats.detector.bottleneck()
+
+    def _steps_awaited(self) -> str:
+        inbox = self.intake.inbox
+        if self.replay and (lacking := self.replay.schedule.steps_lacking(inbox.queued)):
+            return f"{min(lacking, inbox.room)} more steps"
+        return "more steps" if inbox.is_replaying else f"{inbox.room} more steps"
 
     def _judge_returns_anew(self) -> None:
         """The returns so far no longer describe the policy, so neither does a stop that they have caused."""
