@@ -95,6 +95,20 @@ def test_a_game_that_closes_in_an_outage_sends_its_steps_at_its_next_start(serve
     assert sum(each.status().steps_sent for each in again) == server.policy()["steps_received"] == 1500
 
 
+def test_saved_steps_follow_their_policy_to_a_new_address_and_no_others_do(serve, between, join):
+    server = serve(*AUTO)
+    for policy, steps in ("default", 300), ("other", 200):
+        client, _ = cut_off(between, server, join, policy=policy)
+        play(client, steps)
+        client.close(0)
+    moved = join(server)
+    eventually(lambda: server.policy()["steps_received"] == 300)
+    moved.close()
+    assert (moved.status().steps_sent, moved.status().steps_dropped) == (300, 0)
+    join(server, policy="other")
+    eventually(lambda: server.policy("other")["steps_received"] == 200)
+
+
 def test_past_its_bound_a_client_drops_its_oldest_steps_and_counts_them(serve, between, join, monkeypatch):
     monkeypatch.setattr(saved_steps, "MAX_BYTES", 50_000)
     client, _ = cut_off(between, serve(*AUTO), join)

@@ -2,6 +2,9 @@
 
 The file is beside the weight cache, and all of this PC's games on one policy share it. Each row is the data
 of one upload. Whichever game is next asked for late steps takes the oldest row and sends it.
+
+A file is named after the server's address, which may change. Rows name their run, which does not. So a game
+also sends the rows of its run that it finds in the folder's other files.
 """
 
 import sqlite3
@@ -35,6 +38,8 @@ class SavedSteps:
         self._unwritten: deque[tuple[bytes, EncodedSteps]] = deque()
         """Uploads with their runs."""
         self._may_have_rows = True
+        self._other_files: list[SavedSteps] | None = None
+        """Those that may have rows of this run. They are listed once, at the first join."""
 
     @property
     def own_steps(self) -> int:
@@ -50,6 +55,10 @@ class SavedSteps:
         """Call it on joining a server that takes late steps. Those of another run mean nothing to it."""
         with self._database.ignoring_errors(), self._database.transaction() as db:
             self._drop(db, "run != ?", (run,), "stale")
+            if self._other_files is None:
+                own = self._database.path
+                others = (path for path in own.parent.glob(f"*{own.suffix}") if path != own)
+                self._other_files = [SavedSteps(path, self._client, self._outbox) for path in others]
         while self._unwritten and self._unwritten[0][0] != run:
             self._outbox.count_dropped("stale", self._pop_unwritten().steps)
         self._may_have_rows = True
@@ -87,6 +96,18 @@ class SavedSteps:
         """Removes and returns an upload. Once there is none, it looks no more until one is saved."""
         if self._unwritten:
             return self._pop_unwritten()
+        return self._take_written(run) or self._take_from_other_files(run)
+
+    def _take_from_other_files(self, run: bytes) -> EncodedSteps | None:
+        while self._other_files:
+            other = self._other_files[-1]
+            if not (other._may_have_rows and other.exists):
+                self._other_files.pop()
+            elif upload := other._take_written(run):
+                return upload
+        return None
+
+    def _take_written(self, run: bytes) -> EncodedSteps | None:
         if not self._may_have_rows:
             return None
         self._may_have_rows = False
