@@ -96,7 +96,7 @@ def test_the_admin_signs_in_watches_and_steers(page, serve, join, tmp_path):
     for place in ("#policies a", "#clients bdi", "#charts h2"):
         expect(page.locator(place, has_text=MARKUP)).to_be_visible()
     expect(page.locator("#charts .card", has_text="Entropy").locator("canvas")).to_be_visible()
-    expect(page.locator("#score .card", has_text="hours of play").locator("canvas")).to_be_visible()
+    expect(page.locator("#score .card", has_text="minutes of play").locator("canvas")).to_be_visible()
     assert page.locator("img").count() == 0
 
     page.get_by_role("button", name="Pause training").click()

@@ -9,11 +9,6 @@ const decades = { splits: (_chart, _axis, low, high) => DECADES.filter((each) =>
 const labelsWidth = (_chart, labels) => 12 + 7.5 * Math.max(5, ...(labels ?? []).map((each) => each.length));
 const RETURN = { title: "Return", lines: { return_mean: "training", evaluation_return_mean: "evaluation" } };
 const RATING = { title: "Rating in self-play", lines: { rating: "newest version" } };
-const SCORE = {
-  title: "Recent score, by hours of play",
-  lines: { recent_return_mean: "exploring", evaluation_return_mean: "evaluation" },
-  axis: { label: "hours", format: (hours) => number(Number(hours.toPrecision(3))) },
-};
 const STEPS = { label: "steps", format: count };
 const LEARNER = [
   { title: "Bytes per update", lines: { update_bytes: "delta", weights_bytes: "whole" }, isSize: true },
@@ -30,7 +25,15 @@ const LEARNER = [
   { title: "Outliers so far", lines: { observation_outliers: "observations", reward_outliers: "rewards" } },
 ];
 
-export const scoreChart = () => [SCORE];
+// The unit of the time of play, and how many of it make an hour.
+export const playUnit = (series) => (series.play_hours?.at(-1) >= 2 ? ["hours", 1] : ["minutes", 60]);
+
+export function scoreChart(series) {
+  const [label] = playUnit(series);
+  const lines = { recent_return_mean: "training", evaluation_return_mean: "evaluation" };
+  const format = (time) => number(Number(time.toPrecision(3)));
+  return [{ title: `Recent return, by ${label} of play`, lines, axis: { label, format } }];
+}
 
 export function chartsBySteps(series) {
   const names = Object.keys(series).map((key) => /^(?:evaluation_)?metrics\/(.*)/s.exec(key)?.[1]);
@@ -111,7 +114,7 @@ export class Charts {
     const wanted = this.chartsFor(series)
       .map((chart) => ({ ...chart, keys: Object.keys(chart.lines).filter((key) => key in series) }))
       .filter((chart) => chart.keys.length);
-    const layout = JSON.stringify(wanted.map((chart) => chart.keys));
+    const layout = JSON.stringify(wanted.map((chart) => [chart.title, chart.keys]));
     if (layout !== this.#layout) {
       for (const { chart, observer } of this.#plots) {
         observer.disconnect();

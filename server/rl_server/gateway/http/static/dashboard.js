@@ -1,6 +1,6 @@
 // Polls the server's status, renders the dashboard and handles its controls.
 import { applyCaps, showCaps } from "./caps.js";
-import { Charts, chartsBySteps, scoreChart } from "./charts.js";
+import { Charts, chartsBySteps, playUnit, scoreChart } from "./charts.js";
 import { clientRows, sampleClients, formatDropReasons } from "./clients.js";
 import { byId, element, showText, update } from "./dom.js";
 import { bytes, count, number, roughBytes, tenths, time } from "./format.js";
@@ -48,13 +48,15 @@ async function show() {
 
 function showCurves() {
   const { steps, series, lessons } = histories.get(shownName);
-  const marks = (axis) => lessons.map((each) => [each[axis], `L${each.lesson}`]);
+  const marks = (axis, scale = 1) => lessons.map((each) => [scale * each[axis], `L${each.lesson}`]);
   const whole = series.update_bytes && { weights_bytes: steps.map(() => status.policies[shownName].weights_bytes) };
   charts.show(steps, { ...series, ...whole }, marks("steps"));
   // A point from before the hours were counted has none.
   const timed = (column) => column.filter((_, at) => series.play_hours?.[at] != null);
   const columns = Object.entries(series.play_hours ? series : {}).map(([key, column]) => [key, timed(column)]);
-  score.show(timed(series.play_hours ?? []), Object.fromEntries(columns), marks("play_hours"));
+  const [, perHour] = playUnit(series);
+  const times = timed(series.play_hours ?? []).map((hours) => perHour * hours);
+  score.show(times, Object.fromEntries(columns), marks("play_hours", perHour));
 }
 
 function showFrame(names) {
