@@ -335,7 +335,8 @@ class Client:
                         *download
                     )
                 if time.monotonic() >= deadline:
-                    cause = self._network.problem or cause
+                    if problem := self._network.problem:
+                        cause = f"{problem}. Is the server running? `rl-client doctor LINK` checks each step"
                     raise UnreachableError(f"no policy from {url} within {timeout_s} s: {cause}")
         except BaseException:
             self._disconnect(FLUSH_S)
@@ -346,7 +347,8 @@ def find_token(link: Link, given: str | None) -> str:
     """Returns the token to use: the given one, else the join link's, else the `RL_TOKEN` variable."""
     if token := (given or link.token or os.environ.get("RL_TOKEN") or "").strip():
         return token
-    raise InputError("no token: use the link that the server printed, pass a token, or set RL_TOKEN")
+    advice = "use the join link that the server printed (ws://TOKEN@...), pass a token, or set RL_TOKEN"
+    raise InputError(f"no token: {advice}")
 
 
 def parse_cap(name: str, rate: str | None) -> int | None:

@@ -162,7 +162,8 @@ class Policy(Schema):
         parts = [f"version {self.version}", f"{self.steps_trained:,} steps"]
         if self.lesson:
             parts.append(f"lesson {self.lesson.number} of {self.lesson.lessons}")
-        parts += [f"{label} {value:.1f}" for label, value in means.items() if value is not None]
+        # Adding 0 turns -0.0 into 0.0.
+        parts += [f"{label} {round(x, 1) + 0:.1f}" for label, x in means.items() if x is not None]
         if self.reuse:
             parts.append(f"reuse {self.reuse:.0f}x")
         if size := self.update_bytes:

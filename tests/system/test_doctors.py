@@ -2,6 +2,7 @@
 
 import re
 import socket
+from types import SimpleNamespace
 
 import pytest
 from typer.testing import CliRunner
@@ -57,16 +58,42 @@ def test_each_fault_of_a_link_is_blamed_on_its_step(serve, examine):
     with socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))
         faults = {
-            link_to(server, port=closed.getsockname()[1]): "(?s)Server .*firewall",
+            link_to(
+                server, port=closed.getsockname()[1]
+            ): r"Server .* at wss://127.0.0.1:\d+\n.* means this PC",
             link_to(server, pin=32 * "0"): "Certificate .* not the link's",
             Link(server.url, TOKEN).with_secret(): "Certificate .* not trusted",
-            f"ws://t@127.0.0.1:{server.port}": "Server .* if the server speaks wss://",
+            f"ws://t@127.0.0.1:{server.port}": "Server .* if the server speaks wss://.*\n$",
             link_to(server, token="wrong"): "Token .* wrong or revoked",
         }
         for link, complaint in faults.items():
             status, said = examine(link)
             assert status == 1
             assert re.search(complaint, said[said.index("FAIL") :])
+
+
+def test_no_answer_from_another_machine_questions_its_address_and_its_firewall(examine, monkeypatch):
+    async def refuse(*_):
+        raise ConnectionRefusedError
+
+    monkeypatch.setattr(doctor, "open_tcp", refuse)
+    assert re.search("is server.invalid its address.*firewall", examine("ws://t@server.invalid")[1])
+
+
+@pytest.mark.parametrize(
+    ("address", "is_noted"),
+    [
+        ("192.168.1.20:9000", True),
+        ("192.168.1.30", False),
+        ("localhost", False),
+        ("wss://example.org", False),
+    ],
+)
+def test_a_home_address_of_another_machine_is_pointed_out(address, is_noted, tmp_path, monkeypatch):
+    monkeypatch.setattr("psutil.net_if_addrs", lambda: {"eth0": [SimpleNamespace(address="192.168.1.30")]})
+    flags = "--address", address, "--max-upload", "64kbit"
+    said = on_server("doctor", "--port", 0, "--data-dir", tmp_path, *flags)
+    assert (said.exit_code, "not an address of this machine" in said.stdout) == (0, is_noted)
 
 
 def test_the_servers_doctor_changes_nothing_and_reports_every_fault_at_once(tmp_path):

@@ -20,6 +20,15 @@ from tests.support.waiting import eventually
 ZEROS = np.zeros(4)
 
 
+def test_a_server_that_stops_blames_no_game_and_says_what_it_has_saved(serve, join, caplog):
+    caplog.set_level("INFO", "rl_server")
+    server = serve()
+    join(server)
+    server.stop()
+    assert server._server.state.status().lost_clients == []
+    assert "Policy 'default' has stopped, and is saved at version 0." in caplog.messages
+
+
 def test_interleaved_episodes_keep_their_own_observations_actions_and_rewards(serve, join, trained_on):
     server = serve("train.batch_size=200")
     client, buffer = join(server), np.zeros(4, np.float32)

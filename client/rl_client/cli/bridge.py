@@ -76,6 +76,6 @@ def _listen(
             while True:
                 listener.accept(_ACCEPT_S)
                 if progress.is_due and (line := players.describe(policies.latest_returns())):
-                    progress.show(f"games {listener.games}  {line}")
+                    progress.show(f"{line}  games {listener.games}")
         finally:
             policies.is_closing = True

@@ -30,6 +30,7 @@ _USABLE_SHARE = 0.75
 _AT_CAP_SHARE = 0.87
 """A measured rate above this share of a cap has reached it. Caps count headers, but measurements do not."""
 _AMPLE_BPS = 20e6
+_THIS_PC = "127.0.0.1", "::1", "localhost"
 _FAILURES = OSError, WebSocketException, asyncio.TimeoutError, Error
 
 
@@ -42,6 +43,7 @@ class Doctor:
     def __init__(self, link: Link, token: str, report: Callable[[Finding], object]) -> None:
         self._link, self._token, self._report = link, token, report
         self._reader = wire.Reader(2 * MAX_PROBE_BYTES)
+        self._has_answered = False
         self._subject = "Server"
         """The subject of the check in progress, under which a failure is reported."""
 
@@ -66,13 +68,17 @@ class Doctor:
         except _FAILURES as error:
             text = describe_error(error) if str(error) else f"no answer within {_REPLY_TIMEOUT_S:.0f} s"
             subject = "This PC" if is_local_failure(error) else self._subject
-            self._report(Finding(subject, text, _advice(subject, error), failed=True))
+            advice = ""
+            if subject == "Server" and not self._has_answered:
+                text, advice = f"{text} at {self._link.url}", _advice(self._link, error)
+            self._report(Finding(subject, text, advice, failed=True))
             return False
         return True
 
     async def _connect(self) -> None:
         link = self._link
         tcp = await open_tcp(*link.address)
+        self._has_answered = True
         self._report(Finding("Server", "{} answers on port {}".format(*tcp.getpeername()[:2])))
         self._subject = "Certificate" if link.secure else "Server"
         self._socket: ClientConnection = (await open_websocket(link, tcp)).websocket
@@ -144,11 +150,12 @@ def _suggestion(bps: float, command: str) -> str:
     return f"To leave room for others: {command} --max-upload {flag}"
 
 
-def _advice(subject: str, error: Exception) -> str:
+def _advice(link: Link, error: Exception) -> str:
+    """Returns what to do when nothing answers at the link's address."""
     if isinstance(error, socket.gaierror):
         return "That name is unknown here. Put the server's address in the link, or set its --address"
-    if isinstance(error, RefusedError) or subject != "Server":
-        return ""
-    return (
-        "Is it running, on that port? Other machines need its --host 0.0.0.0, and a way through the firewall"
-    )
+    if (host := link.address[0]) in _THIS_PC:
+        elsewhere = "A server on another machine prints a link for this one if it has --host 0.0.0.0"
+        return f"That address means this PC. Is the server running here, on that port? {elsewhere}"
+    needs = "It needs --host 0.0.0.0, and a way through the firewall"
+    return f"Is the server running, and is {host} its address? {needs}"

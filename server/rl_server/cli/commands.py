@@ -39,6 +39,9 @@ Port = Annotated[str | None, flag("port", "PORT")]
 Device = Annotated[str | None, flag("device", "NAME")]
 Learners = Annotated[str | None, flag("learners", "N")]
 RayAddress = Annotated[str | None, flag("ray_address", "HOST:PORT")]
+Address = Annotated[str | None, flag("address", "ADDRESS")]
+MaxUpload = Annotated[str | None, flag("max_upload", "RATE")]
+MaxUploadPerClient = Annotated[str | None, flag("max_upload_per_client", "RATE")]
 PlayerName = Annotated[str, typer.Argument(help="Any name, such as laptop.")]
 OnlyPolicies = Annotated[
     list[str] | None,
@@ -56,28 +59,44 @@ def _root(show: Annotated[bool, typer.Option("--version", help="Print the versio
         raise typer.Exit
 
 
-@app.command()
-def serve(
+@app.command("doctor", help="Check what `serve` would need with these flags, and say how to fix it.")
+@app.command(
+    "serve", help="Start the server and print its join link. It takes the spaces from the first client."
+)
+def serve_or_examine(
+    context: typer.Context,
     file: ConfigFile = None,
     assignments: Assignments = None,
     data_dir: DataDir = None,
     host: Host = None,
     port: Port = None,
-    address: Annotated[str | None, flag("address", "ADDRESS")] = None,
+    address: Address = None,
     token: Token = None,
     algo: Algo = None,
     device: Device = None,
     learners: Learners = None,
     ray_address: RayAddress = None,
-    max_upload: Annotated[str | None, flag("max_upload", "RATE")] = None,
-    max_upload_per_client: Annotated[str | None, flag("max_upload_per_client", "RATE")] = None,
+    max_upload: MaxUpload = None,
+    max_upload_per_client: MaxUploadPerClient = None,
     seed: Seed = None,
 ) -> None:
-    """Start the server and print its join link. It takes the spaces from the first client."""
+    """Both commands are this one function, so that they always take the same flags."""
     flags = {"data_dir": data_dir, "host": host, "port": port, "token": token, "algo": algo, "seed": seed}
     flags |= {"address": address, "device": device, "learners": learners, "ray_address": ray_address}
     flags |= {"max_upload": max_upload, "max_upload_per_client": max_upload_per_client}
     settings = config.load(file, os.environ, assignments or (), flags)
+    (_examine if context.info_name == "doctor" else _serve)(settings)
+
+
+def _examine(settings: Settings) -> None:
+    failed = False
+    for finding in doctor.examine(settings):
+        print(finding, flush=True)
+        failed |= finding.failed
+    raise typer.Exit(failed)
+
+
+def _serve(settings: Settings) -> None:
     logs.configure()
     logging.getLogger(__name__).info("Starting rl-server %s", version("rl-client"))
     with build_server(settings, after_model_built=_freeze_heap) as (server, place):
@@ -105,27 +124,6 @@ def link(
     """Print a join link of the server that last ran with this data folder."""
     folder = data_folder(file, data_dir)
     print(replace(folder.address(address), token=Players(folder).token(player)).with_secret())
-
-
-@app.command("doctor")
-def examine(
-    file: ConfigFile = None,
-    assignments: Assignments = None,
-    data_dir: DataDir = None,
-    host: Host = None,
-    port: Port = None,
-    device: Device = None,
-    learners: Learners = None,
-    ray_address: RayAddress = None,
-) -> None:
-    """Check the settings, the port, the data folder and the GPU, and say how to fix them."""
-    flags = {"data_dir": data_dir, "host": host, "port": port}
-    flags |= {"device": device, "learners": learners, "ray_address": ray_address}
-    failed = False
-    for finding in doctor.examine(config.load(file, os.environ, assignments or (), flags)):
-        print(finding, flush=True)
-        failed |= finding.failed
-    raise typer.Exit(failed)
 
 
 @app.command()
@@ -211,6 +209,8 @@ def _greeting(settings: Settings, place: Link) -> Iterator[str]:
         yield f"Try it:    rl-client play CartPole-v1 --policy cartpole --server {join}"
     else:
         yield "Join link: `rl-server players add NAME` makes one, and `link --player NAME` prints it again"
+    if note := doctor.foreign_address_note(settings):
+        yield f"Note:      {note}"
     kept = f"the token in {settings.data_dir / ADMIN_TOKEN_FILE}"
     yield f"Dashboard: http{place.url[2:].rstrip('/')}/ with {'your token' if settings.token else kept}"
 

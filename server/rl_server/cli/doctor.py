@@ -9,6 +9,8 @@ import socket
 import ssl
 from collections.abc import Callable, Iterator
 
+import psutil
+
 from rl_server.config import plugins
 from rl_server.config.settings import Settings
 from rl_server.gateway import tls
@@ -16,6 +18,7 @@ from rl_server.gateway.listener import WILDCARD_HOSTS, Listener
 from rl_server.storage.data_folder import DataFolder
 from rl_shared.errors import Error, InputError
 from rl_shared.findings import Finding
+from rl_shared.protocol.link import Link
 
 _MIN_FREE_BYTES = 100 << 20
 _TIMEOUT_S = 5.0
@@ -29,6 +32,8 @@ def examine(settings: Settings) -> Iterator[Finding]:
         "Your code": _check_plugins,
         "Device": _check_device,
     }
+    if settings.address is not None:
+        checks["Address"] = _check_address
     if settings.ray_address is not None:
         checks["Ray"] = _check_ray
     for subject, check in checks.items():
@@ -54,6 +59,26 @@ def require_health(settings: Settings) -> None:
         raise InputError(f"no server answers on port {settings.port}: {error}") from error
     if status != 200:
         raise InputError(f"the server on port {settings.port} is not healthy; its log has the cause")
+
+
+def foreign_address_note(settings: Settings) -> str:
+    """Returns a note if `address` is a home network's, but not this machine's. That may be a mistake."""
+    try:
+        address = ipaddress.ip_address(Link.parse(settings.address or "").address[0])
+    except (InputError, ValueError):  # It is not set, or it is a name.
+        return ""
+    own = (each.address.partition("%")[0] for found in psutil.net_if_addrs().values() for each in found)
+    if not address.is_private or address.is_loopback or str(address) in own:
+        return ""
+    return (
+        f"{address} is not an address of this machine. That is right behind Docker, WSL2 or a VM that "
+        "forwards the port. Otherwise use one that `hostname -I` prints"
+    )
+
+
+def _check_address(settings: Settings) -> tuple[str, str]:
+    host, _ = Link.parse(settings.address or "").address
+    return f"join links will name {host}", foreign_address_note(settings)
 
 
 def _check_device(settings: Settings) -> tuple[str, str]:

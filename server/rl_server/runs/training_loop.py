@@ -70,6 +70,10 @@ class TrainingLoop:
                 _log.error("Policy %r: stopping with no new checkpoint, as a crash would.", run.name)
             else:
                 await self._checkpoint()
+                if Health.CHECKPOINT_FAILED not in run.health.faults:
+                    _log.info(
+                        "Policy %r has stopped, and is saved at version %d.", run.name, run.stream.version
+                    )
         except Exception as error:
             run.health.report(Health.DEAD, error)
         finally:

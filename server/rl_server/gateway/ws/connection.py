@@ -41,7 +41,7 @@ _HELLO_S = 50.0
 _READ_AHEAD_BYTES = 256 << 10
 """Each time this much has been read, reading waits for the uploads in it, so that they cannot pile up."""
 _CLOSE_S = 5.0
-_NORMAL_CLOSES, _POLICY_VIOLATION = (1000, 1001), 1008
+_NORMAL_CLOSES, _POLICY_VIOLATION, _SERVER_STOPS = (1000, 1001), 1008, 1012
 _MAX_CLOSE_REASON_BYTES = 123
 _MAX_LISTED_REASON = 200
 _BROKEN = "Its connection broke: its game crashed or was killed, or its link was cut."
@@ -77,7 +77,7 @@ class Connection:
         """Set while reading waits for earlier uploads."""
         self._bytes_sent = self._bytes_received = 0
         self._why_lost: str | None = None
-        """How the connection ended, unless the client closed it."""
+        """How the connection ended, unless the client closed it or the server is stopping."""
         self._was_dismissed = False
         """Whether it ended because the admin reset or deleted its policy."""
 
@@ -283,7 +283,7 @@ class Connection:
         while True:
             event = await self._websocket.receive()
             if event["type"] == "websocket.disconnect":
-                if event["code"] not in _NORMAL_CLOSES:
+                if event["code"] not in (*_NORMAL_CLOSES, _SERVER_STOPS):
                     self._why_lost = self._why_lost or _BROKEN
                 raise WebSocketDisconnect(event["code"])
             frame = event["text"] if event.get("bytes") is None else event["bytes"]

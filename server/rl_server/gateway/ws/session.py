@@ -211,12 +211,14 @@ def _check_spaces(hello: Hello, run: Run) -> None:
         return
     if difference and asked.is_met_by(stored) and stored.is_met_by(asked):
         problem = "{} is {!s} on this client, but {!s} on the server".format(*difference)
-        advice = f"Policy {run.name!r} belongs to another game; name a new policy"
-        raise RefusedError("spaces", f"{problem}. {advice}. {_fork_advice(run)}")
+        raise RefusedError("spaces", f"{problem}. A policy keeps its first spaces. {_ways_on(run)}")
     problem = f"this client has {asked}, but policy {run.name!r} has {stored}"
-    raise RefusedError("spaces", f"{problem}. Pass the same, or name a new policy. {_fork_advice(run)}")
+    raise RefusedError("spaces", f"{problem}. Pass the same. {_ways_on(run)}")
 
 
-def _fork_advice(run: Run) -> str:
+def _ways_on(run: Run) -> str:
     command = f"rl-server policies fork {shlex.quote(run.name)} NEW"
-    return f"To keep what it has learned, run `{command}` on the server first, and join NEW"
+    return (
+        'To start anew, join a new policy, with policy="NEW" or --policy NEW. '
+        f"To keep what {run.name!r} has learned, run `{command}` on the server first"
+    )
