@@ -80,6 +80,7 @@ def test_serve_prints_a_link_that_plays_a_users_own_game(tmp_path):
         "Policy 'default'",
         "joined policy 'd",
         "left",
+        "Policy 'default'",
     ]
     assert Link.parse(link).token not in log
     admin = tmp_path / "rl-data" / "admin-token"
