@@ -16,8 +16,9 @@ demo: .venv/server-ready
 serve: .venv/server-ready
 	@$(BIN)/rl-server serve $(ARGS)
 
+# Many tests wait for a slow link, so three workers keep two cores busy.
 test: lint
-	$(BIN)/pytest --numprocesses 2 --dist worksteal $(ARGS)
+	$(BIN)/pytest --numprocesses 3 --dist worksteal $(ARGS)
 
 test-long: .venv/dev-ready
 	$(BIN)/pytest --numprocesses 2 -m long $(ARGS)
