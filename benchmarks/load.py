@@ -158,6 +158,7 @@ def _dashboard(processes: Processes, seconds: float) -> list[str]:
 
         page.goto(f"https://127.0.0.1:{proxy.port}")
         sign_in(page, processes.token)
+        page.locator("#policies a", has_text=duel.POLICY).click()
         page.locator("#charts canvas").first.wait_for()
         loaded, points = cost(), len(Site(processes).get(f"/api/history?policy={duel.POLICY}")["steps"])
         page.wait_for_timeout(1000 * seconds)
