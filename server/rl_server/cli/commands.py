@@ -39,9 +39,6 @@ Port = Annotated[str | None, flag("port", "PORT")]
 Device = Annotated[str | None, flag("device", "NAME")]
 Learners = Annotated[str | None, flag("learners", "N")]
 RayAddress = Annotated[str | None, flag("ray_address", "HOST:PORT")]
-Address = Annotated[str | None, flag("address", "ADDRESS")]
-MaxUpload = Annotated[str | None, flag("max_upload", "RATE")]
-MaxUploadPerClient = Annotated[str | None, flag("max_upload_per_client", "RATE")]
 PlayerName = Annotated[str, typer.Argument(help="Any name, such as laptop.")]
 OnlyPolicies = Annotated[
     list[str] | None,
@@ -70,14 +67,14 @@ def serve_or_examine(
     data_dir: DataDir = None,
     host: Host = None,
     port: Port = None,
-    address: Address = None,
+    address: Annotated[str | None, flag("address", "ADDRESS")] = None,
     token: Token = None,
     algo: Algo = None,
     device: Device = None,
     learners: Learners = None,
     ray_address: RayAddress = None,
-    max_upload: MaxUpload = None,
-    max_upload_per_client: MaxUploadPerClient = None,
+    max_upload: Annotated[str | None, flag("max_upload", "RATE")] = None,
+    max_upload_per_client: Annotated[str | None, flag("max_upload_per_client", "RATE")] = None,
     seed: Seed = None,
 ) -> None:
     """Both commands are this one function, so that they always take the same flags."""
