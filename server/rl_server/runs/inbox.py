@@ -76,7 +76,9 @@ class Inbox:
         self._given_back = 0
         """How many of the first waiting fragments form a batch whose update was interrupted."""
         self._suppliers: set[bytes] = set()
-        self._previous_suppliers: set[bytes] = set()
+        """The clients that have joined or sent steps since the last batch was taken."""
+        self._recent_suppliers: set[bytes] = set()
+        """Those, and the clients that supplied the last batch."""
 
     def restore(self, counters: Counters, backlog: Backlog) -> None:
         """Goes on from stored counts. Queued steps that the backlog lacks were lost in a crash."""
@@ -133,15 +135,16 @@ class Inbox:
         """
         if not self.room:
             return 0
-        clients = len(self._suppliers | self._previous_suppliers) or 1
+        clients = len(self._recent_suppliers) or 1
         return math.ceil(max(self.room, _MIN_GRANT_SHARE * self.batch_steps) / clients)
 
     def add_supplier(self, client: bytes) -> None:
         self._suppliers.add(client)
+        self._recent_suppliers.add(client)
 
     def remove_supplier(self, client: bytes) -> None:
         self._suppliers.discard(client)
-        self._previous_suppliers.discard(client)
+        self._recent_suppliers.discard(client)
         # The batch keeps its size for now. If it became full here, nothing would wake the training loop.
         self._agents.pop(client, None)
 
@@ -242,8 +245,8 @@ class Inbox:
             self.late_steps -= late[-1][1].steps
         self.training, self.in_training, self._late_in_training = True, late[::-1] + fresh, len(late)
         if fresh:
-            self._previous_suppliers, self._suppliers = self._suppliers, set()
-            self._agents = {c: n for c, n in self._agents.items() if c in self._previous_suppliers}
+            self._recent_suppliers, self._suppliers = self._suppliers, set()
+            self._agents = {c: n for c, n in self._agents.items() if c in self._recent_suppliers}
             self._resize_batch()
             self.batches_taken += 1
             self.lags = Counter()

@@ -79,7 +79,7 @@ class ClientMonitor:
 
     def _judge_uploads(self) -> Trouble | None:
         steps = sum(each.steps for each in self._window)
-        dropped = sum((each.dropped for each in self._window), Counter[str]())
+        dropped = sum((each.dropped for each in self._window if each.dropped), Counter[str]())
 
         def rejected(reason: str, why: str | None) -> Trouble | None:
             if 2 * dropped[reason] <= steps:
