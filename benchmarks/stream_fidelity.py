@@ -8,29 +8,40 @@ ends, so seeds can be measured a few at a time.
 import argparse
 import math
 import statistics
+from collections.abc import Callable
 from functools import partial
+from typing import NamedTuple
 
 import gymnasium
 
 from benchmarks import games, results
 from benchmarks.real_time import RealTimeRun
 
+
+class Case(NamedTuple):
+    make: Callable[[], gymnasium.Env]
+    steps: int
+    settings: tuple[str, ...]
+    seeds: range
+
+
 _FRESH = ("train.replay=off",)
 CASES = {
-    "LunarLander": (partial(gymnasium.make, "LunarLander-v3"), 100_000, _FRESH),
-    "Couriers": (games.Couriers, 100_000, _FRESH),
-    "Pendulum": (partial(gymnasium.make, "Pendulum-v1"), 5000, ()),
+    # The lander's runs differ the most from each other, so it needs the most seeds.
+    "LunarLander": Case(partial(gymnasium.make, "LunarLander-v3"), 100_000, _FRESH, range(1, 41)),
+    "Couriers": Case(games.Couriers, 100_000, _FRESH, range(1, 11)),
+    "Pendulum": Case(partial(gymnasium.make, "Pendulum-v1"), 5000, (), range(1, 11)),
 }
 STREAMS = {
     "lossless": "stream.mode=lossless",
     "default": "stream.mode=low_rank",
     "coarse": "stream.kl_fraction=1",
 }
-_SEEDS, _EVALUATIONS, _EPISODES = range(1, 11), 10, 10
+_EVALUATIONS, _EPISODES = 10, 10
 
 
 def run(name: str, stream: str, seed: int) -> dict:
-    make, steps, settings = CASES[name]
+    make, steps, settings, _ = CASES[name]
     game, scores = RealTimeRun(make, seed, [*settings, STREAMS[stream]], spaces_versions=False), []
     for number in range(1, _EVALUATIONS + 1):
         game.play_until(number * steps // _EVALUATIONS)
@@ -46,9 +57,9 @@ def _with_error(values: list[float], sign: str = "") -> str:
 
 def report() -> None:
     rows = []
-    for name in CASES:
-        saved = {(x, seed): results.load(f"fidelity-{name}-{x}-{seed}") for x in STREAMS for seed in _SEEDS}
-        seeds = [seed for seed in _SEEDS if all(saved[stream, seed] for stream in STREAMS)]
+    for name, case in CASES.items():
+        saved = {(x, s): results.load(f"fidelity-{name}-{x}-{s}") for x in STREAMS for s in case.seeds}
+        seeds = [seed for seed in case.seeds if all(saved[stream, seed] for stream in STREAMS)]
         for stream in STREAMS if len(seeds) > 1 else ():
             own, exact = (
                 [statistics.fmean(saved[x, s]["scores"]) for s in seeds] for x in (stream, "lossless")
@@ -70,10 +81,12 @@ def report() -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--games", nargs="*", choices=CASES, default=list(CASES))
-    parser.add_argument("--seeds", nargs="+", type=int, choices=_SEEDS, default=_SEEDS)
+    parser.add_argument("--seeds", nargs="+", type=int, help="only these of each game's seeds")
     options = parser.parse_args()
-    for seed in options.seeds:
-        for name in options.games:
+    for name in options.games:
+        for seed in CASES[name].seeds:
+            if options.seeds and seed not in options.seeds:
+                continue
             for stream in STREAMS:
                 results.save(f"fidelity-{name}-{stream}-{seed}", measured := run(name, stream, seed))
                 print(name, stream, seed, measured, flush=True)
