@@ -81,11 +81,12 @@ def report() -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--games", nargs="*", choices=CASES, default=list(CASES))
-    parser.add_argument("--seeds", nargs="+", type=int, help="only these of each game's seeds")
+    seeds = max((case.seeds for case in CASES.values()), key=len)
+    parser.add_argument("--seeds", nargs="+", type=int, choices=seeds, default=seeds)
     options = parser.parse_args()
     for name in options.games:
         for seed in CASES[name].seeds:
-            if options.seeds and seed not in options.seeds:
+            if seed not in options.seeds:
                 continue
             for stream in STREAMS:
                 results.save(f"fidelity-{name}-{stream}-{seed}", measured := run(name, stream, seed))
