@@ -142,7 +142,7 @@ class Policy(Schema):
     steps_wanted: int
     """Steps that the next batch still lacks."""
     lag_mean: float | None
-    """Versions between playing and training, in the latest batch."""
+    """Versions between playing and training, for the latest update's fresh steps."""
     lag_max: int | None
     update_bytes: int | None
     """The size of the latest delta's message."""

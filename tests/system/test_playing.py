@@ -57,14 +57,17 @@ def test_interleaved_episodes_keep_their_own_observations_actions_and_rewards(se
         assert fragment.terminated == (number >= 5)
 
 
-def test_clients_share_one_port_and_every_step_is_accounted_for(serve, join):
-    server = serve()
+@pytest.mark.parametrize("replay", ["off", "auto"])
+def test_clients_share_one_port_and_every_step_is_accounted_for(serve, join, replay):
+    server = serve(f"train.replay={replay}")
     clients = [join(server, name=f"pc{n}") for n in range(3)]
     threads = [threading.Thread(target=play, args=(c, 1000, n > 0)) for n, c in enumerate(clients)]
     for thread in threads:
         thread.start()
     while any(thread.is_alive() for thread in threads):
-        assert server.policy()["lag_max"] in (None, 0, 1)
+        policy = server.policy()
+        # A replay update takes steps of any age. A slow machine may get one even from games this fast.
+        assert policy["lag_max"] in (None, 0, 1) or (replay == "auto" and policy["replaying"])
     assert sorted(c["name"] for c in server.get("/api/status")["clients"]) == ["pc0", "pc1", "pc2"]
     for client in clients:
         client.close()
@@ -77,7 +80,7 @@ def test_clients_share_one_port_and_every_step_is_accounted_for(serve, join):
 
 
 def test_with_no_lag_allowed_every_step_is_on_policy(serve, join):
-    server = serve("train.max_lag=0")
+    server = serve("train.max_lag=0", "train.replay=off")
     play_until(join(server), lambda: server.policy()["lag_max"] == 1 or server.policy()["version"] == 4)
     assert server.policy()["lag_max"] == 0
 

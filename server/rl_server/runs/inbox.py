@@ -191,7 +191,9 @@ class Inbox:
         """Starts a fresh update and returns its batch, if a batch is full and no update is under way."""
         if self.training or not self.has_batch:
             return None
-        self.is_replaying = False
+        self.is_replaying, self.lags = False, Counter()
+        if self._late_capacity and not self._given_back:
+            self._make_stale_steps_late()  # Steps of any age may have waited for a replay update.
         return self._take(self._given_back or len(self._waiting))
 
     def take_for_replay(self) -> list[Fragment]:
@@ -202,10 +204,7 @@ class Inbox:
     def take_none(self) -> list[Fragment]:
         """Starts a warm start or a rollback, so the batch is empty. It makes older steps late."""
         self.training, self._given_back = True, 0
-        stale = [entry for entry in self._waiting if entry[1].version < self.min_version]
-        self._waiting = [entry for entry in self._waiting if entry[1].version >= self.min_version]
-        self._waiting_steps -= _steps(stale)
-        self._make_late(stale)
+        self._make_stale_steps_late()
         return []
 
     def finish(self, *, succeeded: bool) -> None:
@@ -257,6 +256,12 @@ class Inbox:
     def _resize_batch(self) -> None:
         least, most = self._batch_range
         self.batch_steps = max(least, min(_STEPS_PER_AGENT * sum(self._agents.values()), most))
+
+    def _make_stale_steps_late(self) -> None:
+        stale = [entry for entry in self._waiting if entry[1].version < self.min_version]
+        self._waiting = [entry for entry in self._waiting if entry[1].version >= self.min_version]
+        self._waiting_steps -= _steps(stale)
+        self._make_late(stale)
 
     def _make_late(self, entries: Sequence[tuple[bytes, Fragment]]) -> None:
         if self._late_capacity:

@@ -1,6 +1,7 @@
 from types import SimpleNamespace
 
 import numpy as np
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -53,7 +54,21 @@ def test_with_replay_no_step_is_dropped_and_each_counts_once(events):
             batch = inbox.take() if event == "take" else inbox.take_for_replay()
             assert sum(each.steps for each in batch or []) == inbox.training_steps
             assert inbox.late_training_steps < 3 * 20 + 30
+            if event == "take" and batch is not None:
+                assert max(inbox.lags, default=0) <= 1
         assert (offered, inbox.dropped.total()) == (inbox.trained + inbox.queued, 0)
+
+
+@pytest.mark.parametrize(("versions", "lags"), [((3, 4, 5), {0: 10, 1: 10}), ((2, 3, 3), {})])
+def test_old_steps_that_waited_for_replay_are_late_in_a_fresh_update(versions, lags):
+    inbox = Inbox(20, 1, SimpleNamespace(version=5), late_capacity=100)
+    inbox.put(b"a", fragment(10, version=4))
+    inbox.take_for_replay()
+    inbox.finish(succeeded=True)
+    for version in versions:
+        inbox.put(b"a", fragment(10, version=version))
+    assert sum(each.steps for each in inbox.take()) == 30
+    assert (inbox.lags, inbox.late_training_steps) == (lags, 30 - sum(lags.values()))
 
 
 def test_late_steps_are_bounded_too():
