@@ -36,10 +36,11 @@ def test_counts_add_up_the_queue_is_bounded_and_lag_is_held(events, max_lag):
         assert inbox.queued <= 80
 
 
+@pytest.mark.parametrize("max_lag", [0, 1, 2])
 @given(st.lists(puts | st.sampled_from(["take", "replay", "succeed", "interrupt", "restart"]), min_size=30))
-def test_with_replay_no_step_is_dropped_and_each_counts_once(events):
+def test_with_replay_no_step_is_dropped_each_counts_once_and_fresh_lag_is_held(max_lag, events):
     history = SimpleNamespace(version=0)
-    inbox, offered = Inbox(20, 1, history, late_capacity=10_000), 0
+    inbox, offered = Inbox(20, max_lag, history, late_capacity=10_000), 0
     for event in events:
         if not isinstance(event, str):
             offered += event[0]
@@ -49,13 +50,13 @@ def test_with_replay_no_step_is_dropped_and_each_counts_once(events):
             history.version += event == "succeed"
         elif event == "restart":
             stored = Counters(received=inbox.received, trained=inbox.trained), inbox.backlog()
-            (inbox := Inbox(20, 1, history, late_capacity=10_000)).restore(*stored)
+            (inbox := Inbox(20, max_lag, history, late_capacity=10_000)).restore(*stored)
         else:
             batch = inbox.take() if event == "take" else inbox.take_for_replay()
             assert sum(each.steps for each in batch or []) == inbox.training_steps
             assert inbox.late_training_steps < 3 * 20 + 30
             if event == "take" and batch is not None:
-                assert max(inbox.lags, default=0) <= 1
+                assert max(inbox.lags, default=0) <= max_lag
         assert (offered, inbox.dropped.total()) == (inbox.trained + inbox.queued, 0)
 
 
